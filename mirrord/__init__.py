@@ -1,0 +1,3 @@
+"""Push-mirroring for any git server."""
+
+__version__ = "0.1.0"

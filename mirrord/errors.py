@@ -1,0 +1,71 @@
+"""Failures that are expected: each has a stable code, its cause, and what to try.
+
+A hint may hold `<id>`, which becomes the mirror's id before anyone reads it.
+"""
+
+from mirrord.model import Problem
+
+
+class Failure(Exception):
+    """During a sync, a plain Failure ends the attempt and the queue backs off."""
+
+    exit_status = 1
+
+    def __init__(self, code: str, message: str, hint: str = "", *, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.problem = Problem(code, message, hint)
+        self.retry_after = retry_after
+
+
+class BadInput(Failure):
+    exit_status = 2
+
+
+class NotFound(Failure):
+    exit_status = 4
+
+
+class Unreachable(Failure):
+    """The daemon does not answer."""
+
+    exit_status = 5
+
+
+class CredentialRefused(Failure):
+    """Repeating this quickly can get the server's address banned."""
+
+
+class ConnectionLost(Failure):
+    """Whether the target acted on the request is unknown."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("connection_lost", f"the connection to the target broke: {detail}")
+
+
+class ProtocolViolation(Failure):
+    """The target's mistake, as opposed to ours."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            "bad_response",
+            f"the target's answer is not git's push protocol: {detail}",
+            "Check that the URL is the repository's clone URL.",
+        )
+
+
+class SourceDamaged(Failure):
+    """Some objects cannot be read. Refs that do not need them can still be sent."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("source_damaged", detail, "Run `git fsck` in the source repository.")
+
+
+class StoreFailure(Failure):
+    """Nothing was written. It is the daemon's trouble, and uses up no mirror's attempts."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(
+            "database_error",
+            f"the daemon cannot use its database: {detail}",
+            "Check the space and permissions of state_dir. Work resumes by itself.",
+        )

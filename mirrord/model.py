@@ -1,0 +1,198 @@
+"""The values that every layer shares. Ref names are bytes; object ids are hex, as bytes."""
+
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+from msgspec import Struct
+
+Refs = dict[bytes, bytes]
+Divergent = Literal["rescue", "keep", "overwrite"]
+KeyType = Literal["ed25519", "rsa"]
+Action = Literal["create", "forward", "rewind", "delete"]
+Result = Literal["synced", "partial", "held", "error"]
+
+BRANCHES = b"refs/heads/"
+TAGS = b"refs/tags/"
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    hint: str = ""
+
+
+class Options(Struct, frozen=True):
+    """Which refs a mirror covers, and what it does about other people's work on the target."""
+
+    only: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    divergent: Divergent = "rescue"
+
+
+class Repository(Struct, frozen=True):
+    id: int
+    path: bytes
+    owner: int
+    inode: int
+
+
+class Mirror(Struct, frozen=True):
+    id: int
+    repo: Repository
+    url: str
+    auth: Literal["token", "ssh"]
+    username: str
+    sealed_secret: str
+    public_key: str | None
+    host_key: str | None
+    enabled: bool
+    credential_worked: bool
+    options: Options
+
+
+class Snapshot(Struct, frozen=True):
+    """A source's refs at one moment."""
+
+    refs: Refs
+    symbolic: frozenset[bytes] = frozenset()
+    hide_rules: tuple[bytes, ...] = ()
+    default_branch: bytes | None = None
+    # What could not be read, and why. A key that ends in "/" stands for all refs below it.
+    damage: dict[bytes, str] = {}
+    has_packed_refs: bool = False
+
+
+class Update(Struct, frozen=True):
+    """One ref's change on the target. None stands for "no such ref"."""
+
+    name: bytes
+    old: bytes | None
+    new: bytes | None
+
+
+class Body(Struct, frozen=True):
+    """Bytes to send, of any size."""
+
+    start: bytes
+    # Gives the next piece, and nothing at the end. None when `start` is all.
+    more: Callable[[], Awaitable[bytes]] | None = None
+
+
+class Step(Struct, frozen=True):
+    """A difference between source and target, and what the planner decided about it."""
+
+    update: Update
+    action: Action
+    # rescue: save the old value first. wait: a deletion must make room first.
+    # hold: needs approval. leave: stays behind. ignore: stays, and nothing is wrong.
+    verdict: Literal["send", "rescue", "wait", "hold", "leave", "ignore"] = "send"
+    reason: str = ""
+    code: str = ""
+
+    @property
+    def drops(self) -> bool:
+        return self.action in ("rewind", "delete")
+
+
+class Hold(Struct, frozen=True):
+    code: str
+    # The hold lasts while any of these refs is still to be dropped.
+    triggers: frozenset[bytes]
+    steps: tuple[Step, ...] = ()
+
+
+class Approval(Struct, frozen=True):
+    updates: dict[bytes, Update]
+    first_contact: bool
+    rescue: bool
+
+
+class Refusal(Struct, frozen=True):
+    update: Update
+    code: str
+    reason: str
+    at: float
+    # False when the ref only shared a push with whichever one the target objected to.
+    singled_out: bool = True
+
+
+class Notes(Struct, frozen=True):
+    """What the safety rules remember about one target. Stored, so fields are only ever added."""
+
+    contacted: bool = False
+    had_packed_refs: bool = False
+    hold: Hold | None = None
+    approval: Approval | None = None
+    refusals: dict[bytes, Refusal] = {}
+    dropped_at: dict[bytes, float] = {}
+
+
+class Entry(Struct, frozen=True):
+    """A change to a Ledger. A value of None removes its key."""
+
+    confirmed: dict[bytes, bytes | None] = {}
+    sent: dict[tuple[bytes, bytes], float | None] = {}
+    notes: Notes | None = None
+
+
+class Ledger(Struct):
+    """Tells mirrord's own work on a target from anyone else's."""
+
+    # Values seen on the target that mirrord wrote, or that equalled the source's.
+    confirmed: Refs = {}
+    # (name, id) recorded before a push and not seen on the target since, with the time.
+    sent: dict[tuple[bytes, bytes], float] = {}
+    notes: Notes = Notes()
+
+    def owns(self, name: bytes, value: bytes | None) -> bool:
+        return value is not None and (
+            self.confirmed.get(name) == value or (name, value) in self.sent
+        )
+
+    def apply(self, entry: Entry) -> None:
+        for name, value in entry.confirmed.items():
+            if value is None:
+                del self.confirmed[name]
+            else:
+                self.confirmed[name] = value
+        for key, at in entry.sent.items():
+            if at is None:
+                del self.sent[key]
+            else:
+                self.sent[key] = at
+        self.notes = entry.notes or self.notes
+
+
+class Behind(Struct, frozen=True):
+    ref: str
+    reason: str
+
+
+class Change(Struct, frozen=True):
+    ref: str
+    old: str | None
+    new: str | None
+
+
+class Coverage(Struct, frozen=True):
+    """How much of the source a finished comparison found on the target."""
+
+    mirrored: int = 0
+    left_out: int = 0
+    # Mirrored once, out of scope now, and still on the target.
+    stranded: int = 0
+    behind: int = 0
+    rescued: int = 0
+
+
+class Outcome(Struct, frozen=True):
+    result: Result
+    problem: Problem | None = None
+    behind: tuple[Behind, ...] = ()
+    changes: tuple[Change, ...] = ()
+    # None when the attempt ended before it could compare.
+    coverage: Coverage | None = None
+    bytes_sent: int = 0
+    retry_after: float = 0
+    credential_refused: bool = False

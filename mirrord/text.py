@@ -1,0 +1,36 @@
+"""Turns other people's bytes into text that is safe in a terminal, a log line or JSON."""
+
+import re
+
+# Room for a hook's explanation, and little enough for a log line.
+MAX_QUOTE = 2000
+
+
+def readable(value: bytes | str) -> str:
+    """Spell out invalid UTF-8, control characters and direction marks as escapes."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    text = value.decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(said: bytes) -> str:
+    """A program's output as one bounded line. The end is kept, since the verdict comes last."""
+    uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", said)
+    # Text before a carriage return is a progress meter that a terminal would overwrite.
+    lines = (line.rstrip().rpartition(b"\r")[2].strip() for line in uncoloured.split(b"\n"))
+    text = readable(b" | ".join(filter(None, lines)))
+    return text if len(text) <= MAX_QUOTE else "..." + text[-MAX_QUOTE:]
+
+
+def without_credentials(text: str) -> str:
+    """Blank the parts of a misplaced URL where a secret may sit."""
+    text = re.sub(r"(https?://)\S*@", r"\1***@", text)
+    text = re.sub(r"(://[^\s/:@]*:)\S*@", r"\1***@", text)
+    return re.sub(r"(://[^\s?]*\?)\S+", r"\1***", text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
