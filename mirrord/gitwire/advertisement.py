@@ -1,0 +1,53 @@
+"""receive-pack's opening list of refs and capabilities (gitprotocol-pack)."""
+
+import re
+
+from msgspec import Struct
+
+from mirrord.errors import ProtocolViolation
+from mirrord.gitwire.reader import MAX_REFS, Reader, too_large
+from mirrord.model import Refs
+
+# PATH_MAX: the files backend cannot hold a longer name.
+_REF = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([^\x00-\x20\x7f]{1,4096})\n?")
+
+
+class Advertisement(Struct):
+    refs: Refs = {}
+    # Ids from the target's alternates. They only serve to leave objects out of a pack.
+    haves: set[bytes] = set()
+    capabilities: frozenset[bytes] = frozenset()
+
+
+class AdvertisementReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self.advertisement = Advertisement()
+        self._in_http_banner = False
+        self._started = False
+
+    def take(self, packet: bytes | None) -> None:
+        if packet is None:
+            self.done = not self._in_http_banner
+            self._in_http_banner = False
+        elif not self._started and packet.startswith(b"# service="):
+            self._in_http_banner = True
+        elif not (self._in_http_banner or packet.startswith((b"version 1", b"shallow "))):
+            self._take_ref(packet)
+
+    def _take_ref(self, line: bytes) -> None:
+        found = self.advertisement
+        if not self._started:
+            self._started = True
+            line, _, capabilities = line.partition(b"\0")
+            found.capabilities = frozenset(capabilities.split())
+        match = _REF.fullmatch(line)
+        if not match:
+            raise ProtocolViolation(f"expected a ref, got '{self.show(line)}'")
+        value, name = match.groups()
+        if name == b".have":
+            found.haves.add(value)
+        elif name.startswith(b"refs/") and not name.endswith(b"^{}"):
+            found.refs[name] = value
+        if len(found.refs) + len(found.haves) > MAX_REFS:
+            raise too_large(f"{MAX_REFS:,} refs")

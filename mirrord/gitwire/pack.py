@@ -1,0 +1,26 @@
+"""A pack of whole objects, without deltas (gitformat-pack)."""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Collection
+
+COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
+
+
+def encode_pack(objects: Collection[tuple[int, bytes]]) -> bytes:
+    parts = [struct.pack(">4sII", b"PACK", 2, len(objects))]
+    for kind, content in objects:
+        parts += [_header(kind, len(content)), zlib.compress(content)]
+    body = b"".join(parts)
+    return body + hashlib.sha1(body, usedforsecurity=False).digest()
+
+
+def _header(kind: int, size: int) -> bytes:
+    header = bytearray([kind << 4 | size & 0x0F])
+    size >>= 4
+    while size:
+        header[-1] |= 0x80
+        header.append(size & 0x7F)
+        size >>= 7
+    return bytes(header)

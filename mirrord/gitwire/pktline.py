@@ -1,0 +1,47 @@
+"""pkt-line framing: four hex digits of length, which count themselves, then the payload."""
+
+import re
+
+from mirrord.errors import ProtocolViolation
+
+FLUSH = b"0000"
+DELIMITER = b"0001"
+MAX_PACKET = 65520
+
+_LENGTH = re.compile(rb"[0-9a-fA-F]{4}")
+
+
+def encode(payload: bytes) -> bytes:
+    if len(payload) + 4 > MAX_PACKET:
+        raise ValueError("payload does not fit in a pkt-line")
+    return b"%04x%s" % (len(payload) + 4, payload)
+
+
+class Decoder:
+    """Takes bytes split anywhere, and keeps at most one unfinished packet."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes | None]:
+        """The payloads that `data` completes; None is a flush."""
+        buffer = self._rest + data
+        packets: list[bytes | None] = []
+        start = 0
+        while len(buffer) - start >= 4:
+            if not _LENGTH.match(buffer, start):
+                # The bytes are not quoted: a cut-off piece of an echoed token escapes redaction.
+                raise ProtocolViolation("other text stands where a packet should begin")
+            length = int(buffer[start : start + 4], 16)
+            if length == 0:
+                packets.append(None)
+                start += 4
+            elif not 4 <= length <= MAX_PACKET:
+                raise ProtocolViolation(f"a packet claims a length of {length}")
+            elif start + length <= len(buffer):
+                packets.append(buffer[start + 4 : start + length])
+                start += length
+            else:
+                break
+        self._rest = buffer[start:]
+        return packets

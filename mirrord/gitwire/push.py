@@ -1,0 +1,87 @@
+"""A push's commands, and the report that answers them.
+
+receive-pack exits 0 after refusing, so success is only `unpack ok` and an `ok` for the ref.
+"""
+
+from collections.abc import Sequence
+
+from mirrord import __version__
+from mirrord.errors import ProtocolViolation
+from mirrord.gitwire import pktline
+from mirrord.gitwire.reader import MAX_KEPT_WORDS, Reader
+from mirrord.model import Update
+
+AGENT = f"mirrord/{__version__}".encode()
+SIDE_BAND = b"side-band-64k"
+_WANTED = (b"report-status", SIDE_BAND, b"quiet", b"object-format=sha1")
+_MAX_REASON = 300
+
+
+def encode_commands(updates: Sequence[Update], offered: frozenset[bytes]) -> bytes:
+    asked = [capability for capability in _WANTED if capability in offered]
+    if any(capability.startswith(b"agent=") for capability in offered):
+        asked.append(b"agent=" + AGENT)
+    absent = b"0" * len(updates[0].old or updates[0].new or b"")
+    lines = [b"%s %s %s" % (u.old or absent, u.new or absent, u.name) for u in updates]
+    lines[0] += b"\0 " + b" ".join(asked)
+    return b"".join(map(pktline.encode, lines)) + pktline.FLUSH
+
+
+def needs_pack(updates: Sequence[Update]) -> bool:
+    return any(update.new for update in updates)
+
+
+class ReportReader(Reader):
+    def __init__(self, updates: Sequence[Update], offered: frozenset[bytes]) -> None:
+        super().__init__()
+        self._expected = {update.name for update in updates}
+        self._nested = pktline.Decoder() if SIDE_BAND in offered else None
+        self._said = b""
+        self._unpack: bytes | None = None
+        self._verdicts: dict[bytes, str | None] = {}
+
+    @property
+    def words(self) -> str:
+        """What the target and its hooks printed."""
+        return self.show(self._said)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the fate of every ref is known."""
+        if self._unpack == b"ok":
+            return len(self._verdicts) == len(self._expected)
+        return self._unpack is not None
+
+    def refusals(self) -> dict[bytes, str]:
+        """The refs that a complete report turned down, with its reasons."""
+        if self._unpack != b"ok":
+            return dict.fromkeys(self._expected, f"unpack failed: {self.show(self._unpack or b'')}")
+        return {name: reason for name, reason in self._verdicts.items() if reason is not None}
+
+    def overhear(self, said: bytes) -> None:
+        self._said = (self._said + said)[-MAX_KEPT_WORDS:]
+
+    def take(self, packet: bytes | None) -> None:
+        if packet is None:
+            self.done = True
+        elif self._nested is None:
+            self._take_status(packet)
+        elif packet[:1] == b"\1":
+            for line in filter(None, self._nested.feed(packet[1:])):
+                self._take_status(line)
+        elif packet[:1] in (b"\2", b"\3"):
+            self.overhear(packet[1:])
+        elif packet:
+            raise ProtocolViolation(f"side-band {packet[0]} does not exist")
+
+    def _take_status(self, line: bytes) -> None:
+        word, _, rest = line.removesuffix(b"\n").partition(b" ")
+        name, _, reason = rest.partition(b" ")
+        if word == b"unpack":
+            self._unpack = rest
+        elif word not in (b"ok", b"ng"):
+            raise ProtocolViolation(f"expected a ref's status, got '{self.show(line)}'")
+        elif name in self._expected and word == b"ng":
+            self._verdicts[name] = self.show(reason)[:_MAX_REASON] or "refused"
+        elif name in self._expected:
+            self._verdicts.setdefault(name, None)

@@ -1,0 +1,57 @@
+"""What the parsers of a target's answers have in common: framing, size limit and redaction."""
+
+from abc import ABC, abstractmethod
+
+from mirrord.errors import Failure
+from mirrord.gitwire import pktline
+from mirrord.text import quote
+
+# A million refs with names of ordinary length. Gerrit's largest public projects are near that.
+MAX_ANSWER_BYTES = 96 * 2**20
+MAX_REFS = 1_000_000
+# Far more than quote() shows, so that a secret cut in two at this edge is never shown.
+MAX_KEPT_WORDS = 64 * 1024
+
+
+def redacted(said: bytes, secrets: tuple[bytes, ...]) -> str:
+    """A target's words, fit to show even if it echoes our credential."""
+    if len(said) >= MAX_KEPT_WORDS and secrets:
+        said = said[max(map(len, secrets)) :]
+    for secret in secrets:
+        said = said.replace(secret, b"***")
+    return quote(said)
+
+
+def too_large(limit: str) -> Failure:
+    return Failure(
+        "answer_too_large",
+        f"the target's answer is over the limit of {limit}",
+        "Hide the refs that need no mirroring, with receive.hideRefs on the target.",
+    )
+
+
+class Reader(ABC):
+    """Feed it until `done`. The transport sets `secrets` before the first byte."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self.secrets: tuple[bytes, ...] = ()
+        self._decoder = pktline.Decoder()
+        self._received = 0
+
+    def feed(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received > MAX_ANSWER_BYTES:
+            raise too_large(f"{MAX_ANSWER_BYTES // 2**20} MiB")
+        for packet in self._decoder.feed(data):
+            if self.done:
+                return
+            if packet is not None and packet.startswith(b"ERR "):
+                raise Failure("target_error", f"the target says: {self.show(packet[4:])}")
+            self.take(packet)
+
+    def show(self, said: bytes) -> str:
+        return redacted(said, self.secrets)
+
+    @abstractmethod
+    def take(self, packet: bytes | None) -> None: ...

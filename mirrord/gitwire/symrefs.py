@@ -1,0 +1,65 @@
+"""Finding a target's symbolic refs, which receive-pack advertises as if they were ordinary."""
+
+import re
+from collections.abc import Collection
+
+from mirrord.gitwire import pktline
+from mirrord.gitwire.reader import Reader
+
+# Past this, listing everything costs the target less than matching each prefix.
+_MAX_PREFIXES = 200
+_CLASH = re.compile(r"inconsistent update between symref '(\S+)' \(\S+\) and its target '(\S+)'")
+
+
+class VersionReader(Reader):
+    """Reads upload-pack's greeting, to learn whether it speaks protocol v2's `ls-refs`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lists_refs = False
+        self._in_http_banner = False
+
+    def take(self, packet: bytes | None) -> None:
+        if packet is None:
+            self.done = not self._in_http_banner
+            self._in_http_banner = False
+        elif packet.startswith(b"# service="):
+            self._in_http_banner = True
+        elif packet.startswith(b"ls-refs"):
+            self.lists_refs = True
+
+
+def encode_request(names: Collection[bytes]) -> bytes:
+    prefixes = names if len(names) <= _MAX_PREFIXES else [b"refs/"]
+    arguments = [b"symrefs\n", *(b"ref-prefix %s\n" % prefix for prefix in prefixes)]
+    return b"".join(
+        [
+            pktline.encode(b"command=ls-refs\n"),
+            pktline.DELIMITER,
+            *map(pktline.encode, arguments),
+            pktline.FLUSH,
+        ]
+    )
+
+
+class SymrefReader(Reader):
+    """`found` maps each listed name to the ref behind it, or to None if it is ordinary."""
+
+    def __init__(self, names: Collection[bytes]) -> None:
+        super().__init__()
+        self._names = set(names)
+        self.found: dict[bytes, bytes | None] = {}
+
+    def take(self, packet: bytes | None) -> None:
+        if packet is None:
+            self.done = True
+            return
+        fields = packet.split()
+        if len(fields) > 1 and fields[1] in self._names:
+            targets = (f.partition(b":")[2] for f in fields[2:] if f.startswith(b"symref-target:"))
+            self.found[fields[1]] = next(targets, None)
+
+
+def named_in_refusal(words: str) -> dict[str, str]:
+    """The aliases that git names when one push treats an alias and its ref differently."""
+    return dict(_CLASH.findall(words))
