@@ -1,0 +1,96 @@
+"""Puts the last plan of an attempt into words: what is mirrored, what is not, and what to try."""
+
+import shlex
+
+from mirrord.model import Behind, Change, Coverage, Hold, Outcome, Problem, Update
+from mirrord.policy import holds, rescue
+from mirrord.policy.plan import Plan
+from mirrord.policy.situation import Situation
+from mirrord.text import count, readable
+
+# A status names this many refs; `coverage.behind` counts them all.
+MAX_LISTED = 200
+
+_APPROVE = "see and allow it with `mirrorctl approve <id>`."
+_HOLDS = {
+    "source_lost_work": "the source no longer has commits that the target got from it",
+    "no_branch_left": "the target would be left with no branch",
+    "mass_removal": "most of the target's branches or tags would be deleted or rewound",
+    "packed_refs_lost": "the source's packed-refs file has vanished",
+}
+_HINTS = {
+    "ref_rejected": "Allow the change on the target, then run `mirrorctl sync <id> --wait`; "
+    "or leave the ref out with `mirrorctl set <id> --exclude REF`.",
+    "default_branch": "Switch the target's default branch to the source's, "
+    "then run `mirrorctl sync <id> --wait`.",
+    "ref_locked": "If it lasts, look for a stale .lock file in the target repository.",
+    "rescue_refused": "Let the target accept refs/mirrord/*; or save the ref yourself, "
+    "then run `mirrorctl set <id> --divergent overwrite`.",
+    "contested": "Stop whatever else pushes to the target, or use `--divergent keep`.",
+    "diverged": "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
+    "source_damaged": "Run `git fsck` in the source. The target keeps these refs as they are.",
+    "name_conflict": "Remove or rename one of the two refs.",
+    "target_busy": "Stop whatever else pushes to the target.",
+}
+
+
+def summarise(plan: Plan, at: Situation, url: str, repo: bytes) -> Outcome:
+    open_steps = [step for step in plan.steps if step.verdict != "ignore"]
+    # A step that could still be sent is one that kept losing races.
+    behind = {
+        step.update.name: (step.code, step.reason)
+        if step.code
+        else ("target_busy", "it kept changing on the target")
+        for step in sorted(open_steps, key=lambda step: step.verdict == "wait")
+    }
+    for name, cause in at.source.damage.items():
+        if at.scope.may_cover_below(name) if name.endswith(b"/") else at.scope.covers(name):
+            behind.setdefault(name, ("source_damaged", cause))
+    coverage = _coverage(at, len(behind))
+    listed = tuple(
+        Behind(readable(name), reason) for name, (_, reason) in list(behind.items())[:MAX_LISTED]
+    )
+    if plan.hold:
+        return Outcome("held", explain_hold(plan.hold, url, repo), listed, coverage=coverage)
+    if not behind:
+        return Outcome("synced", coverage=coverage)
+    code, _ = next(iter(behind.values()))
+    others = f" (and {count(len(behind) - 1, 'more ref')})" if len(behind) > 1 else ""
+    problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", _HINTS[code])
+    arrived = any(map(at.scope.covers, at.target))
+    return Outcome("partial" if arrived else "error", problem, listed, coverage=coverage)
+
+
+def explain_hold(hold: Hold, url: str, repo: bytes) -> Problem:
+    drops = count(sum(step.drops for step in hold.steps), "ref")
+    if hold.code == holds.FIRST_CONTACT:
+        cause = (
+            f"the first sync would delete or rewind {drops} on the target"
+            if any(step.drops for step in hold.steps)
+            else "the target is not empty, and has nothing in common with the source"
+        )
+        hint = f"Check the URL. If it is the right one, {_APPROVE}"
+        return Problem(hold.code, f"{cause}, so nothing was sent", hint)
+    fetch = ["git", "-C", readable(repo), "fetch", url, "refs/heads/*:refs/heads/recovered/*"]
+    hint = (
+        f"To get the work back, run `{shlex.join(fetch)}` and restore the refs from there. "
+        f"If the change is meant, {_APPROVE}"
+    )
+    return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)
+
+
+def describe(update: Update) -> Change:
+    old, new = (value.decode() if value else None for value in (update.old, update.new))
+    return Change(readable(update.name), old, new)
+
+
+def _coverage(at: Situation, behind: int) -> Coverage:
+    covered = set(filter(at.scope.covers, at.source.refs))
+    on_target = at.ledger.confirmed.keys() & at.target.keys()
+    return Coverage(
+        mirrored=sum(at.source.refs[name] == at.target.get(name) for name in covered),
+        left_out=len(at.source.refs) - len(covered) + len(at.source.symbolic),
+        stranded=sum(not at.scope.covers(name) for name in on_target - covered),
+        behind=behind,
+        rescued=len(rescue.rescued_refs(at.target)),
+    )

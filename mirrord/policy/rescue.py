@@ -1,0 +1,37 @@
+"""Names of rescued refs. The target's own list of them is the only record that is needed."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from mirrord.model import Refs, Update
+
+PREFIX = b"refs/mirrord/rescued/"
+_STAMP = "%Y%m%dT%H%M%SZ"
+_NAME = re.compile(re.escape(PREFIX) + rb"(\d{8}T\d{6}Z)-[0-9a-f]{12}/(.+)")
+
+
+class Rescued(Struct, frozen=True):
+    ref: bytes
+    original: bytes
+    value: bytes
+    at: float
+
+
+def saving(update: Update, now: float) -> Update:
+    """The creation that keeps what `update` would drop."""
+    assert update.old is not None
+    stamp = datetime.fromtimestamp(now, UTC).strftime(_STAMP).encode()
+    return Update(b"%s%s-%s/%s" % (PREFIX, stamp, update.old[:12], update.name), None, update.old)
+
+
+def rescued_refs(target: Refs) -> list[Rescued]:
+    found = []
+    for name, value in target.items():
+        if name.startswith(PREFIX) and (match := _NAME.fullmatch(name)):
+            with suppress(ValueError):  # digits that are no date: not a name that mirrord made
+                at = datetime.strptime(match[1].decode(), _STAMP).replace(tzinfo=UTC)
+                found.append(Rescued(name, match[2], value, at.timestamp()))
+    return found

@@ -1,0 +1,80 @@
+"""Which refs a mirror covers. A ref out of scope is neither sent nor deleted."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+
+from mirrord.errors import BadInput
+from mirrord.model import Options, Snapshot
+from mirrord.text import readable
+
+OWN_NAMESPACE = b"refs/mirrord/"
+MAX_PATTERNS = 200
+
+# Kept for themselves by GitHub, Bitbucket, GitLab, Gitea, Gerrit and git.
+_SERVER_NAMESPACE = re.compile(
+    rb"refs/(pull|pull-requests|merge-requests|pipelines|environments|keep-around|tmp|remotes"
+    rb"|for|changes|meta|users|groups|sequences|draft-comments|starred-changes|cache-automerge"
+    rb"|namespaces|stash)(/|$)"
+)
+
+
+class Scope:
+    def __init__(self, options: Options, source: Snapshot, aliases: Collection[bytes] = ()) -> None:
+        """`aliases` are the target's symbolic refs."""
+        self._only = _compile(options.only) if options.only else None
+        self._include = _compile(options.include)
+        self._exclude = _compile(options.exclude)
+        self._has_includes = bool(options.include)
+        self._hide_rules = source.hide_rules
+        self.symbolic = source.symbolic.union(aliases)
+
+    def covers(self, name: bytes) -> bool:
+        if name in self.symbolic or self._barred(name):
+            return False
+        if self._include.match(name):
+            return True
+        return not _SERVER_NAMESPACE.match(name) and (
+            self._only is None or bool(self._only.match(name))
+        )
+
+    def may_cover_below(self, folder: bytes) -> bool:
+        """False only where no ref in the folder can be in scope."""
+        return not folder.startswith(OWN_NAMESPACE) and (
+            self._has_includes or not _SERVER_NAMESPACE.match(folder)
+        )
+
+    def _barred(self, name: bytes) -> bool:
+        return (
+            name.startswith(OWN_NAMESPACE) or bool(self._exclude.match(name)) or self._hides(name)
+        )
+
+    def _hides(self, name: bytes) -> bool:
+        """git's hideRefs: whole path components, the last rule wins, and `!` reveals."""
+        for rule in reversed(self._hide_rules):
+            prefix = rule.removeprefix(b"!").removeprefix(b"^").rstrip(b"/")
+            if name == prefix or name.startswith(prefix + b"/"):
+                return not rule.startswith(b"!")
+        return False
+
+
+def check_patterns(options: Options) -> None:
+    patterns = options.only + options.include + options.exclude
+    if len(patterns) > MAX_PATTERNS:
+        raise BadInput("bad_pattern", f"a mirror takes at most {MAX_PATTERNS} patterns")
+    for pattern in patterns:
+        shown = readable(pattern)[:300]
+        if not re.fullmatch(r"[^\x00-\x20\x7f?\[\\:^~]{1,300}", pattern):
+            fault, hint = "cannot match a ref name", "The only wildcard is *."
+        elif not pattern.startswith(("refs/", "*")):
+            fault, hint = "is not a full ref name", f"For a branch, write refs/heads/{shown}."
+        elif pattern.endswith("/") or re.fullmatch(r"refs/[^/*]+(?<!stash)", pattern):
+            fault, hint = "names a folder", f"For all refs in it, write {shown.rstrip('/')}/*."
+        else:
+            continue
+        raise BadInput("bad_pattern", f"the pattern '{shown}' {fault}", hint)
+
+
+def _compile(patterns: Iterable[str]) -> re.Pattern[bytes]:
+    # fnmatch's translation does not backtrack, however many stars a pattern has.
+    return re.compile(("|".join(map(fnmatch.translate, patterns)) or "(?!)").encode())

@@ -1,0 +1,131 @@
+"""Target URLs. A refused URL is never repeated in the message, since it may hold a secret."""
+
+import ipaddress
+import re
+import socket
+from contextlib import suppress
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+
+from mirrord.errors import BadInput
+
+MAX_URL = 2048
+DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22}
+
+_FORMS = "Use https://host/path, ssh://user@host/path or user@host:path."
+_SECRET_HINT = "Leave it out of the URL, and give the token with --token-file."
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/]*)(.*)")
+_SCP = re.compile(r"((?:[^/:@]+@)?(?:\[[^/\]]*\]|[^/:@\[]+)):(.*)")
+_HOST_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{0,5}))?")
+_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]*(\.[a-z0-9_][a-z0-9_-]*)*")
+# Forges accept a token in the user's place, and people do type it there.
+_TOKEN_LIKE = re.compile(r"gh[pousr]_.*|github_pat_.*|gl[a-z]+-.{20,}|[A-Za-z0-9_=+-]{32,}")
+
+
+class Url(Struct, frozen=True):
+    text: str
+    scheme: str
+    user: str | None
+    host: str
+    port: int
+    # As it is sent: percent-encoded for HTTP, the command's argument for SSH.
+    path: str
+
+    @property
+    def origin(self) -> tuple[str, str, int]:
+        return self.scheme, self.host, self.port
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
+
+    @property
+    def identity(self) -> str:
+        """Equal for the usual spellings of one repository, over either transport."""
+        path = unquote(self.path).removeprefix("~/").strip("/").removesuffix(".git")
+        in_own_home = self.scheme == "ssh" and self.user != "git" and self.path[0] != "/"
+        return (
+            f"{self.authority}/~{self.user}/{path}" if in_own_home else f"{self.authority}/{path}"
+        )
+
+
+def parse_url(typed: str) -> Url:
+    text = typed.strip()
+    if len(text) > MAX_URL:
+        raise _bad(f"is longer than {MAX_URL} characters")
+    if not text.isprintable():
+        raise _bad("holds a control or invisible character", "Type it again by hand.")
+    if "?" in text or "#" in text:
+        raise _bad("has a query or fragment, which may hold a secret", _SECRET_HINT)
+    if match := _SCHEME.fullmatch(text):
+        return _parse_with_scheme(text, *match.groups())
+    if re.match(r"[^/@\[]*:[^@]*@[^/]*:", text):
+        raise _bad(
+            "holds a password", "mirrord makes a deploy key for SSH; leave the password out."
+        )
+    match = _SCP.fullmatch(text)
+    if not match or match[2].startswith(":") or match[1].lower() in DEFAULT_PORTS:
+        raise _bad("is neither an https nor an ssh address")
+    user, _, host = match[1].rpartition("@")
+    return _ssh(text, user, normal_host(host), DEFAULT_PORTS["ssh"], match[2])
+
+
+def _parse_with_scheme(text: str, scheme: str, authority: str, path: str) -> Url:
+    scheme = scheme.lower()
+    scheme = "ssh" if scheme in ("git+ssh", "ssh+git") else scheme
+    if scheme not in DEFAULT_PORTS:
+        raise _bad("is neither an https nor an ssh address")
+    user, _, address = authority.rpartition("@")
+    user = unquote(user)
+    # A password with a slash in it ends the authority early, and leaves its "@" in the path.
+    cut_short = ":" in address.rpartition("]")[2] and "@" in path
+    if ":" in user or cut_short or (scheme != "ssh" and _TOKEN_LIKE.fullmatch(user)):
+        raise _bad("holds a password or token", _SECRET_HINT)
+    match = _HOST_PORT.fullmatch(address)
+    if not match or not 0 < (port := int(match[2] or DEFAULT_PORTS[scheme])) < 65536:
+        raise _bad("has no valid port number after the host's colon")
+    host = normal_host(match[1])
+    if scheme == "ssh":
+        return _ssh(text, user, host, port, unquote(path))
+    path = quote(path.rstrip("/"), safe="/%:@!$&'()*+,;=")
+    if not path:
+        raise _bad("names no repository")
+    if not user.isprintable():
+        raise _bad("has a control character in its user name")
+    return Url(text, scheme, user or None, host, port, path)
+
+
+def _ssh(text: str, user: str, host: str, port: int, path: str) -> Url:
+    path = path[1:] if path.startswith("/~") else path
+    if not path.strip("/"):
+        raise _bad("names no repository")
+    if path.startswith("-") or not path.isprintable():
+        raise _bad("has a path that the target would not read as a path")
+    if not re.fullmatch(r"\w[\w.@+-]*", user, re.ASCII):
+        raise _bad("names no valid SSH user", "Put the user before the host, as in git@host:path.")
+    return Url(text, "ssh", user, host, port, path)
+
+
+def normal_host(host: str) -> str:
+    """One spelling for each host, so that no rule is passed by writing it another way."""
+    try:
+        if host.startswith("[") or ":" in host:
+            if "%" in host:
+                raise ValueError("zone index")
+            address = ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]"))
+            return str(address.ipv4_mapped or address)
+        name = host.encode("idna").decode().lower().removesuffix(".")
+    except ValueError:
+        raise _bad("has no valid host") from None
+    if not _HOST_NAME.fullmatch(name):
+        raise _bad("has no valid host")
+    with suppress(OSError):
+        # Reads 2130706433, 0x7f.1 and 0177.0.0.1 as the resolver would.
+        return socket.inet_ntoa(socket.inet_aton(name))
+    return name
+
+
+def _bad(fault: str, hint: str = _FORMS) -> BadInput:
+    return BadInput("bad_url", f"the URL {fault}", hint)
