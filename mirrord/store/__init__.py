@@ -1,0 +1,1 @@
+"""All SQL. Each public function takes a connection and runs in one transaction."""

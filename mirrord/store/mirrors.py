@@ -1,0 +1,128 @@
+"""Mirrors and their settings."""
+
+import sqlite3
+from collections.abc import Callable
+
+import msgspec
+
+from mirrord.control.messages import Selection
+from mirrord.errors import BadInput
+from mirrord.model import Mirror, Options, Repository
+from mirrord.policy.url import parse_url
+from mirrord.store import ledgers, queue, repositories
+from mirrord.store.database import Connection
+
+_SELECT = """
+    SELECT m.*, CAST(r.path AS BLOB) AS path, r.owner_uid, r.inode
+    FROM push_mirror m JOIN repository r ON r.id = m.repository_id
+"""
+
+
+def get(db: Connection, mirror_id: int) -> Mirror | None:
+    row = db.execute(f"{_SELECT} WHERE m.id = ?", (mirror_id,)).fetchone()
+    if row is None:
+        return None
+    return Mirror(
+        id=row["id"],
+        repo=Repository(row["repository_id"], row["path"], row["owner_uid"], row["inode"]),
+        url=row["remote_url"],
+        auth=row["auth_type"],
+        username=row["username"],
+        sealed_secret=row["encrypted_secret"],
+        public_key=row["public_key"],
+        host_key=row["host_key"],
+        enabled=bool(row["enabled"]),
+        credential_worked=bool(row["credential_worked"]),
+        options=msgspec.json.decode(row["options"], type=Options),
+    )
+
+
+def select(db: Connection, selection: Selection) -> dict[int, Repository]:
+    """The chosen mirrors' ids, in order, with their repositories."""
+    if selection is None:
+        where = "? IS NULL"
+    else:
+        where = "m.id = ?" if isinstance(selection, int) else "r.path = CAST(? AS TEXT)"
+    rows = db.execute(
+        f"""SELECT m.id, r.id, CAST(r.path AS BLOB), r.owner_uid, r.inode
+            FROM push_mirror m JOIN repository r ON r.id = m.repository_id
+            WHERE {where} ORDER BY m.id""",
+        (selection,),
+    )
+    return {row[0]: Repository(*row[1:]) for row in rows}
+
+
+def add(
+    db: Connection, found: Repository, build: Callable[[int, Repository], Mirror], now: float
+) -> Mirror:
+    """`build` gets the new id, which the secret is bound to."""
+    repo = repositories.ensure(db, found.path, found.owner, found.inode)
+    mirror_id = db.execute(
+        """INSERT INTO push_mirror (repository_id, remote_url, target, auth_type, username,
+                                    encrypted_secret, options, audited_at)
+           VALUES (?, '', '', 'token', '', '', '', ?)""",
+        (repo.id, now),
+    ).lastrowid
+    assert mirror_id is not None
+    mirror = build(mirror_id, repo)
+    update(db, mirror, now, new_target=False)
+    return mirror
+
+
+def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> None:
+    """Also starts the queue afresh, or empties it if the mirror is disabled."""
+    try:
+        db.execute(
+            """UPDATE push_mirror SET remote_url = ?, target = ?, auth_type = ?, username = ?,
+                   encrypted_secret = ?, public_key = ?, host_key = ?, enabled = ?,
+                   credential_worked = ?, options = ?
+               WHERE id = ?""",
+            (
+                mirror.url,
+                parse_url(mirror.url).identity,
+                mirror.auth,
+                mirror.username,
+                mirror.sealed_secret,
+                mirror.public_key,
+                mirror.host_key,
+                mirror.enabled,
+                mirror.credential_worked,
+                msgspec.json.encode(mirror.options).decode(),
+                mirror.id,
+            ),
+        )
+    except sqlite3.IntegrityError:
+        raise BadInput(
+            "target_in_use",
+            "a mirror pushes to that target already, and two would overwrite each other",
+            "`mirrorctl status` lists mirrors, and `mirrorctl set` changes one.",
+        ) from None
+    if new_target:
+        ledgers.forget(db, mirror.id)
+        db.execute(
+            """UPDATE push_mirror SET last_success_at = NULL, last_result = NULL, last_error = NULL,
+                   last_error_code = NULL, last_error_hint = NULL, refs_behind = NULL,
+                   coverage = NULL
+               WHERE id = ?""",
+            (mirror.id,),
+        )
+    queue.restart(db, mirror.id, now)
+
+
+def note_login(db: Connection, mirror_id: int, host_key: str | None) -> None:
+    db.execute(
+        "UPDATE push_mirror SET credential_worked = 1, host_key = ? WHERE id = ?",
+        (host_key, mirror_id),
+    )
+
+
+def remove(db: Connection, mirror: Mirror) -> bool:
+    """True if that was its repository's last mirror."""
+    db.execute("DELETE FROM push_mirror WHERE id = ?", (mirror.id,))
+    return bool(
+        db.execute(
+            """DELETE FROM repository WHERE id = ?1
+               AND NOT EXISTS (SELECT 1 FROM push_mirror WHERE repository_id = ?1)""",
+            (mirror.repo.id,),
+        ).rowcount
+    )

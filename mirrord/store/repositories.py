@@ -1,0 +1,84 @@
+"""The repositories that have mirrors, and the state in which each was last seen."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from mirrord.model import Repository
+from mirrord.store import queue
+from mirrord.store.database import Connection
+
+
+class Seen(Struct, frozen=True):
+    repo: Repository
+    digest: bytes | None
+    stamp: bytes | None
+
+
+def load_all(db: Connection) -> list[Seen]:
+    rows = db.execute(
+        "SELECT id, CAST(path AS BLOB), owner_uid, inode, refs_digest, stamp FROM repository"
+    )
+    return [Seen(Repository(*row[:4]), *row[4:]) for row in rows]
+
+
+def ensure(db: Connection, path: bytes, owner: int, inode: int) -> Repository:
+    """A repository that is known already keeps its recorded owner."""
+    # The cast stores any bytes as text, so that operators can compare paths with strings.
+    db.execute(
+        "INSERT OR IGNORE INTO repository (path, owner_uid, inode) VALUES (CAST(? AS TEXT), ?, ?)",
+        (path, owner, inode),
+    )
+    row = db.execute(
+        "SELECT id, owner_uid, inode FROM repository WHERE path = CAST(? AS TEXT)", (path,)
+    ).fetchone()
+    return Repository(row["id"], path, row["owner_uid"], row["inode"])
+
+
+def set_owner(db: Connection, repo: Repository) -> None:
+    db.execute(
+        "UPDATE repository SET owner_uid = ?, inode = ? WHERE id = ?",
+        (repo.owner, repo.inode, repo.id),
+    )
+
+
+def record_change(
+    db: Connection,
+    repo_id: int,
+    digest: bytes,
+    now: float,
+    waits: Mapping[int, float],
+    except_for: int | None,
+) -> list[int]:
+    """Queue its mirrors in the transaction that marks the change as seen. Returns their ids."""
+    db.execute(
+        "UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0 WHERE id = ?",
+        (digest, repo_id),
+    )
+    rows = db.execute(
+        "SELECT id FROM push_mirror WHERE repository_id = ? AND id IS NOT ?", (repo_id, except_for)
+    )
+    return queue.request(db, [row["id"] for row in rows], now, waits=waits)
+
+
+def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]) -> None:
+    """Each with the digest that it vouches for."""
+    db.executemany(
+        "UPDATE repository SET stamp = ? WHERE id = ? AND refs_digest = ?",
+        [(stamp, repo_id, digest) for repo_id, (digest, stamp) in stamps.items()],
+    )
+
+
+def count_absence(db: Connection, repo_ids: list[int], seconds: float, grace: float) -> list[int]:
+    """Returns the mirrors of those that have now been missing for longer than `grace`."""
+    db.executemany(
+        "UPDATE repository SET missing_seconds = missing_seconds + ? WHERE id = ?",
+        [(seconds, repo_id) for repo_id in repo_ids],
+    )
+    rows = db.execute(
+        """SELECT m.id, r.id FROM repository r JOIN push_mirror m ON m.repository_id = r.id
+           WHERE r.missing_seconds > ?""",
+        (grace,),
+    )
+    missing = set(repo_ids)
+    return [mirror_id for mirror_id, repo_id in rows if repo_id in missing]

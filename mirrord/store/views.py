@@ -1,0 +1,100 @@
+"""Mirrors and their history as `mirrorctl` shows them."""
+
+import sqlite3
+import time
+from collections.abc import Collection
+
+import msgspec
+from msgspec.structs import replace
+
+from mirrord.control.messages import AttemptView, MirrorView, State
+from mirrord.model import Behind, Change, Coverage, Options, Problem
+from mirrord.store.database import Connection
+from mirrord.text import readable
+
+_OPTIONS = msgspec.json.Decoder(Options)
+_BEHIND = msgspec.json.Decoder(tuple[Behind, ...])
+_COVERAGE = msgspec.json.Decoder(Coverage | None)
+_CHANGES = msgspec.json.Decoder(tuple[Change, ...])
+_PROBLEM = msgspec.json.Decoder(Problem | None)
+
+
+def mirrors(db: Connection, mirror_ids: Collection[int], now: float) -> list[MirrorView]:
+    rows = db.execute(
+        """SELECT m.*, CAST(r.path AS BLOB) AS path, s.state, s.attempts, s.next_attempt_at
+           FROM push_mirror m JOIN repository r ON r.id = m.repository_id
+           LEFT JOIN mirror_sync s
+               ON s.id = (SELECT max(id) FROM mirror_sync WHERE mirror_id = m.id)
+           WHERE m.id IN (SELECT value FROM json_each(?)) ORDER BY m.id""",
+        (msgspec.json.encode(list(mirror_ids)).decode(),),
+    )
+    return [_mirror(row, now) for row in rows]
+
+
+def attempts(db: Connection, mirror_id: int, limit: int = -1) -> list[AttemptView]:
+    """Newest first."""
+    rows = db.execute(
+        "SELECT * FROM sync_attempt WHERE mirror_id = ? ORDER BY id DESC LIMIT ?",
+        (mirror_id, limit),
+    )
+    return [
+        AttemptView(
+            started_at=timestamp(row["started_at"]),
+            seconds=round(row["seconds"], 3),
+            result=row["result"],
+            error=addressed(_PROBLEM.decode(row["error"] or "null"), mirror_id),
+            changes=_CHANGES.decode(row["changes"]),
+            change_count=row["change_count"],
+            bytes_sent=row["bytes_sent"],
+        )
+        for row in rows
+    ]
+
+
+def timestamp(at: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
+
+
+def addressed(problem: Problem | None, mirror_id: int) -> Problem | None:
+    return problem and replace(problem, hint=problem.hint.replace("<id>", str(mirror_id)))
+
+
+def _mirror(row: sqlite3.Row, now: float) -> MirrorView:
+    def time_of(column: str) -> str | None:
+        return None if row[column] is None else timestamp(row[column])
+
+    problem = None
+    if row["last_error"] is not None:
+        problem = Problem(row["last_error_code"], row["last_error"], row["last_error_hint"])
+    return MirrorView(
+        id=row["id"],
+        repo=readable(row["path"]),
+        url=row["remote_url"],
+        auth=row["auth_type"],
+        enabled=bool(row["enabled"]),
+        state=_state(row),
+        attempts=row["attempts"] if row["state"] in ("PENDING", "FAILED") else 0,
+        lag_seconds=round(max(0.0, now - (row["behind_since"] or now)), 1),
+        last_attempt_at=time_of("last_attempt_at"),
+        last_success_at=time_of("last_success_at"),
+        next_attempt_at=time_of("next_attempt_at"),
+        error=addressed(problem, row["id"]),
+        refs_behind=_BEHIND.decode(row["refs_behind"] or "[]"),
+        public_key=row["public_key"],
+        host_key=row["host_key"],
+        username=row["username"],
+        options=_OPTIONS.decode(row["options"]),
+        refs=_COVERAGE.decode(row["coverage"] or "null"),
+    )
+
+
+def _state(row: sqlite3.Row) -> State:
+    if not row["enabled"]:
+        return "disabled"
+    if row["state"] != "PENDING":
+        return "synced" if row["state"] == "SYNCED" else "failed"
+    if row["next_attempt_at"] is None:
+        return "held"
+    if row["attempts"] == 0 or row["last_result"] == "held":
+        return "pending"
+    return "partial" if row["last_result"] == "partial" else "retrying"
