@@ -1,0 +1,1 @@
+"""Reading source repositories. Nothing here writes to one."""

@@ -1,0 +1,62 @@
+"""From any path to a repository, to the one folder that holds its refs and objects."""
+
+import os
+
+from mirrord.model import Repository
+
+_MAX_POINTER = 4096 + len("gitdir: \r\n")
+
+
+def find_git_dir(path: bytes) -> bytes | None:
+    """Takes a bare repository, a work tree or a linked one, or a folder inside any of them."""
+    folder = os.path.realpath(path)
+    if not os.path.isdir(folder):
+        return None
+    while True:
+        dot_git = os.path.join(folder, b".git")
+        for candidate in (_follow(folder, b".git") or dot_git, folder):
+            common = _follow(candidate, b"commondir") or candidate
+            if is_git_dir(common):
+                return os.path.realpath(common)
+        if folder == b"/":
+            return None
+        folder = os.path.dirname(folder)
+
+
+def is_git_dir(folder: bytes) -> bool:
+    return all(os.path.lexists(os.path.join(folder, part)) for part in (b"HEAD", b"objects"))
+
+
+def is_trusted(uid: int) -> bool:
+    """Whether this user could read, anyway, all that the daemon can."""
+    return uid in (0, os.geteuid())
+
+
+def inode_of(status: os.stat_result) -> int:
+    return status.st_ino % 2**63  # SQLite's integers are signed
+
+
+def rightful_owner(repo: Repository) -> int | None:
+    """Who owns the repository now; None if someone else's stands in its place.
+
+    An administrator's chown of their own repository hands it over. Any other change of owner
+    could be a link to a stranger's repository, or a new one under an old name.
+    """
+    try:
+        status = os.stat(repo.path)
+    except OSError:
+        return repo.owner
+    handed_over = is_trusted(repo.owner) and inode_of(status) == repo.inode
+    return status.st_uid if handed_over or status.st_uid == repo.owner else None
+
+
+def _follow(folder: bytes, pointer: bytes) -> bytes | None:
+    try:
+        descriptor = os.open(os.path.join(folder, pointer), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            target = os.read(descriptor, _MAX_POINTER).strip().removeprefix(b"gitdir: ")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return os.path.join(folder, target) if target and b"\0" not in target else None

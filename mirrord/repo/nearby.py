@@ -1,0 +1,145 @@
+"""Answers about the last few commits, in process, without the cost of starting git.
+
+pygit2 holds the GIL, so the work is bounded. Anything larger, or at all odd, raises TooFar, and
+git takes over. Objects are read raw, so replace refs and grafts play no part.
+"""
+
+import os
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+
+import pygit2
+
+from mirrord.gitwire.pack import BLOB, COMMIT, TAG, TREE, encode_pack
+
+MAX_COMMITS = 32
+MAX_OBJECTS = 500
+# Beyond this, a delta from git is worth more than the time saved by not starting it.
+MAX_OBJECT_BYTES = 64 * 1024
+MAX_TOTAL_BYTES = 2**20
+
+_PARENT = re.compile(rb"^parent ([0-9a-f]{40})$", re.MULTILINE)
+_ENTRY = re.compile(rb"([0-7]+) ([^\0]+)\0(.{20})", re.DOTALL)
+_FOLDER, _SUBMODULE = b"40000", b"160000"
+
+
+class TooFar(Exception):
+    pass
+
+
+class Nearby:
+    def __init__(self, objects: bytes) -> None:
+        try:
+            self._odb = pygit2.Odb(os.fsdecode(objects))
+        except (pygit2.GitError, OSError, ValueError) as error:
+            raise TooFar from error
+        self._read_so_far: dict[bytes, tuple[int, bytes]] = {}
+        self._bytes = 0
+
+    def present(self, ids: Collection[bytes]) -> set[bytes]:
+        """Only says yes to all: whether an object is really gone is for git to tell."""
+        if len(ids) > MAX_OBJECTS:
+            raise TooFar
+        for object_id in ids:
+            self._header(object_id)
+        return set(ids)
+
+    def descends(self, ancestor: bytes, descendant: bytes) -> bool:
+        if self._header(ancestor)[0] != COMMIT or self._header(descendant)[0] != COMMIT:
+            return False
+        queue, seen = deque([descendant]), {descendant}
+        while queue and len(seen) <= MAX_COMMITS:
+            parents = self._parents(queue.popleft())
+            if ancestor in parents:
+                return True
+            queue.extend(parent for parent in parents if parent not in seen)
+            seen.update(parents)
+        raise TooFar
+
+    def pack(self, wants: Iterable[bytes], haves: Collection[bytes]) -> bytes:
+        """All that `wants` reach and the target's `haves` do not."""
+        packed: dict[bytes, tuple[int, bytes]] = {}
+        queue, commits = deque(wants), 0
+        while queue:
+            object_id = queue.popleft()
+            if object_id in packed or object_id in haves:
+                continue
+            kind, content = self._read(object_id)
+            if kind == TREE:
+                self._add_tree(object_id, [], packed)
+                continue
+            packed[object_id] = kind, content
+            if kind == TAG:
+                queue.append(content[7:47])
+            elif kind == COMMIT:
+                parents = self._parents(object_id)
+                commits += 1
+                # Reaching a root means that the walk went past history that the target has.
+                if commits > MAX_COMMITS or (haves and not parents):
+                    raise TooFar
+                self._add_tree(content[5:45], [self._read(p)[1][5:45] for p in parents], packed)
+                queue.extend(parents)
+        return encode_pack(packed.values())
+
+    def _add_tree(
+        self, tree: bytes, earlier: Sequence[bytes], packed: dict[bytes, tuple[int, bytes]]
+    ) -> None:
+        """Add what differs from the `earlier` trees, which the target will have."""
+        queue = deque([(tree, earlier)])
+        while queue:
+            tree, earlier = queue.popleft()
+            if tree in earlier:
+                continue
+            packed[tree] = self._read(tree)
+            before = {entry for old in earlier for entry in self._entries(old)}
+            changed = set(self._entries(tree)) - before
+            folders = [(name, old) for mode, name, old in before if mode == _FOLDER]
+            for mode, name, raw in sorted(changed):
+                if mode == _FOLDER:
+                    same_path = [old.hex().encode() for place, old in folders if place == name]
+                    queue.append((raw.hex().encode(), same_path))
+                elif mode != _SUBMODULE:
+                    packed[raw.hex().encode()] = self._read(raw.hex().encode(), BLOB)
+
+    def _entries(self, tree: bytes) -> list[tuple[bytes, bytes, bytes]]:
+        content = self._read(tree, TREE)[1]
+        # Charged at each visit: a few trees that share subtrees can spell out billions of paths.
+        self._charge(len(content) // 4 + 64)
+        entries = _ENTRY.findall(content)
+        if sum(len(mode) + len(name) + 22 for mode, name, _ in entries) != len(content):
+            raise TooFar
+        return entries
+
+    def _parents(self, commit: bytes) -> list[bytes]:
+        # As git does, take only the lines right after the tree's.
+        content = self._read(commit, COMMIT)[1]
+        parents: list[bytes] = []
+        while match := _PARENT.match(content, 46 + 48 * len(parents)):
+            parents.append(match[1])
+        return parents
+
+    def _read(self, object_id: bytes, expected: int | None = None) -> tuple[int, bytes]:
+        if object_id not in self._read_so_far:
+            size = self._header(object_id)[1]
+            if size > MAX_OBJECT_BYTES or len(self._read_so_far) >= MAX_OBJECTS:
+                raise TooFar
+            self._charge(size)
+            try:
+                self._read_so_far[object_id] = self._odb.read(object_id.decode())
+            except (KeyError, pygit2.GitError, OSError, ValueError) as error:
+                raise TooFar from error
+        if expected not in (None, self._read_so_far[object_id][0]):
+            raise TooFar
+        return self._read_so_far[object_id]
+
+    def _header(self, object_id: bytes) -> tuple[int, int]:
+        try:
+            return self._odb.read_header(object_id.decode())
+        except (KeyError, pygit2.GitError, OSError, ValueError) as error:
+            raise TooFar from error
+
+    def _charge(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > MAX_TOTAL_BYTES:
+            raise TooFar

@@ -1,0 +1,126 @@
+"""Runs git. It gets an environment made from nothing: no URL, no secret, no way to the network."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+
+import trio
+
+from mirrord.errors import Failure
+from mirrord.repo import confinement
+
+CHUNK = 256 * 1024
+_KEPT_COMPLAINTS = 4096
+_NO_NETWORK = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "LC_ALL": "C"}
+
+
+class Git:
+    """A running git. Leaving `start_git` kills it."""
+
+    def __init__(self, process: subprocess.Popen[bytes], patience: float) -> None:
+        assert process.stdout and process.stderr
+        self._process = process
+        self._patience = patience
+        self._output, self._errors = process.stdout.fileno(), process.stderr.fileno()
+        os.set_blocking(self._output, False)
+        os.set_blocking(self._errors, False)
+        with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
+            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
+        self.complaints = b""
+
+    async def read(self) -> bytes:
+        """The next piece of output; empty at its end."""
+        heard = trio.current_time()
+        while True:
+            with trio.move_on_after(min(1, self._patience)):
+                await trio.lowlevel.wait_readable(self._output)
+            if self._hear_complaints():
+                heard = trio.current_time()
+            with suppress(BlockingIOError):
+                return os.read(self._output, CHUNK)
+            if trio.current_time() - heard > self._patience:
+                raise Failure(
+                    "source_stalled",
+                    "git stopped responding while it read the source",
+                    "Check the source's disk.",
+                )
+
+    async def read_all(self) -> bytes:
+        pieces = []
+        while piece := await self.read():
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def status(self) -> int:
+        """Call at the end of the output."""
+        code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
+        self._hear_complaints()
+        return code
+
+    def _hear_complaints(self) -> bool:
+        try:
+            said = os.read(self._errors, CHUNK)
+        except BlockingIOError:
+            return False
+        self.complaints = (self.complaints + said)[-_KEPT_COMPLAINTS:]
+        return bool(said)
+
+
+@asynccontextmanager
+async def start_git(
+    args: Sequence[str | bytes],
+    env: Mapping[str, str],
+    *,
+    patience: float,
+    stdin: bytes = b"",
+    confined_to: Sequence[int] | None = None,
+) -> AsyncIterator[Git]:
+    """`confined_to` are open folders: git can read no other, besides its own libraries."""
+    try:
+        process = await trio.to_thread.run_sync(_spawn, args, env, stdin, confined_to)
+    except OSError as error:
+        raise Failure("git_failed", f"cannot run git: {error.strerror}", "Install git.") from None
+    try:
+        yield Git(process, patience)
+    finally:
+        assert process.stdout and process.stderr
+        process.stdout.close()
+        process.stderr.close()
+        if process.returncode is None:
+            process.kill()
+            # Bounded, since a process that waits for a dead disk cannot be killed.
+            with trio.move_on_after(2, shield=True):
+                await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True)
+
+
+def _spawn(
+    args: Sequence[str | bytes], env: Mapping[str, str], stdin: bytes, folders: Sequence[int] | None
+) -> subprocess.Popen[bytes]:
+    git = shutil.which("git") or "git"
+
+    def start() -> subprocess.Popen[bytes]:
+        if folders is not None:
+            confinement.confine_this_thread(folders, git)
+        return subprocess.Popen(
+            [git, *args],
+            stdin=given,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={"PATH": os.environ.get("PATH", os.defpath), **_NO_NETWORK, **env},
+            cwd="/",
+            # Ctrl-C is the daemon's to handle; it must not read as a damaged source.
+            process_group=0,
+        )
+
+    with open(os.memfd_create("git-input"), "w+b") as given:
+        given.write(stdin)
+        given.seek(0)
+        if folders is None:
+            return start()
+        # Confinement cannot be undone, so it gets a thread that ends right after.
+        with ThreadPoolExecutor(1) as disposable:
+            return disposable.submit(start).result()

@@ -1,0 +1,156 @@
+"""A source repository's refs, and the settings of its own that bear on them."""
+
+import hashlib
+import os
+import pwd
+import time
+
+import trio
+from msgspec import Struct
+
+from mirrord.errors import Failure
+from mirrord.model import Repository, Snapshot
+from mirrord.repo import stamp
+from mirrord.repo.locate import is_git_dir, is_trusted
+from mirrord.repo.process import start_git
+from mirrord.repo.refs import RefFiles
+from mirrord.text import quote, readable
+
+MISSING = "source_missing"
+_CONFIG_PATIENCE = 20.0
+_KEYS = (
+    r"^((transfer|uploadpack)\.hiderefs|extensions\.(objectformat|refstorage)"
+    r"|core\.repositoryformatversion|include(if)?\..*)$"
+)
+
+
+class Reading(Struct, frozen=True):
+    snapshot: Snapshot
+    # Equal for equal snapshots, however the refs are stored.
+    digest: bytes
+    stamp: stamp.Stamp | None
+
+
+class Source:
+    """Keeps the repository's hideRefs rules for as long as its config files stand still."""
+
+    __slots__ = ("_config_marks", "_hide_rules", "repo")
+
+    def __init__(self, repo: Repository) -> None:
+        self.repo = repo
+        self._hide_rules: tuple[bytes, ...] = ()
+        self._config_marks: int | None = None
+
+    async def read(self) -> Reading:
+        began = time.time_ns()
+        reading = await trio.to_thread.run_sync(self._read_if_known, began, abandon_on_cancel=True)
+        if reading:
+            return reading
+        await self._read_config(began)
+        return await trio.to_thread.run_sync(self._read_refs, began, abandon_on_cancel=True)
+
+    def _read_if_known(self, began: int) -> Reading | None:
+        if self._config_marks == hash(tuple(self._mark_config())):
+            return self._read_refs(began)
+        os.close(self._open())
+        return None
+
+    def _read_refs(self, began: int) -> Reading:
+        git_dir = self._open()
+        try:
+            files = RefFiles(git_dir, follow_links=is_trusted(self.repo.owner))
+            snapshot = files.read(self._hide_rules)
+        finally:
+            os.close(git_dir)
+        vouched = (
+            None if snapshot.damage else stamp.take_stamp(self.repo.path, files.folders, began)
+        )
+        return Reading(snapshot, _digest(snapshot), vouched)
+
+    def _open(self) -> int:
+        shown = readable(self.repo.path)
+        try:
+            git_dir = os.open(self.repo.path, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _missing(shown) from None
+        except OSError as error:
+            raise _unreadable(shown, str(error.strerror)) from None
+        try:
+            if not os.listdir(git_dir):
+                raise _missing(shown)  # an empty mount point
+            if os.fstat(git_dir).st_uid != self.repo.owner:
+                raise Failure(
+                    "source_owner_changed",
+                    f"{shown} has another owner than when the mirror was added",
+                    "If it is still the same repository, an administrator confirms that with "
+                    "`mirrorctl enable <id>`.",
+                )
+            if not is_git_dir(self.repo.path):
+                raise _unreadable(shown, "its HEAD or objects cannot be found")
+        except BaseException:
+            os.close(git_dir)
+            raise
+        return git_dir
+
+    async def _read_config(self, began: int) -> None:
+        """git reads it, since only git knows every way that one file includes another."""
+        marks, home = await trio.to_thread.run_sync(lambda: (self._mark_config(), self._home()))
+        args = [f"--git-dir={os.fsdecode(self.repo.path)}", "config", "-z", "--get-regexp", _KEYS]
+        async with start_git(args, {"HOME": home}, patience=_CONFIG_PATIENCE) as git:
+            output, status = await git.read_all(), await git.status()
+        entries = [entry.partition(b"\n")[::2] for entry in output.split(b"\0")]
+        values = dict(entries)
+        formats = {values.get(b"extensions." + key) for key in (b"objectformat", b"refstorage")}
+        if unsupported := formats - {None, b"sha1", b"files"}:
+            kind = readable(b" and ".join(sorted(filter(None, unsupported))))
+            raise Failure("source_unsupported", f"mirrord cannot read {kind} repositories")
+        # Where git cannot open the repository it quietly reads the global files alone, and the
+        # refs that this one hides would be published.
+        if status != 0 or b"core.repositoryformatversion" not in values:
+            cause = quote(git.complaints) or "git does not take it for a repository"
+            raise _unreadable(readable(self.repo.path), cause)
+        self._hide_rules = tuple(value for key, value in entries if key.endswith(b".hiderefs"))
+        includes = any(key.startswith(b"include") for key in values)
+        lasting = not includes and stamp.is_settled(marks, began)
+        self._config_marks = hash(tuple(marks)) if lasting else None
+
+    def _mark_config(self) -> list[tuple[int, int, int] | None]:
+        home = os.fsencode(self._home())
+        shared = (b"/etc/gitconfig", home + b"/.gitconfig", home + b"/.config/git/config")
+        return stamp.file_marks([self.repo.path + b"/config", *shared])
+
+    def _home(self) -> str:
+        """The owner's, since clones are served under the owner's global config."""
+        if self.repo.owner == os.geteuid():
+            return os.path.expanduser("~")
+        try:
+            return pwd.getpwuid(self.repo.owner).pw_dir
+        except KeyError:
+            return "/nonexistent"
+
+
+def _digest(snapshot: Snapshot) -> bytes:
+    refs = snapshot.refs
+    names = sorted(refs)
+    digest = hashlib.sha256(b"\0".join(names))
+    digest.update(b"".join(map(refs.__getitem__, names)))
+    rest = sorted(snapshot.symbolic), snapshot.hide_rules, sorted(snapshot.damage)
+    digest.update(repr(rest).encode())
+    return digest.digest()
+
+
+def _missing(shown: str) -> Failure:
+    return Failure(
+        MISSING,
+        f"the repository {shown} is missing",
+        "Mirroring resumes by itself when it is back. If it stays away for missing_grace, its "
+        "mirrors are removed; their targets are never touched.",
+    )
+
+
+def _unreadable(shown: str, cause: str) -> Failure:
+    return Failure(
+        "source_unreadable",
+        f"the daemon cannot read {shown}: {cause}",
+        "Check that the daemon's user may read it, and that `git fsck` passes there.",
+    )

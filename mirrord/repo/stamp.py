@@ -1,0 +1,54 @@
+"""Tells by stat alone that a repository's refs cannot have changed.
+
+git replaces a ref by renaming, which changes its folder's ctime, and nobody can set a ctime back.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+# A write in the same clock tick as our stat leaves no trace. The coarsest file systems tick in 2 s.
+_SETTLING_NS = 2 * 10**9
+_FILES = (b"", b"packed-refs", b"config")
+
+
+class Stamp(Struct, frozen=True, array_like=True, gc=False):
+    folders: tuple[bytes, ...]
+    digest: bytes
+
+
+def take_stamp(repo: bytes, folders: Sequence[bytes], read_began_ns: int) -> Stamp | None:
+    """Taken after a reading. None if something changed too near it to vouch for what was read."""
+    marks = file_marks(_paths(repo, folders))
+    if not is_settled(marks, read_began_ns) or None in marks[len(_FILES) :]:
+        return None
+    return Stamp(tuple(folders), _digest(marks))
+
+
+def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
+    return stamp is not None and _digest(file_marks(_paths(repo, stamp.folders))) == stamp.digest
+
+
+def file_marks(paths: Iterable[bytes]) -> list[tuple[int, int, int] | None]:
+    marks: list[tuple[int, int, int] | None] = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+            marks.append((status.st_ctime_ns, status.st_ino, status.st_size))
+        except OSError:
+            marks.append(None)
+    return marks
+
+
+def is_settled(marks: Iterable[tuple[int, int, int] | None], since_ns: int) -> bool:
+    return all(mark is None or mark[0] < since_ns - _SETTLING_NS for mark in marks)
+
+
+def _paths(repo: bytes, folders: Sequence[bytes]) -> list[bytes]:
+    return [repo + b"/" + part for part in (*_FILES, *folders)]
+
+
+def _digest(marks: object) -> bytes:
+    return hashlib.blake2b(repr(marks).encode(), digest_size=16).digest()
