@@ -1,0 +1,129 @@
+"""One attempt: read the target, plan and send a round, until a reading leaves nothing to send.
+
+So the verdict always comes from the target's own list of refs, never from its report alone.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import trio
+from msgspec.structs import replace
+
+from mirrord.errors import CredentialRefused, Failure, StoreFailure
+from mirrord.model import Entry, Mirror, Outcome, Refusal, Snapshot, Step
+from mirrord.policy import ledger, report
+from mirrord.repo.objects import Objects
+from mirrord.sync.delivery import Delivery
+from mirrord.sync.survey import Link, Survey
+
+# The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
+# drops, and creations that waited for them. The others are for races.
+MAX_ROUNDS = 10
+
+
+class Surroundings(Protocol):
+    """What the daemon does for an attempt. Each write is durable when it returns."""
+
+    async def record(self, entry: Entry) -> None: ...
+
+    async def note_login(self, host_key: str | None) -> None: ...
+
+    async def reread_source(self) -> Snapshot: ...
+
+
+class Attempt:
+    def __init__(
+        self,
+        mirror: Mirror,
+        link: Link,
+        objects: Objects,
+        around: Surroundings,
+        now: float,
+        standing: dict[bytes, Refusal],
+    ) -> None:
+        """`standing` are the earlier refusals that this attempt does not test again."""
+        self._mirror = mirror
+        self._link = link
+        self._around = around
+        self._logged_in = False
+        self._survey = Survey(link, objects, mirror.options, now)
+        self._delivery = Delivery(link, objects, now, standing)
+
+    async def run(self, source: Snapshot) -> Outcome:
+        try:
+            outcome = await self._converge(source)
+        except StoreFailure:
+            raise
+        except Failure as failure:
+            outcome = failed(failure if self._logged_in else before_login(failure, self._mirror))
+        finally:
+            await self._link.remote.rest()
+        changes = tuple(map(report.describe, self._delivery.accepted))
+        return replace(outcome, changes=changes, bytes_sent=self._delivery.bytes_sent)
+
+    async def _converge(self, source: Snapshot) -> Outcome:
+        for rounds_left in range(MAX_ROUNDS, -1, -1):
+            seen = await self._survey.read_target()
+            if not self._logged_in:
+                self._logged_in = True
+                await self._around.note_login(self._link.remote.host_key)
+            plan, at = await self._survey.plan(source, seen.refs, self._delivery.refused)
+            await self._record(await trio.to_thread.run_sync(ledger.after_reading, plan, at))
+            steps = plan.next_round(at)
+            if not steps or not rounds_left:
+                break
+            if corrected := await self._doubt_source(steps, source):
+                source = corrected
+                continue
+            await self._record(ledger.before_sending(steps, at))
+            await self._delivery.send(steps, seen)
+            refusals = self._delivery.lasting_refusals
+            await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
+        mirror = self._mirror
+        return await trio.to_thread.run_sync(
+            report.summarise, plan, at, mirror.url, mirror.repo.path
+        )
+
+    async def _doubt_source(self, steps: Sequence[Step], source: Snapshot) -> Snapshot | None:
+        """A listing can miss a file that is being replaced, so a drop needs two that agree."""
+        drops = [step.update for step in steps if step.drops]
+        if not drops:
+            return None
+        again = await self._around.reread_source()
+        agree = again.damage == source.damage and all(
+            again.refs.get(u.name) == u.new for u in drops
+        )
+        return None if agree else again
+
+    async def _record(self, entry: Entry) -> None:
+        kept = self._link.ledger
+        if entry.notes == kept.notes:
+            entry = replace(entry, notes=None)
+        if entry != Entry():
+            await self._around.record(entry)
+            kept.apply(entry)
+
+
+def failed(failure: Failure) -> Outcome:
+    return Outcome(
+        "error",
+        failure.problem,
+        retry_after=failure.retry_after,
+        credential_refused=isinstance(failure, CredentialRefused),
+    )
+
+
+def before_login(failure: Failure, mirror: Mirror) -> Failure:
+    """A new deploy key's refusal is the expected next step, not a fault."""
+    if (
+        mirror.auth != "ssh"
+        or mirror.credential_worked
+        or not isinstance(failure, CredentialRefused)
+    ):
+        return failure
+    return CredentialRefused(
+        "deploy_key_pending",
+        f"waiting for the deploy key to be added to the target ({failure.problem.message})",
+        "Give the key write access there (`mirrorctl show <id>` prints it), "
+        "then run `mirrorctl sync <id> --wait`.",
+    )

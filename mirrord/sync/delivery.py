@@ -1,0 +1,164 @@
+"""Sends a round of steps, and finds out which refs the target will not take."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from mirrord.errors import ConnectionLost, SourceDamaged
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
+from mirrord.model import Body, Refusal, Step, Update
+from mirrord.policy import narrowing, rescue
+from mirrord.repo.objects import Objects
+from mirrord.sync.survey import Link
+
+# Refusals that say nothing lasting about the target.
+_FORGOTTEN = ("ref_locked", "source_damaged")
+# When a push has more refused refs than this, each keeps only the end of the target's words.
+_FEW, _SHORT_WORDS = 5, 200
+
+
+class _PlanOutdated(Exception):
+    """The target must be read again before anything more is sent."""
+
+
+class Delivery:
+    """Lasts for one attempt, so that its bounds hold across all of its rounds."""
+
+    def __init__(
+        self, link: Link, objects: Objects, now: float, standing: dict[bytes, Refusal]
+    ) -> None:
+        self.refused = dict(standing)
+        self.accepted: dict[Update, None] = {}
+        self.bytes_sent = 0
+        self._link = link
+        self._objects = objects
+        self._now = now
+        self._extra_pushes = 0
+        self._refused_bytes = 0
+        self._unanswered: dict[Update, ConnectionLost] = {}
+        self._steps: dict[Update, Step] = {}
+        self._seen = Advertisement()
+        self._haves: set[bytes] = set()
+
+    @property
+    def lasting_refusals(self) -> dict[bytes, Refusal]:
+        earlier = self._link.ledger.notes.refusals
+        lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
+        arrived = {update.name for update in self.accepted}
+        return {name: r for name, r in earlier.items() if name not in arrived} | lasting
+
+    async def send(self, steps: Sequence[Step], seen: Advertisement) -> None:
+        self._seen = seen
+        self._haves = {*seen.refs.values(), *seen.haves}
+        self._steps = {
+            rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
+            for step in steps
+        }
+        # Refs with a bad record travel apart, and last, so that they cannot delay the rest.
+        fresh, suspects, culprits = groups = tuple[list[Update], ...](([], [], []))
+        for update, step in self._steps.items():
+            record = self._link.ledger.notes.refusals.get(step.update.name)
+            if update in self._unanswered:
+                raise self._unanswered[update]
+            if update in self.accepted:
+                self._refuse(update, "the target reported success, but does not show the change")
+            elif update.new is None and b"delete-refs" not in seen.capabilities:
+                self._refuse(update, "the target does not allow deletions")
+            else:
+                (fresh if not record else culprits if record.singled_out else suspects).append(
+                    update
+                )
+        try:
+            for group in filter(None, groups):
+                await self._narrow(group)
+        except _PlanOutdated:
+            return
+
+    async def _narrow(self, updates: Sequence[Update]) -> None:
+        groups = deque([updates])
+        while groups:
+            group = groups.popleft()
+            before, code = self.bytes_sent, "ref_rejected"
+            try:
+                reasons, words = await self._push(group)
+            except SourceDamaged as damage:
+                code, words = "source_damaged", ""
+                reasons = {update.name: damage.problem.message for update in group}
+            whole = narrowing.refused_as_a_whole(group, reasons)
+            if whole:
+                self._refused_bytes += self.bytes_sent - before
+            if whole and self._may_narrow():
+                self._extra_pushes += 2
+                groups.extend(narrowing.split(group, words))
+                continue
+            words = words if len(reasons) <= _FEW else words[-_SHORT_WORDS:]
+            for update in group:
+                if reason := reasons.get(update.name):
+                    said = f"{reason}: {words}" if words else reason
+                    self._refuse(update, said, code, singled_out=not whole)
+                else:
+                    self.accepted[update] = None
+                    self._haves.update(filter(None, [update.new]))
+
+    def _may_narrow(self) -> bool:
+        return (
+            self._extra_pushes < narrowing.MAX_EXTRA_PUSHES
+            and self._refused_bytes < narrowing.MAX_REFUSED_BYTES
+        )
+
+    async def _push(self, group: Sequence[Update]) -> tuple[dict[bytes, str], str]:
+        """The reason for each refused ref, and the target's words."""
+        offered, aliases = self._seen.capabilities, self._link.aliases
+        drops = [update for update in group if update.old and self._steps[update].drops]
+        pushed = [*group, *aliases.tripwires(drops, group, self._seen.refs)]
+        report = ReportReader(pushed, offered)
+        async with AsyncExitStack() as stack:
+            pack = Body(b"")
+            if needs_pack(pushed):
+                wants = {update.new for update in group if update.new}
+                pack = await stack.enter_async_context(
+                    self._objects.pack(wants, self._haves, offered)
+                )
+            lost = ConnectionLost("it sent no report")
+            try:
+                await self._link.remote.push(
+                    self._counted(encode_commands(pushed, offered), pack), report
+                )
+            except ConnectionLost as error:
+                lost = error
+        if not report.complete:
+            if report.words:
+                lost = ConnectionLost(f"its last words were: {report.words}")
+            self._unanswered.update(dict.fromkeys(group, lost))
+            raise _PlanOutdated
+        reasons = report.refusals()
+        if reasons and aliases.learn_from(report.words, pushed):
+            self.accepted.update(dict.fromkeys(u for u in group if u.name not in reasons))
+            raise _PlanOutdated
+        return reasons, report.words
+
+    def _counted(self, commands: bytes, pack: Body) -> Body:
+        async def more() -> bytes:
+            assert pack.more
+            piece = await pack.more()
+            self.bytes_sent += len(piece)
+            return piece
+
+        self.bytes_sent += len(commands) + len(pack.start)
+        return Body(commands + pack.start, more if pack.more else None)
+
+    def _refuse(
+        self, update: Update, reason: str, code: str = "ref_rejected", *, singled_out: bool = True
+    ) -> None:
+        step = self._steps[update]
+        if narrowing.is_passing(reason):
+            code = "ref_locked"
+        elif step.verdict == "rescue":
+            code, reason = (
+                "rescue_refused",
+                f"it was changed on the target, and cannot be rescued: {reason}",
+            )
+        elif update.new is None and narrowing.protects_default_branch(reason):
+            code = "default_branch"
+        self.refused[step.update.name] = Refusal(step.update, code, reason, self._now, singled_out)

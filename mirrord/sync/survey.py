@@ -1,0 +1,92 @@
+"""Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
+
+from collections.abc import Sequence
+
+import trio
+from msgspec import Struct
+
+from mirrord.errors import Failure, SourceDamaged
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.model import TAGS, Ledger, Options, Refs, Refusal, Snapshot, Update
+from mirrord.policy.plan import Plan, make_plan
+from mirrord.policy.scope import Scope
+from mirrord.policy.situation import Facts, Situation, differences
+from mirrord.repo.objects import Objects
+from mirrord.sync.aliases import Aliases
+from mirrord.transport.remote import Remote
+
+
+class Link(Struct):
+    """What is kept about a target from one attempt to the next."""
+
+    remote: Remote
+    ledger: Ledger
+    aliases: Aliases
+
+
+class Survey:
+    """Lasts for one attempt."""
+
+    def __init__(self, link: Link, objects: Objects, options: Options, now: float) -> None:
+        self._link = link
+        self._objects = objects
+        self._options = options
+        self._now = now
+        self._facts = Facts()
+        self._checked_ids: set[bytes] = set()
+        self._checked_pairs: set[tuple[bytes, bytes]] = set()
+        link.aliases.begin_attempt()
+
+    async def read_target(self) -> Advertisement:
+        seen = await self._link.remote.advertise()
+        if b"object-format=sha256" in seen.capabilities:
+            raise Failure(
+                "hash_mismatch",
+                "the target is a SHA-256 repository, and the source uses SHA-1",
+                "Create the target again with SHA-1.",
+            )
+        return seen
+
+    async def plan(
+        self, source: Snapshot, target: Refs, refused: dict[bytes, Refusal]
+    ) -> tuple[Plan, Situation]:
+        link = self._link
+        while True:
+            scope = Scope(self._options, source, link.aliases.among(target))
+            updates = await trio.to_thread.run_sync(differences, source, target, scope)
+            await self._learn_facts(updates, target)
+            at = Situation(
+                source,
+                target,
+                scope,
+                link.ledger,
+                self._facts,
+                self._options.divergent,
+                self._now,
+                refused,
+            )
+            plan = await trio.to_thread.run_sync(make_plan, updates, at)
+            doubtful = link.aliases.in_doubt(plan.steps, target)
+            if not doubtful or not await link.aliases.ask(link.remote, doubtful):
+                return plan, at
+
+    async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
+        notes, facts = self._link.ledger.notes, self._facts
+        approved = notes.approval.updates if notes.approval else {}
+        pairs = {(u.old, u.new) for u in updates if not u.name.startswith(TAGS)}
+        pairs |= {(approved[u.name].new, u.new) for u in updates if u.name in approved}
+        ids = {value for u in updates for value in (u.old, u.new)} | {old for old, _ in pairs}
+        if not notes.contacted:
+            ids.update(target.values())
+        unchecked = set(filter(None, ids)) - self._checked_ids
+        facts.present |= await self._objects.present(unchecked)
+        self._checked_ids |= unchecked
+
+        for old, new in pairs - self._checked_pairs:
+            if old and new and old != new and {old, new} <= facts.present:
+                self._checked_pairs.add((old, new))
+                try:
+                    if await self._objects.descends(old, new):
+                        facts.forward.add((old, new))
+                except SourceDamaged as damage:
+                    facts.unreadable[new] = damage.problem.message

@@ -1,0 +1,52 @@
+"""Runs asyncssh's asyncio on a thread of its own, and carries results and cancellation across."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+class Bridge:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._background: set[asyncio.Task[None]] = set()
+        threading.Thread(target=self._serve, name="ssh", daemon=True).start()
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Cancelling the caller cancels the work, without waiting for it to end."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        token, finished = trio.lowlevel.current_trio_token(), trio.Event()
+
+        def tell_trio(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(finished.set)
+
+        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        future.add_done_callback(tell_trio)
+        try:
+            await finished.wait()
+        finally:
+            future.cancel()
+        return future.result()
+
+    def call_soon(self, action: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(action)
+
+    def start_beside(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
+        """For work that already runs on the bridge."""
+        task = self._loop.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        return task
+
+    def close(self) -> None:
+        self.call_soon(self._loop.stop)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.run_forever()

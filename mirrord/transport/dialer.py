@@ -1,0 +1,155 @@
+"""The only way out. It resolves once, vets every address, and connects to a vetted one."""
+
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from ipaddress import ip_address, ip_network
+from weakref import WeakValueDictionary
+
+import trio
+from msgspec.structs import replace
+
+from mirrord.config import Settings
+from mirrord.errors import BadInput, Failure
+from mirrord.policy.guard import Guard
+from mirrord.policy.url import Url, normal_host
+
+CONNECT_TIMEOUT = 20.0
+# OpenSSH starts to drop connections at 10 unauthenticated ones.
+MAX_HANDSHAKES_PER_HOST = 8
+# RFC 8305's wait before trying the next address beside a slow one.
+_NEXT_ADDRESS_DELAY = 0.25
+_CHECK_TIMEOUT = 5.0
+
+Resolve = Callable[[str], Awaitable[list[str]]]
+Connect = Callable[[str, int], Awaitable[trio.SocketStream]]
+
+
+async def system_resolve(host: str) -> list[str]:
+    found = await trio.socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+async def system_connect(address: str, port: int) -> trio.SocketStream:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    connection = trio.socket.socket(family, socket.SOCK_STREAM)
+    try:
+        await connection.connect((address, port))
+    except BaseException:
+        connection.close()
+        raise
+    return trio.SocketStream(connection)
+
+
+class Dialer:
+    def __init__(
+        self,
+        settings: Settings,
+        resolve: Resolve = system_resolve,
+        connect: Connect = system_connect,
+    ) -> None:
+        self.stall_timeout = settings.stall_timeout
+        self.connect_timeout = min(CONNECT_TIMEOUT, settings.stall_timeout)
+        self._guard = Guard(
+            own_hosts=settings.own_hosts or (),
+            allow_hosts=settings.allow_hosts,
+            deny_hosts=settings.deny_hosts,
+            allow_networks=tuple(map(ip_network, settings.allow_networks)),
+            allow_insecure=settings.allow_insecure,
+        )
+        self._knows_own_names = settings.own_hosts is not None
+        self._resolve = resolve
+        self._connect = connect
+        self._handshakes: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+
+    async def check(self, url: Url) -> None:
+        """For a new URL. A name that does not resolve passes, as each connection asks again."""
+        await self._check_name(url)
+        with trio.move_on_after(_CHECK_TIMEOUT), suppress(OSError):
+            await self._vetted_addresses(url)
+
+    @asynccontextmanager
+    async def dial(self, url: Url) -> AsyncIterator[trio.SocketStream]:
+        """The block is for the TLS or SSH handshake, and shares the time limit for connecting.
+
+        If it ends well, the stream is the caller's to close.
+        """
+        await self._check_name(url)
+        turn = self._handshakes.setdefault(url.authority, trio.Semaphore(MAX_HANDSHAKES_PER_HOST))
+        async with turn:
+            with self._limit_time(url):
+                stream = await self._connect_to_any(url)
+                try:
+                    yield stream
+                except BaseException:
+                    stream.socket.close()
+                    raise
+
+    @contextmanager
+    def _limit_time(self, url: Url) -> Iterator[None]:
+        with trio.move_on_after(self.connect_timeout) as limit:
+            yield
+        if limit.cancelled_caught:
+            raise Failure(
+                "timeout",
+                f"timed out: {url.authority} did not answer within {self.connect_timeout:g} s",
+                f"Check that a firewall lets this server reach port {url.port} there.",
+            )
+
+    async def _check_name(self, url: Url) -> None:
+        if not self._knows_own_names:
+            names = await trio.to_thread.run_sync(_own_names, abandon_on_cancel=True)
+            self._guard, self._knows_own_names = replace(self._guard, own_hosts=names), True
+        self._guard.check_url(url)
+
+    async def _vetted_addresses(self, url: Url) -> list[str]:
+        try:
+            addresses = [str(ip_address(url.host))]
+        except ValueError:
+            addresses = await self._resolve(url.host)
+        self._guard.check_addresses(url.host, addresses)
+        return addresses
+
+    async def _connect_to_any(self, url: Url) -> trio.SocketStream:
+        try:
+            addresses = await self._vetted_addresses(url)
+        except OSError as error:
+            cause = f"cannot resolve {url.host}: {error.strerror}"
+            raise Failure("dns_failed", cause, "Check the host name in the URL.") from None
+        streams: list[trio.SocketStream] = []
+        causes: list[str] = []
+
+        async def try_one(address: str, failed: trio.Event) -> None:
+            try:
+                streams.append(await self._connect(address, url.port))
+                race.cancel_scope.cancel()
+            except OSError as error:
+                causes.append(os.strerror(error.errno) if error.errno else str(error))
+                failed.set()
+
+        try:
+            async with trio.open_nursery() as race:
+                for address in addresses:
+                    race.start_soon(try_one, address, failed := trio.Event())
+                    with trio.move_on_after(_NEXT_ADDRESS_DELAY):
+                        await failed.wait()
+            if streams:
+                return streams.pop(0)
+        finally:
+            for spare in streams:
+                spare.socket.close()
+        raise Failure(
+            "connect_failed",
+            f"cannot connect to {url.authority}: {'; '.join(dict.fromkeys(causes))}",
+            "Check the host and port in the URL, and that the target is up.",
+        )
+
+
+def _own_names() -> tuple[str, ...]:
+    names = []
+    for name in (socket.gethostname(), socket.getfqdn()):
+        with suppress(BadInput):  # then no URL can name it either
+            names.append(normal_host(name))
+    # Many machines have this as their FQDN. The address rules cover it, and development needs it.
+    return tuple(name for name in names if name != "localhost")

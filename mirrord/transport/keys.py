@@ -1,0 +1,42 @@
+"""SSH keys. Private ones exist only in memory, and sealed in the database."""
+
+import re
+
+import asyncssh
+
+from mirrord.errors import BadInput
+from mirrord.model import KeyType
+
+# GitLab asks for at least 2048 bits, and CodeCommit takes at most 16384.
+_RSA_BITS = 3072
+
+
+def generate_key(kind: KeyType) -> tuple[bytes, str]:
+    """The private key, and the line that goes into the target's deploy keys."""
+    if kind == "rsa":
+        key = asyncssh.generate_private_key("ssh-rsa", key_size=_RSA_BITS)
+    else:
+        key = asyncssh.generate_private_key("ssh-ed25519")
+    return key.export_private_key(), public_line(key)
+
+
+def public_line(key: asyncssh.SSHKey) -> str:
+    return " ".join(key.export_public_key().decode().split()[:2])
+
+
+def normal_host_key(typed: str) -> str:
+    """Takes `TYPE BASE64`, alone or in a line of a .pub file, known_hosts or ssh-keyscan."""
+    found = re.findall(r"((?:ssh|ecdsa)-[\w@.-]+)\s+(AAAA\S+)", typed)
+    try:
+        [(kind, data)] = found
+        return public_line(asyncssh.import_public_key(f"{kind} {data}"))
+    except ValueError:
+        raise BadInput(
+            "bad_host_key",
+            "the host key must be exactly one public key, as 'TYPE BASE64'",
+            "`ssh-keyscan -t ed25519 HOST` prints one. A fingerprint is not enough.",
+        ) from None
+
+
+def fingerprint(line: str) -> str:
+    return f"{line.split(maxsplit=1)[0]} {asyncssh.import_public_key(line).get_fingerprint()}"

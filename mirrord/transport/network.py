@@ -1,0 +1,36 @@
+"""Makes the right Remote for a mirror, and owns what all of them share."""
+
+import ssl
+from pathlib import Path
+
+from mirrord.errors import BadInput
+from mirrord.model import Mirror
+from mirrord.policy.url import parse_url
+from mirrord.text import readable
+from mirrord.transport.bridge import Bridge
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.http import HttpRemote
+from mirrord.transport.remote import Remote
+from mirrord.transport.ssh import SshRemote
+
+
+class Network:
+    def __init__(self, dialer: Dialer, ca_file: Path | None) -> None:
+        self.dialer = dialer
+        self._tls = ssl.create_default_context()
+        if ca_file:
+            try:
+                self._tls.load_verify_locations(ca_file)
+            except OSError as error:
+                cause = f"cannot load ca_file {readable(str(ca_file))}: {error.strerror}"
+                raise BadInput("bad_setting", cause, "It must hold PEM certificates.") from None
+        self._bridge = Bridge()
+
+    def remote(self, mirror: Mirror, secret: bytes) -> Remote:
+        url = parse_url(mirror.url)
+        if url.scheme == "ssh":
+            return SshRemote(url, secret, mirror.host_key, self.dialer, self._bridge)
+        return HttpRemote(url, mirror.username, secret, self.dialer, self._tls)
+
+    def close(self) -> None:
+        self._bridge.close()

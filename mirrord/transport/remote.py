@@ -1,0 +1,37 @@
+"""What a sync needs from a target, whichever way it is reached."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from mirrord.errors import Failure
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import ReportReader
+from mirrord.model import Body
+
+
+class Remote(Protocol):
+    """One target under one credential. It connects when needed, and serves one task at a time."""
+
+    # The SSH host key that the target proved.
+    host_key: str | None
+
+    async def advertise(self) -> Advertisement: ...
+
+    async def push(self, request: Body, report: ReportReader) -> None:
+        """Feeds `report` as far as the answer goes."""
+
+    async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
+        """The ref behind each name, None for an ordinary one; absent if the target cannot tell."""
+
+    async def rest(self) -> None:
+        """End whatever runs on the target, and keep the connection."""
+
+    async def aclose(self) -> None: ...
+
+
+def timed_out(seconds: float) -> Failure:
+    return Failure(
+        "timeout",
+        f"timed out: the target was silent for {seconds:g} s",
+        "Check the target and the network. The stall_timeout setting sets the limit.",
+    )
