@@ -1,0 +1,5 @@
+"""`python -m mirrord.cli` is `mirrorctl`."""
+
+from mirrord.cli.main import main
+
+main()

@@ -1,0 +1,122 @@
+"""Arguments and options that several commands share, and how a program ends."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from mirrord.config import parse_duration
+from mirrord.control.messages import Choices, Selection
+from mirrord.errors import BadInput, Failure
+from mirrord.repo.locate import find_git_dir
+from mirrord.text import readable, without_credentials
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MIRROR = click.IntRange(0, 2**63 - 1)
+MIRROR.name = "mirror id"
+HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+_MAX_TOKEN_FILE = 64 * 1024
+
+config_option = click.option("--config", metavar="FILE", help="The settings file.")
+
+
+def mirror_options(command: F) -> F:
+    def patterns(name: str, text: str) -> Callable[[F], F]:
+        return click.option(name, multiple=True, metavar="PATTERN", help=text)
+
+    options: list[Callable[[F], F]] = [
+        click.option("--username", metavar="USER", help="HTTPS: the token's user (default: git)."),
+        click.option("--token-file", metavar="FILE", help="HTTPS: holds the token; - is stdin."),
+        click.option(
+            "--key-type", type=click.Choice(["ed25519", "rsa"]), help="SSH: the deploy key's type."
+        ),
+        click.option(
+            "--host-key", metavar="'TYPE BASE64'", help="SSH: pin this host key beforehand."
+        ),
+        patterns("--only", "Mirror only such refs, as in 'refs/heads/*'. Repeatable."),
+        patterns("--include", "Also mirror such refs, as in 'refs/pull/*'. Repeatable."),
+        patterns("--exclude", "Never touch such refs. Repeatable."),
+        click.option(
+            "--divergent",
+            type=click.Choice(["rescue", "keep", "overwrite"]),
+            help="What happens to other people's work on the target (default: rescue).",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def read_choices(url: str | None, given: dict[str, Any], *, needs_token: bool) -> Choices:
+    """`given` holds the values of mirror_options. An empty pattern clears its list."""
+    values = dict(given)
+    token_file = values.pop("token_file")
+    for name in ("only", "include", "exclude"):
+        values[name] = tuple(filter(None, values[name])) if values[name] else None
+    if url is not None:
+        from mirrord.policy.url import parse_url
+
+        over_https = parse_url(url).scheme != "ssh"
+        if token_file is None and needs_token and over_https and sys.stdin.isatty():
+            token_file = "-"
+    token = None if token_file is None else _read_token(token_file)
+    return Choices(url=url, token=token, **values)
+
+
+def _read_token(file: str) -> str:
+    if file == "-" and sys.stdin.isatty():
+        return str(click.prompt("Token", hide_input=True, err=True)).strip()
+    try:
+        with click.open_file(os.path.expanduser(file), encoding="utf-8-sig") as opened:
+            return str(opened.read(_MAX_TOKEN_FILE)).strip()
+    except (OSError, UnicodeDecodeError) as error:
+        # The name is left out: people pass the token itself here.
+        cause = error.strerror if isinstance(error, OSError) else "it is not saved as UTF-8"
+        hint = "--token-file takes a file that holds the token, or - for stdin."
+        raise BadInput("bad_token", f"cannot read the token file: {cause}", hint) from None
+
+
+def repo_path(typed: str) -> bytes:
+    """The daemon has another working directory, and the repository may be gone or closed to us."""
+    if "://" in typed and not os.path.exists(typed):
+        raise BadInput("bad_usage", "REPO is a path on this machine, not a URL")
+    path = os.fsencode(os.path.expanduser(typed))
+    return find_git_dir(path) or os.path.realpath(path)
+
+
+def selection(typed: str | None, everything: bool) -> Selection:
+    if everything == (typed is not None):
+        raise click.UsageError("name one mirror or repository, or give --all")
+    if typed is None:
+        return None
+    return int(MIRROR(typed)) if typed.isascii() and typed.isdecimal() else repo_path(typed)
+
+
+def duration(typed: str) -> float:
+    try:
+        return parse_duration(f"{typed}s" if typed.replace(".", "", 1).isdecimal() else typed)
+    except ValueError as error:
+        raise click.BadParameter(f"must be {error}") from None
+
+
+def run_program(program: click.Command) -> NoReturn:
+    """Errors go to stderr: the cause, and then what to try."""
+    try:
+        sys.exit(program.main(standalone_mode=False))
+    except Failure as failure:
+        cause, hint, status = failure.problem.message, failure.problem.hint, failure.exit_status
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        cause, status = without_credentials(error.format_message()), error.exit_code
+        hint = f"See `{error.ctx.command_path} --help`." if error.ctx else ""
+    except UnicodeEncodeError:
+        cause, hint, status = "an option holds bytes that are not valid text", "", 2
+    except click.Abort:
+        cause, hint, status = "cancelled", "", 1
+    click.echo(f"error: {readable(cause)}" + (f"\n{readable(hint)}" if hint else ""), err=True)
+    sys.exit(status)

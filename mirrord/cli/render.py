@@ -1,0 +1,154 @@
+"""Results as text for people. What comes from the daemon is already safe to print."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
+from mirrord.model import Change, Problem
+from mirrord.text import count
+
+_URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
+_VERDICTS = {"hold": "held", "leave": "stays", "ignore": "stays", "wait": "later"}
+
+
+def is_failing(mirror: MirrorView) -> bool:
+    return mirror.enabled and mirror.error is not None
+
+
+def status(mirrors: Sequence[MirrorView]) -> str:
+    ordered = sorted(mirrors, key=lambda m: (not is_failing(m), _URGENCY.index(m.state), m.id))
+    rows = [(str(m.id), m.state, _lag(m), m.repo, m.url) for m in ordered]
+    head, *body = table([("ID", "STATE", "LAG", "REPOSITORY", "TARGET"), *rows])
+    lines = [head]
+    for mirror, line in zip(ordered, body, strict=True):
+        lines.append(line)
+        if mirror.error and mirror.enabled:
+            retry = (
+                f" (next try {_moment(mirror.next_attempt_at)})" if mirror.next_attempt_at else ""
+            )
+            lines.append(f"    {mirror.error.message}{retry}")
+    return "\n".join(lines)
+
+
+def show(mirror: MirrorView) -> str:
+    options, refs = mirror.options, mirror.refs
+    tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
+    rows = [
+        ("mirror", str(mirror.id)),
+        ("repository", mirror.repo),
+        ("target", mirror.url),
+        ("state", mirror.state + tries),
+        ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
+        ("to try", mirror.error and mirror.error.hint),
+        *(("behind", f"{ref.ref}: {ref.reason}") for ref in mirror.refs_behind),
+        ("lag", mirror.lag_seconds and _lag(mirror)),
+        ("last attempt", _dated(mirror.last_attempt_at)),
+        ("last success", _dated(mirror.last_success_at)),
+        ("next attempt", mirror.next_attempt_at and _dated(mirror.next_attempt_at)),
+    ]
+    if refs:
+        stranded = (
+            f"the target still holds {count(refs.stranded, 'ref')} mirrored before, now left out"
+        )
+        rescued = f"{count(refs.rescued, 'ref')}; see `mirrorctl rescued {mirror.id}`"
+        rows += [
+            (
+                "refs",
+                f"{refs.mirrored:,} mirrored, {refs.behind:,} behind, {refs.left_out:,} left out",
+            ),
+            ("note", refs.stranded and stranded),
+            ("rescued", refs.rescued and rescued),
+        ]
+    rows += [
+        ("only", " ".join(options.only)),
+        ("include", " ".join(options.include)),
+        ("exclude", " ".join(options.exclude)),
+        ("divergent", options.divergent),
+        ("user", mirror.username),
+        ("deploy key", mirror.public_key),
+        ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
+    ]
+    return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+
+
+def deploy_key_steps(mirror: MirrorView) -> str:
+    return (
+        "Add this deploy key to the target repository, and give it write access:\n\n"
+        f"{mirror.public_key}\n\n"
+        f"Then run: mirrorctl sync {mirror.id} --wait"
+    )
+
+
+def attempt(view: AttemptView) -> str:
+    sent = f"{count(view.change_count, 'ref')} changed, {_size(view.bytes_sent)} sent"
+    lines = [f"{view.started_at}  {view.result}  {view.seconds:.2f} s, {sent}"]
+    lines += [f"    {view.error.message}"] if view.error else []
+    lines += [f"    {_ids(change)}  {change.ref}" for change in view.changes]
+    if unlisted := view.change_count - len(view.changes):
+        lines.append(f"    and {count(unlisted, 'more ref')}")
+    return "\n".join(lines)
+
+
+def sync_result(view: SyncView) -> str:
+    mirror, done = view.mirror, view.attempt
+    if done is None:
+        return f"mirror {mirror.id}: {'queued' if mirror.enabled else 'disabled'}"
+    state = done.result if done.result != "error" else "not synced"
+    return f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
+
+
+def plan(view: PlanView) -> str:
+    verdict = {True: "in sync", False: "not in sync", None: "could not be compared"}[view.in_sync]
+    rows = [
+        (f"  {step.action}", _VERDICTS.get(step.verdict, ""), step.ref, _ids(step), step.reason)
+        for step in view.steps
+    ]
+    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *table(rows)])
+
+
+def trouble(mirror_id: int, problem: Problem) -> str:
+    return f"mirror {mirror_id}: {problem.message}\n{problem.hint}".rstrip()
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(cells: Iterable[str]) -> str:
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
+        return "  ".join(padded).rstrip()
+
+    return [line(row) for row in rows]
+
+
+def _ids(change: Change | StepView) -> str:
+    return " -> ".join(f"{value or '(none)':12.12}" for value in (change.old, change.new))
+
+
+def _lag(mirror: MirrorView) -> str:
+    return _span(mirror.lag_seconds) if mirror.lag_seconds and mirror.enabled else "-"
+
+
+def _dated(stamp: str | None) -> str:
+    return f"{stamp} ({_moment(stamp)})" if stamp else "never"
+
+
+def _moment(stamp: str) -> str:
+    ahead = datetime.fromisoformat(stamp).timestamp() - time.time()
+    if abs(ahead) < 1.5:
+        return "now"
+    return f"in {_span(ahead)}" if ahead > 0 else f"{_span(-ahead)} ago"
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _size(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} bytes"

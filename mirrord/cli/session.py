@@ -1,0 +1,56 @@
+"""What every mirrorctl command has: a client, `--json`, and a way to ask before it acts."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+from mirrord.cli.client import Client
+from mirrord.cli.options import config_option
+from mirrord.config import load_settings
+from mirrord.errors import BadInput, Failure
+
+NOT_IN_SYNC = 3
+
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+
+
+class Session:
+    def __init__(self, config: str | None, as_json: bool) -> None:
+        self.client = Client(load_settings(config))
+        self.as_json = as_json
+
+    def print(self, result: object, text: Callable[[], str]) -> None:
+        click.echo(msgspec.json.encode(result) if self.as_json else text())
+
+    def tell(self, text: str) -> None:
+        """For a person, even when a program reads the output."""
+        click.echo(text, err=self.as_json)
+
+    def confirm(self, question: str, yes: bool) -> None:
+        if yes:
+            return
+        try:
+            agreed = click.confirm(question, err=True)
+        except click.Abort:
+            if sys.stdin.isatty():
+                raise
+            click.echo(err=True)
+            raise BadInput("bad_usage", "there is nobody to ask", "Add --yes.") from None
+        if not agreed:
+            raise Failure("cancelled", "nothing was changed")
+
+
+def with_session(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @config_option
+    @functools.wraps(command)
+    def wrapper(as_json: bool, config: str | None, **arguments: Any) -> int | None:
+        before_name = click.get_current_context().find_root().params
+        session = Session(config or before_name.get("config"), as_json or before_name["as_json"])
+        return command(session, **arguments)
+
+    return wrapper

@@ -1,0 +1,1 @@
+"""The long-lived process: socket server, scheduler, sweep and audit."""

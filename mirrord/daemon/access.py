@@ -1,0 +1,68 @@
+"""Who may do what, by the credentials that the kernel gives for the socket's other end."""
+
+import socket
+import struct
+
+import trio
+from msgspec import Struct
+
+from mirrord.control.messages import Selection
+from mirrord.errors import NotFound
+from mirrord.model import Mirror
+from mirrord.repo.locate import is_trusted, rightful_owner
+from mirrord.store import mirrors
+from mirrord.store.database import Database
+from mirrord.text import readable
+
+_SO_PEERGROUPS = 59
+# The most that Python's getsockopt will fetch: 256 groups.
+_GROUPS_BYTES = 1024
+
+
+class Peer(Struct, frozen=True):
+    uid: int
+    is_admin: bool
+
+
+def identify(stream: trio.SocketStream, admin_gid: int | None) -> Peer:
+    credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, gid = struct.unpack("iII", credentials)
+    in_admin_group = admin_gid is not None and (gid == admin_gid or admin_gid in _groups(stream))
+    return Peer(uid, is_trusted(uid) or in_admin_group)
+
+
+def _groups(stream: trio.SocketStream) -> list[int]:
+    try:
+        packed = stream.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
+    except OSError:
+        return []
+    return [gid for (gid,) in struct.iter_unpack("I", packed)]
+
+
+async def select(db: Database, peer: Peer, selection: Selection) -> list[int]:
+    """The chosen mirrors that the peer manages. Anyone else's are as if they did not exist."""
+    found = await db.run(mirrors.select, selection)
+
+    def owned() -> list[int]:
+        return [mirror for mirror, repo in found.items() if rightful_owner(repo) == peer.uid]
+
+    ids = list(found) if peer.is_admin else await trio.to_thread.run_sync(owned)
+    if not ids and selection is not None:
+        raise not_found(selection)
+    return ids
+
+
+async def fetch(db: Database, peer: Peer, mirror_id: int) -> Mirror:
+    await select(db, peer, mirror_id)
+    if mirror := await db.run(mirrors.get, mirror_id):
+        return mirror
+    raise not_found(mirror_id)
+
+
+def not_found(selection: int | bytes) -> NotFound:
+    what = (
+        f"mirror {selection}"
+        if isinstance(selection, int)
+        else f"a mirror of {readable(selection)}"
+    )
+    return NotFound("not_found", f"{what} was not found", "`mirrorctl status` lists your mirrors.")

@@ -1,0 +1,200 @@
+"""Answers requests. Each names its mirrors through `access`, which is the only check there is."""
+
+import hashlib
+from typing import assert_never
+
+import msgspec
+import structlog
+import trio
+
+from mirrord.control import messages as m
+from mirrord.daemon import access
+from mirrord.daemon.access import Peer
+from mirrord.daemon.links import Links
+from mirrord.daemon.management import Management
+from mirrord.daemon.runner import Runner
+from mirrord.daemon.scheduler import Scheduler
+from mirrord.daemon.watcher import Watcher
+from mirrord.errors import Failure
+from mirrord.model import Entry, Hold, Mirror, Step
+from mirrord.policy import ledger, report
+from mirrord.store import ledgers, queue, views
+from mirrord.store.database import Connection, Database
+from mirrord.sync import upkeep
+from mirrord.text import readable
+
+log = structlog.get_logger()
+
+_COMPARISONS_AT_ONCE = 8
+
+
+class Commands:
+    def __init__(
+        self,
+        db: Database,
+        scheduler: Scheduler,
+        watcher: Watcher,
+        links: Links,
+        runner: Runner,
+        management: Management,
+    ) -> None:
+        self._db = db
+        self._scheduler = scheduler
+        self._watcher = watcher
+        self._links = links
+        self._runner = runner
+        self._management = management
+
+    async def answer(self, peer: Peer, request: m.Request) -> object:
+        db, management = self._db, self._management
+        match request:
+            case m.Notify():
+                self._watcher.notify(request.repo)
+                return None
+            case m.Add():
+                return await self._view(await management.add(peer, request.repo, request.choices))
+            case m.Set():
+                await management.change(peer, request.mirror, request.choices)
+                return await self._view(request.mirror)
+            case m.Enable():
+                await management.enable(peer, request.mirror, request.enabled)
+                return await self._view(request.mirror)
+            case m.Remove():
+                await management.remove(peer, request.mirror)
+                return None
+            case m.Status():
+                return await self._views(await access.select(db, peer, request.selection))
+            case m.Log():
+                await access.select(db, peer, request.mirror)
+                return await db.run(views.attempts, request.mirror)
+            case m.Sync():
+                return await self._sync(await access.select(db, peer, request.selection), request)
+            case m.Compare():
+                return await self._compare(peer, request.selection)
+            case m.Approve():
+                return await self._approve(peer, request)
+            case m.Rescued():
+                return await self._rescued(
+                    await access.fetch(db, peer, request.mirror), request.drop, peer
+                )
+            case _:
+                assert_never(request)
+
+    async def _views(self, mirror_ids: list[int]) -> list[m.MirrorView]:
+        found = await self._db.run(views.mirrors, mirror_ids, self._scheduler.clock())
+        for view in found:
+            trouble = self._scheduler.unrecorded.get(view.id) or self._watcher.unrecorded.get(
+                view.repo
+            )
+            if trouble and view.enabled:
+                view.state, view.error = "retrying", trouble
+            elif view.id in self._scheduler.running and view.state != "synced":
+                view.state = "running"
+        return found
+
+    async def _view(self, mirror_id: int) -> m.MirrorView:
+        for view in await self._views([mirror_id]):
+            return view
+        raise access.not_found(mirror_id)
+
+    async def _sync(self, mirror_ids: list[int], request: m.Sync) -> list[m.SyncView]:
+        tickets = await self._scheduler.request(mirror_ids)
+        if not tickets and request.selection is not None:
+            hint = f"Run `mirrorctl enable {mirror_ids[0]}`."
+            raise Failure("disabled", f"mirror {mirror_ids[0]} is disabled", hint)
+        for ticket in tickets.values() if request.wait else ():
+            await ticket.done.wait()
+        found = await self._views(list(tickets))
+        if request.wait and len(found) < len(tickets):
+            raise access.not_found(min(tickets.keys() - {view.id for view in found}))
+        return [
+            m.SyncView(view, tickets[view.id].attempt if request.wait else None) for view in found
+        ]
+
+    async def _compare(self, peer: Peer, selection: m.Selection) -> list[m.PlanView]:
+        remaining = iter(await access.select(self._db, peer, selection))
+        plans: list[m.PlanView] = []
+
+        async def compare_some() -> None:
+            for mirror_id in remaining:
+                url = ""
+                try:
+                    mirror = await access.fetch(self._db, peer, mirror_id)
+                    if not mirror.enabled and selection != mirror_id:
+                        continue
+                    url = mirror.url
+                    plan, outcome = await self._runner.compare(mirror)
+                    steps, same = tuple(map(_step_view, plan.steps)), outcome.result == "synced"
+                    # Steps that are simply still to be sent need no explanation.
+                    problem = outcome.problem
+                    problem = None if problem and problem.code == "target_busy" else problem
+                except Failure as failure:
+                    steps, same, problem = (), None, failure.problem
+                plans.append(
+                    m.PlanView(mirror_id, url, same, steps, views.addressed(problem, mirror_id))
+                )
+
+        async with trio.open_nursery() as workers:
+            for _ in range(_COMPARISONS_AT_ONCE):
+                workers.start_soon(compare_some)
+        return sorted(plans, key=lambda plan: plan.id)
+
+    async def _approve(self, peer: Peer, request: m.Approve) -> m.PlanView:
+        if request.digest is None:
+            mirror = await access.fetch(self._db, peer, request.mirror)
+            return _held_plan(mirror, (await self._db.run(ledgers.load_notes, mirror.id)).hold)
+
+        def approve(db: Connection, mirror: Mirror) -> m.PlanView:
+            notes = ledgers.load_notes(db, mirror.id)
+            plan = _held_plan(mirror, notes.hold)
+            if plan.digest != request.digest:
+                raise Failure(
+                    "plan_changed",
+                    "what is held has changed since it was shown, so nothing was approved",
+                    f"Run `mirrorctl approve {mirror.id}` again.",
+                )
+            ledgers.record(
+                db, mirror.id, Entry(notes=ledger.approving(notes, rescue=request.rescue))
+            )
+            queue.restart(db, mirror.id, self._scheduler.clock())
+            return plan
+
+        async with self._management.holding(peer, request.mirror) as mirror:
+            plan = await self._db.run(approve, mirror)
+        log.info("hold_approved", mirror=mirror.id, refs=len(plan.steps), uid=peer.uid)
+        return plan
+
+    async def _rescued(self, mirror: Mirror, drop: bool, peer: Peer) -> list[m.RescuedView]:
+        async def ask(mirror: Mirror) -> list[m.RescuedView]:
+            async with self._links.temporary(mirror) as link:
+                copies = await upkeep.list_rescued(link.remote, drop=drop)
+            return [
+                m.RescuedView(
+                    readable(c.ref), readable(c.original), c.value.decode(), views.timestamp(c.at)
+                )
+                for c in copies
+            ]
+
+        if not drop:
+            return await ask(mirror)
+        async with self._management.holding(peer, mirror.id) as mirror:
+            dropped = await ask(mirror)
+            await self._db.run(queue.request, [mirror.id], self._scheduler.clock())
+        log.info("rescued_refs_dropped", mirror=mirror.id, refs=len(dropped), uid=peer.uid)
+        return dropped
+
+
+def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
+    if hold is None:
+        raise Failure("not_held", f"mirror {mirror.id} has nothing that waits for approval")
+    problem = views.addressed(report.explain_hold(hold, mirror.url, mirror.repo.path), mirror.id)
+    losses = [step for step in hold.steps if step.drops]
+    digest = hashlib.sha256(msgspec.msgpack.encode((mirror.url, hold.code, losses))).hexdigest()
+    return m.PlanView(
+        mirror.id, mirror.url, False, tuple(map(_step_view, hold.steps)), problem, digest
+    )
+
+
+def _step_view(step: Step) -> m.StepView:
+    change = report.describe(step.update)
+    return m.StepView(change.ref, step.action, step.verdict, step.reason, change.old, change.new)

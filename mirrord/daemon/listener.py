@@ -1,0 +1,89 @@
+"""Claims the state folder and the socket, so that there is one daemon for each."""
+
+import fcntl
+import grp
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mirrord.config import Settings
+from mirrord.errors import BadInput, Failure
+from mirrord.text import readable
+
+
+@contextmanager
+def state_locked(state_dir: Path) -> Iterator[None]:
+    """The kernel releases the lock, however the daemon ends."""
+    shown = readable(str(state_dir))
+    try:
+        # Others may pass through, since the socket can be in here. The database is 0600.
+        state_dir.mkdir(0o711, parents=True, exist_ok=True)
+        folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise BadInput("bad_setting", f"cannot use state_dir {shown}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _already_running(f"with the state in {shown}") from None
+        yield
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def listening(settings: Settings) -> Iterator[socket.socket]:
+    path = settings.socket
+    gid = group_id("socket_group", settings.socket_group)
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            path.parent.mkdir(0o755, parents=True, exist_ok=True)
+            _clear_stale(path)
+            listener.bind(str(path))
+            # Nobody can connect before listen(), so the mode is never too wide.
+            os.chown(path, -1, -1 if gid is None else gid)
+            os.chmod(path, settings.socket_mode)
+            listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            cause = f"cannot listen on {readable(str(path))}: {error.strerror or error}"
+            raise BadInput(
+                "bad_setting", cause, "See the socket and socket_group settings."
+            ) from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def group_id(setting: str, group: str | None) -> int | None:
+    if group is None:
+        return None
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise BadInput("bad_setting", f"{setting}: there is no group {readable(group)}") from None
+
+
+def _clear_stale(path: Path) -> None:
+    if not path.is_socket():
+        return
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+        except BlockingIOError:
+            pass  # its backlog is full, so someone does listen
+    raise _already_running(f"on {readable(str(path))}")
+
+
+def _already_running(where: str) -> Failure:
+    return Failure(
+        "already_running",
+        f"another mirrord is already running {where}",
+        "Use `mirrorctl` to work with it, or stop it first.",
+    )

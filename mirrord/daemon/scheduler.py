@@ -1,0 +1,207 @@
+"""Runs the queue. Each mirror with work has a task of its own, its lane, which sleeps until the
+work is due or a request wakes it. So nothing polls, and no mirror waits for another.
+"""
+
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+import structlog
+import trio
+from msgspec import Struct
+
+from mirrord.config import Settings
+from mirrord.control.messages import AttemptView
+from mirrord.errors import StoreFailure
+from mirrord.model import Outcome, Problem
+from mirrord.policy.retry import Decision, RetryPolicy
+from mirrord.store import queue, views
+from mirrord.store.database import Database
+
+log = structlog.get_logger()
+
+# How soon a database that failed, most likely for lack of space, is tried again.
+STORE_RETRY = 5.0
+
+
+class Turn(Struct, frozen=True):
+    mirror_id: int
+    # Set when a person, a timer or the audit asked: trust nothing read before this trio time.
+    distrust_before: float | None
+
+
+class Ticket:
+    """Waits for the first attempt that starts after it was made."""
+
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        # Stays None if the mirror is disabled or removed first.
+        self.attempt: AttemptView | None = None
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.woken = trio.Event()
+        self.ended = trio.Event()
+        self.scope = trio.CancelScope()
+
+
+class Scheduler:
+    def __init__(
+        self,
+        db: Database,
+        settings: Settings,
+        nursery: trio.Nursery,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.clock = clock
+        self.running: set[int] = set()
+        # Mirrors whose true state could not be written down.
+        self.unrecorded: dict[int, Problem] = {}
+        self._db = db
+        self._nursery = nursery
+        self._policy = RetryPolicy(settings.max_attempts, settings.retry_base, settings.retry_cap)
+        self._lanes: dict[int, _Lane] = {}
+        self._pauses: WeakValueDictionary[int, trio.Lock] = WeakValueDictionary()
+        self._tickets: dict[int, list[Ticket]] = {}
+        self._distrust_before: dict[int, float] = {}
+        self._refused_logins: dict[int, int] = {}
+        self._quiet_until: dict[int, float] = {}
+
+    async def start(self, attempt: Callable[[Turn], Awaitable[Outcome]]) -> None:
+        """Take up what was queued when the daemon last stopped."""
+        self._attempt = attempt
+        self.wake(await self._db.run(queue.waiting_mirrors))
+
+    def wake(self, mirror_ids: Iterable[int], *, thorough: bool = False) -> None:
+        """Call after queueing work for these mirrors."""
+        for mirror_id in mirror_ids:
+            if thorough:
+                self._distrust_before[mirror_id] = trio.current_time()
+            if lane := self._lanes.get(mirror_id):
+                lane.woken.set()
+            elif not (mirror_id in self._pauses and self._pauses[mirror_id].locked()):
+                self._lanes[mirror_id] = lane = _Lane()
+                self._nursery.start_soon(self._drive, mirror_id, lane)
+
+    async def request(self, mirror_ids: list[int]) -> dict[int, Ticket]:
+        """A person's request: it ignores backoff. Disabled mirrors get no ticket."""
+        asked = trio.current_time()
+        tickets = {mirror_id: Ticket() for mirror_id in mirror_ids}
+        for mirror_id, ticket in tickets.items():
+            self._tickets.setdefault(mirror_id, []).append(ticket)
+            self._distrust_before[mirror_id] = asked
+        try:
+            queued = await self._db.run(queue.request, mirror_ids, self.clock())
+        finally:
+            # A lane that finds no work hands its tickets back.
+            self.wake(mirror_ids)
+        return {mirror_id: tickets[mirror_id] for mirror_id in queued}
+
+    def quiet_times(self) -> dict[int, float]:
+        """Seconds for which a push must not cause an attempt, by mirror."""
+        now = trio.current_time()
+        return {mirror: until - now for mirror, until in self._quiet_until.items() if until > now}
+
+    @asynccontextmanager
+    async def paused(self, mirror_id: int) -> AsyncIterator[None]:
+        """Cancel the mirror's attempt, and start none during the block. Its queue row stays."""
+        lock = self._pauses.setdefault(mirror_id, trio.Lock())
+        try:
+            async with lock:
+                if lane := self._lanes.get(mirror_id):
+                    lane.scope.cancel()
+                    with trio.CancelScope(shield=True):
+                        await lane.ended.wait()
+                self._refused_logins.pop(mirror_id, None)
+                self._quiet_until.pop(mirror_id, None)
+                yield
+        finally:
+            self.wake([mirror_id], thorough=True)
+
+    async def _drive(self, mirror_id: int, lane: _Lane) -> None:
+        with lane.scope:
+            while True:
+                lane.woken = trio.Event()
+                try:
+                    worked = await self._take_next(mirror_id, lane)
+                    self.unrecorded.pop(mirror_id, None)
+                except StoreFailure as failure:
+                    if mirror_id not in self.unrecorded:
+                        log.error("database_error", mirror=mirror_id, error=failure.problem.message)
+                    self.unrecorded[mirror_id] = failure.problem
+                    with trio.move_on_after(min(STORE_RETRY, self._policy.base)):
+                        await lane.woken.wait()
+                    continue
+                if not worked and not lane.woken.is_set():
+                    break
+        del self._lanes[mirror_id]
+        lane.ended.set()
+
+    async def _take_next(self, mirror_id: int, lane: _Lane) -> bool:
+        earlier_tickets = list(self._tickets.get(mirror_id, ()))
+        job = await self._db.run(queue.next_job, mirror_id, self.clock())
+        if job is None:
+            # Their request was written before we read, so it was turned down or withdrawn.
+            self._hand_back(mirror_id, earlier_tickets, None)
+            return False
+        if job.delay:
+            with trio.move_on_after(job.delay):
+                await lane.woken.wait()
+                return True
+            self._distrust_before[mirror_id] = trio.current_time()
+        await self._run(job)
+        return True
+
+    async def _run(self, job: queue.Job) -> None:
+        mirror_id, started = job.mirror_id, self.clock()
+        tickets = list(self._tickets.get(mirror_id, ()))
+        self.running.add(mirror_id)
+        try:
+            outcome = await self._attempt(
+                Turn(mirror_id, self._distrust_before.pop(mirror_id, None))
+            )
+            decision = self._policy.decide(outcome, job.attempts, random.random())
+            quiet = self._note_quiet_time(mirror_id, outcome)
+            await self._db.run(queue.finish, job, outcome, decision, started, self.clock(), quiet)
+        finally:
+            self.running.discard(mirror_id)
+        self.unrecorded.pop(mirror_id, None)
+        _log_attempt(mirror_id, outcome, decision, self.clock() - started)
+        if tickets:
+            [attempt] = await self._db.run(views.attempts, mirror_id, 1)
+            self._hand_back(mirror_id, tickets, attempt)
+
+    def _note_quiet_time(self, mirror_id: int, outcome: Outcome) -> float:
+        refused = self._refused_logins.pop(mirror_id, 0)
+        if outcome.credential_refused:
+            self._refused_logins[mirror_id] = refused + 1
+        self._quiet_until.pop(mirror_id, None)
+        if quiet := self._policy.quiet_time(outcome, self._refused_logins.get(mirror_id, 0)):
+            self._quiet_until[mirror_id] = trio.current_time() + quiet
+        return quiet
+
+    def _hand_back(
+        self, mirror_id: int, tickets: list[Ticket], attempt: AttemptView | None
+    ) -> None:
+        for ticket in tickets:
+            ticket.attempt = attempt
+            ticket.done.set()
+        if waiting := [t for t in self._tickets.pop(mirror_id, ()) if not t.done.is_set()]:
+            self._tickets[mirror_id] = waiting
+
+
+def _log_attempt(mirror_id: int, outcome: Outcome, decision: Decision, seconds: float) -> None:
+    entry = log.bind(mirror=mirror_id, refs=len(outcome.changes), seconds=round(seconds, 3))
+    if outcome.problem is None:
+        entry.info("synced")
+        return
+    entry = entry.bind(code=outcome.problem.code, error=outcome.problem.message)
+    if decision.state == "FAILED":
+        entry.warning("sync_failed", attempts=decision.attempts)
+    elif decision.wait is None:
+        entry.warning("sync_held")
+    else:
+        entry.info("sync_retrying", attempts=decision.attempts, retry_in=round(decision.wait, 1))

@@ -1,0 +1,100 @@
+"""Finds what no hook reported: changed sources, vanished ones, and targets due for an audit."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+import structlog
+import trio
+
+from mirrord.config import Settings
+from mirrord.daemon.scheduler import Scheduler
+from mirrord.daemon.watcher import Watched, Watcher
+from mirrord.errors import Failure
+from mirrord.repo.stamp import is_unchanged
+from mirrord.store import queue, repositories
+from mirrord.store.database import Database
+
+log = structlog.get_logger()
+
+_BATCH = 250
+_READERS = 4
+# A disk that hangs gets this long, and then the sweep goes on without it.
+_PATIENCE = 30.0
+_AUDIT_TICKS = 200
+
+
+class Sweep:
+    def __init__(
+        self,
+        db: Database,
+        settings: Settings,
+        watcher: Watcher,
+        scheduler: Scheduler,
+        remove_mirror: Callable[[int], Awaitable[object]],
+    ) -> None:
+        self._db = db
+        self._settings = settings
+        self._watcher = watcher
+        self._scheduler = scheduler
+        self._remove_mirror = remove_mirror
+
+    async def sweep_forever(self) -> None:
+        await _repeat(self.sweep, self._settings.sweep_interval)
+
+    async def audit_forever(self) -> None:
+        if interval := self._settings.audit_interval:
+            await _repeat(self.audit, max(0.1, interval / _AUDIT_TICKS))
+
+    async def audit(self) -> None:
+        now, interval = self._scheduler.clock(), self._settings.audit_interval
+        self._scheduler.wake(await self._db.run(queue.due_for_audit, now, interval), thorough=True)
+
+    async def sweep(self) -> None:
+        everything = list(self._watcher.repos.values())
+        # Only a whole interval between two sightings counts towards the grace period.
+        were_missing = [watched for watched in everything if watched.missing]
+        for start in range(0, len(everything), _BATCH):
+            await self._sweep_batch(everything[start : start + _BATCH])
+        if missing := [watched.source.repo.id for watched in were_missing if watched.missing]:
+            interval, grace = self._settings.sweep_interval, self._settings.missing_grace
+            for mirror_id in await self._db.run(
+                repositories.count_absence, missing, interval, grace
+            ):
+                log.warning("repository_gone", mirror=mirror_id)
+                await self._remove_mirror(mirror_id)
+        await self._db.wipe_removed_secrets(new=False)
+
+    async def _sweep_batch(self, batch: Sequence[Watched]) -> None:
+        def stat_all() -> list[Watched]:
+            return [w for w in batch if not is_unchanged(w.source.repo.path, w.stamp)]
+
+        for watched in batch:
+            watched.recent = None
+        doubtful = batch
+        with trio.move_on_after(_PATIENCE):
+            doubtful = await trio.to_thread.run_sync(stat_all, abandon_on_cancel=True)
+        remaining = iter(doubtful)
+
+        async def read_some() -> None:
+            for watched in remaining:
+                with trio.move_on_after(_PATIENCE):
+                    await self._watcher.check(watched)
+
+        async with trio.open_nursery() as readers:
+            for _ in range(min(_READERS, len(doubtful))):
+                readers.start_soon(read_some)
+        if stamps := {
+            watched.source.repo.id: (watched.digest, msgspec.msgpack.encode(watched.stamp))
+            for watched in doubtful
+            if watched.stamp
+        }:
+            await self._db.run(repositories.save_stamps, stamps)
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], interval: float) -> None:
+    while True:
+        try:
+            await work()
+        except Failure as failure:
+            log.error(failure.problem.code, error=failure.problem.message)
+        await trio.sleep(interval)

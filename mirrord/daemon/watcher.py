@@ -1,0 +1,168 @@
+"""Looks at sources, and queues their mirrors when they have changed.
+
+Every reading, whether for a hook, the sweep or an attempt, is compared with the one before. So no
+state can reach one target without the others hearing of it, and a notification about an unchanged
+repository does nothing at all: it cannot shorten a backoff or revive a dead letter.
+"""
+
+import msgspec
+import structlog
+import trio
+from msgspec.structs import replace
+
+from mirrord.daemon.scheduler import STORE_RETRY, Scheduler
+from mirrord.errors import Failure, StoreFailure
+from mirrord.model import Problem, Repository, Snapshot
+from mirrord.repo.locate import rightful_owner
+from mirrord.repo.source import MISSING, Source
+from mirrord.repo.stamp import Stamp
+from mirrord.store import repositories
+from mirrord.store.database import Database
+from mirrord.text import readable
+
+log = structlog.get_logger()
+
+# After a notification that brought no news, the next waits this many times the reading's length.
+_IDLE_PACING = 4
+_MAX_IDLE_PAUSE = 0.25
+
+
+class Watched:
+    __slots__ = ("digest", "lock", "notified", "read_at", "recent", "source", "stamp")
+
+    def __init__(self, repo: Repository, digest: bytes | None, stamp: Stamp | None) -> None:
+        self.source = Source(repo)
+        # Of the refs that were last queued; for a source that could not be read, the error's code.
+        self.digest = digest
+        self.stamp = stamp
+        self.lock = trio.Lock()
+        # The last reading, for this repository's mirrors to share, and the trio time it began.
+        self.recent: Snapshot | None = None
+        self.read_at = 0.0
+        # None: no task serves notifications. True: one more has come since it last looked.
+        self.notified: bool | None = None
+
+    @property
+    def missing(self) -> bool:
+        return self.digest == MISSING.encode()
+
+
+class Watcher:
+    def __init__(self, db: Database, scheduler: Scheduler, nursery: trio.Nursery) -> None:
+        self.repos: dict[bytes, Watched] = {}
+        # Changes that could not be queued, by the repository's path as it is shown.
+        self.unrecorded: dict[str, Problem] = {}
+        self._db = db
+        self._scheduler = scheduler
+        self._nursery = nursery
+
+    async def start(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Stamp)
+        for seen in await self._db.run(repositories.load_all):
+            stamp = decoder.decode(seen.stamp) if seen.stamp else None
+            self.repos[seen.repo.path] = Watched(seen.repo, seen.digest, stamp)
+
+    def track(self, repo: Repository) -> Watched:
+        known = self.repos.get(repo.path)
+        if known is None or known.source.repo.id != repo.id:
+            known = self.repos[repo.path] = Watched(repo, None, None)
+        return known
+
+    def forget(self, repo: Repository) -> None:
+        known = self.repos.get(repo.path)
+        if known and known.source.repo.id == repo.id:
+            del self.repos[repo.path]
+            self.unrecorded.pop(readable(repo.path), None)
+
+    def notify(self, path: bytes) -> None:
+        # In a linked work tree, the hook runs in GIT_DIR/worktrees/NAME.
+        watched = self.repos.get(path) or self.repos.get(path.rpartition(b"/worktrees/")[0])
+        if watched:
+            if watched.notified is None:
+                self._nursery.start_soon(self._serve_notifications, watched)
+            watched.notified = True
+
+    async def look(self, watched: Watched, since: float, asking: int | None = None) -> Snapshot:
+        """A reading that began at trio time `since` or later.
+
+        `asking` is a mirror that is about to push this very reading, and so is not queued for it.
+        """
+        async with watched.lock:
+            if watched.recent and watched.read_at >= since:
+                return watched.recent
+            began, watched.recent, watched.stamp = trio.current_time(), None, None
+            try:
+                snapshot, digest, stamp = await self._read(watched)
+            except StoreFailure:
+                raise
+            except Failure as failure:
+                code = failure.problem.code
+                if await self._record(watched, code.encode(), asking):
+                    log.warning(code, repo=readable(watched.source.repo.path), error=str(failure))
+                raise
+            if await self._record(watched, digest, asking) or asking is not None:
+                watched.recent, watched.read_at = snapshot, began
+            watched.stamp = stamp
+            return snapshot
+
+    async def accept_owner(self, watched: Watched, owner: int, inode: int) -> None:
+        repo = replace(watched.source.repo, owner=owner, inode=inode)
+        await self._db.run(repositories.set_owner, repo)
+        watched.source = Source(repo)
+        log.info("owner_accepted", repo=readable(repo.path), uid=owner)
+
+    async def _read(self, watched: Watched) -> tuple[Snapshot, bytes, Stamp | None]:
+        repo = watched.source.repo
+        try:
+            reading = await watched.source.read()
+        except Failure:
+            owner = await trio.to_thread.run_sync(rightful_owner, repo, abandon_on_cancel=True)
+            if owner is None or owner == repo.owner:
+                raise
+            await self.accept_owner(watched, owner, repo.inode)
+            reading = await watched.source.read()
+        return reading.snapshot, reading.digest, reading.stamp
+
+    async def _record(self, watched: Watched, digest: bytes, asking: int | None) -> bool:
+        """Whether the source has changed."""
+        repo, scheduler = watched.source.repo, self._scheduler
+        changed = digest != watched.digest
+        if changed:
+            try:
+                queued = await self._db.run(
+                    repositories.record_change,
+                    repo.id,
+                    digest,
+                    scheduler.clock(),
+                    scheduler.quiet_times(),
+                    asking,
+                )
+            except StoreFailure as failure:
+                self.unrecorded[readable(repo.path)] = failure.problem
+                self.notify(repo.path)
+                raise
+            watched.digest = digest
+            scheduler.wake(queued)
+        self.unrecorded.pop(readable(repo.path), None)
+        return changed
+
+    async def check(self, watched: Watched) -> None:
+        """Look now. What goes wrong is reported through the repository's mirrors."""
+        try:
+            await self.look(watched, trio.current_time())
+        except Failure:
+            return
+        except Exception:
+            log.exception("internal_error", repo=readable(watched.source.repo.path))
+
+    async def _serve_notifications(self, watched: Watched) -> None:
+        shown = readable(watched.source.repo.path)
+        while watched.notified:
+            watched.notified, before, began = False, watched.digest, trio.current_time()
+            await self.check(watched)
+            if problem := self.unrecorded.get(shown):
+                log.error("database_error", repo=shown, error=problem.message)
+                await trio.sleep(STORE_RETRY)
+            elif watched.digest == before:
+                await trio.sleep(min(_MAX_IDLE_PAUSE, _IDLE_PACING * (trio.current_time() - began)))
+        watched.notified = None

@@ -1,0 +1,1 @@
+"""`mirrord demo`: the whole product in a scratch folder."""

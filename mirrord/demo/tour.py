@@ -1,0 +1,136 @@
+"""Walks through what a new user would do, with the real daemon, hook and mirrorctl."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import click
+import msgspec
+import trio
+
+from mirrord.control.messages import MirrorView
+from mirrord.demo.server import GitSshServer
+from mirrord.errors import Failure, NotFound
+from mirrord.repo.locate import is_git_dir
+from mirrord.text import quote, readable
+
+_PATIENCE = 60.0
+
+
+def tour(repo: bytes | None) -> None:
+    if repo is not None and not is_git_dir(repo):
+        raise NotFound("not_found", f"the repository {readable(repo)} was not found")
+    with tempfile.TemporaryDirectory(prefix="mirrord-demo-") as scratch:
+        stage = _Stage(Path(scratch))
+        stage.make_repositories(repo)
+        deploy_keys: set[str | None] = set()
+        server = GitSshServer(stage.folder, deploy_keys.__contains__)
+        trio.run(server.start)
+        with closing(server), stage.daemon():
+            url = f"ssh://git@127.0.0.1:{server.port}{stage.folder}/target.git"
+            _say("Add a mirror. Its target is a throwaway SSH server on this machine.")
+            stage.mirrorctl("add", "source.git", url)
+            shown = stage.run(sys.executable, "-m", "mirrord.cli", "show", "1", "--json")
+            deploy_keys.add(msgspec.json.decode(shown, type=MirrorView).public_key)
+            _say("The server accepts that key now.")
+            stage.mirrorctl("sync", "1", "--wait")
+            _say("Push a commit to the source. The hook does the rest.")
+            stage.push_and_watch()
+            stage.mirrorctl("verify", "1")
+    _say("Done, and cleaned up. For a real mirror: mirrord run REPO URL")
+
+
+class _Stage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._env = {k: v for k, v in os.environ.items() if not k.startswith(("MIRRORD_", "GIT_"))}
+        self._env |= {
+            "HOME": str(folder),
+            "XDG_CONFIG_HOME": str(folder),
+            "MIRRORD_CONFIG": os.devnull,
+            "MIRRORD_SOCKET": str(folder / "socket"),
+            "MIRRORD_STATE_DIR": str(folder / "state"),
+            "MIRRORD_SECRET_KEY": os.urandom(32).hex(),
+            "MIRRORD_ALLOW_NETWORKS": "127.0.0.1/32",
+        }
+
+    def make_repositories(self, repo: bytes | None) -> None:
+        self.git("init", "--bare", "target.git")
+        if repo is None:
+            self.git("init", "--bare", "--initial-branch=main", "source.git")
+        else:
+            # The user's own config decides whether their repository may be cloned.
+            clone = ["git", "clone", "--bare", "--no-local", os.fsdecode(repo), "source.git"]
+            self.run(*clone, env=dict(os.environ))
+        self.git("clone", "--shared", "--no-checkout", "source.git", "work")
+        if not self.git("-C", "source.git", "for-each-ref", "--count=1"):
+            self.git("-C", "work", "push", "origin", f"{self._commit('Start')}:refs/heads/main")
+
+    @contextmanager
+    def daemon(self) -> Iterator[None]:
+        with open(self.folder / "log", "wb") as log:
+            command = [sys.executable, "-m", "mirrord", "run"]
+            process = subprocess.Popen(command, env=self._env, cwd=self.folder, stderr=log)
+        try:
+            self._wait(lambda: b"listening" in (self.folder / "log").read_bytes(), "the daemon")
+            yield
+        finally:
+            process.terminate()
+            process.wait()
+
+    def push_and_watch(self) -> None:
+        commit, branch = self._commit("Try mirrord"), "refs/heads/mirrord-demo"
+        click.echo(f"$ git push origin {commit[:12]}:{branch}")
+        began = time.monotonic()
+        self.git("-C", "work", "push", "--force", "origin", f"{commit}:{branch}")
+        self._wait(
+            lambda: commit in self.git("-C", "target.git", "for-each-ref", branch), "the push"
+        )
+        click.echo(
+            f"The target had it {1000 * (time.monotonic() - began):.0f} ms after the push began."
+        )
+
+    def mirrorctl(self, *args: str) -> None:
+        click.echo(f"$ mirrorctl {' '.join(args)}")
+        click.echo(self.run(sys.executable, "-m", "mirrord.cli", *args))
+
+    def git(self, *args: str) -> str:
+        return self.run("git", "-c", "user.name=Demo", "-c", "user.email=demo@example.org", *args)
+
+    def run(self, *command: str, env: dict[str, str] | None = None) -> str:
+        done = subprocess.run(
+            command,
+            env=env or self._env,
+            cwd=self.folder,
+            input=b"",
+            capture_output=True,
+            check=False,
+        )
+        if done.returncode:
+            raise Failure("demo_failed", f"the demo stopped: {quote(done.stdout + done.stderr)}")
+        return done.stdout.decode(errors="replace").strip()
+
+    def _commit(self, message: str) -> str:
+        """On top of some branch, with the same files, so that nothing need be checked out."""
+        tip = self.git("-C", "source.git", "rev-list", "-1", "--branches")
+        tree = f"{tip}^{{tree}}" if tip else self.git("-C", "work", "mktree")
+        return self.git(
+            "-C", "work", "commit-tree", tree, "-m", message, *(["-p", tip] if tip else [])
+        )
+
+    def _wait(self, condition: Callable[[], bool], what: str) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                log = quote((self.folder / "log").read_bytes())
+                raise Failure("demo_failed", f"the demo waited in vain for {what}: {log}")
+            time.sleep(0.005)
+
+
+def _say(text: str) -> None:
+    click.secho(f"\n# {text}", bold=True)
