@@ -1,0 +1,155 @@
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from mirrord.control import messages
+from tests.support import servers
+from tests.support.daemon import Daemon
+from tests.support.relay import Relay
+from tests.support.repos import Source
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "fuzz", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=20_000
+)
+hypothesis.settings.load_profile("seeded")
+
+SERVERS = {
+    "https": servers.PythonHttps,
+    "ssh": servers.PythonSsh,
+    "nginx": servers.Nginx,
+    "openssh": servers.OpenSsh,
+}
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@contextlib.contextmanager
+def open_folder():
+    """Short enough for a socket's path, and open to other users, unlike pytest's own."""
+    path = Path(tempfile.mkdtemp(prefix="md-")).resolve()
+    path.chmod(0o755)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def folder():
+    with open_folder() as path:
+        yield path
+
+
+@pytest.fixture(scope="session")
+def session_folder():
+    with open_folder() as path:
+        yield path
+
+
+@pytest.fixture
+def root():
+    require(os.geteuid() == 0, "root, to act as other users or to mount")
+
+
+@pytest.fixture(scope="session")
+def authority(session_folder):
+    return servers.Authority(session_folder)
+
+
+@pytest.fixture(scope="session")
+def shared_server(session_folder, authority):
+    started = {}
+
+    def get(name):
+        kind = SERVERS[name]
+        for program in getattr(kind, "needs", ()):
+            require(servers.find_program(program), program)
+        if name not in started:
+            started[name] = kind(session_folder / name, authority)
+        return started[name]
+
+    yield get
+    for running in started.values():
+        running.close()
+
+
+@pytest.fixture(params=list(SERVERS))
+def server(request, shared_server):
+    return shared_server(request.param)
+
+
+@pytest.fixture
+def https(folder, authority):
+    with contextlib.closing(servers.PythonHttps(folder / "https", authority)) as running:
+        yield running
+
+
+@pytest.fixture
+def ssh(folder):
+    with contextlib.closing(servers.PythonSsh(folder / "ssh")) as running:
+        yield running
+
+
+@pytest.fixture
+def new_relay():
+    with contextlib.ExitStack() as stack:
+        yield lambda port=None: stack.enter_context(contextlib.closing(Relay(port)))
+
+
+@pytest.fixture
+def source(folder):
+    repo = Source(folder / "source.git")
+    repo.commit()
+    return repo
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(session_folder, authority):
+    running = Daemon(session_folder / "daemon", authority.ca_file).start()
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def daemon(shared_daemon, folder):
+    """Has no mirrors at the start of a test. To stop or configure one, use new_daemon."""
+    logged = len(shared_daemon.log())
+    yield shared_daemon
+    for view in shared_daemon.ask(messages.Status()):
+        shared_daemon.ask(messages.Remove(view["id"]))
+    assert "Traceback" not in shared_daemon.log()[logged:]
+
+
+@pytest.fixture
+def new_daemon(folder, authority):
+    """Makes a daemon that is not yet started."""
+    with contextlib.ExitStack() as stack:
+
+        def make(name="daemon", **settings):
+            made = Daemon(folder / name, **{"ca_file": authority.ca_file, **settings})
+            stack.callback(made.stop)
+            return made
+
+        yield make
+
+
+@pytest.fixture
+def mirror(daemon, source, https):
+    """In sync."""
+    return daemon.add(source, https).settled()

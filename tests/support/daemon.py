@@ -1,0 +1,179 @@
+"""The real daemon in a process of its own, and the real mirrorctl."""
+
+import contextlib
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from mirrord.cli.client import Client
+from mirrord.config import load_settings
+from mirrord.control import messages
+from tests.support.servers import TOKEN, USERNAME
+from tests.support.waiting import wait_for
+
+BIN = Path(sys.executable).parent
+SECRET_KEY = "the-tests-own-secret-key"
+
+
+def as_user(uid, groups=()):
+    """A command prefix. The user may read anything, since Python may be in root's home."""
+    membership = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+    reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", membership, *reading]
+
+
+def bound_by_file_modes():
+    """A command prefix under which even root cannot read what a mode forbids."""
+    dropped = "--bounding-set=-dac_override,-dac_read_search"
+    return ["setpriv", dropped] if os.geteuid() == 0 else []
+
+
+class Daemon:
+    def __init__(self, folder, ca_file, prefix=(), **settings):
+        self.folder = folder
+        self.prefix = prefix
+        self.process = None
+        self.socket = folder / "socket"
+        folder.mkdir(exist_ok=True)
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "MIRRORD_CONFIG": os.devnull,
+        }
+        self.configure(
+            socket=self.socket,
+            state_dir=folder / "state",
+            secret_key=SECRET_KEY,
+            ca_file=ca_file,
+            allow_networks="127.0.0.1/32",
+            own_hosts="self.test",
+            # So that only the hook, or the test, starts an attempt.
+            sweep_interval="1h",
+            retry_base="1h",
+            audit_interval="0",
+        )
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        self.env |= {f"MIRRORD_{key.upper()}": str(value) for key, value in settings.items()}
+
+    def start(self, *args):
+        starts = self.log().count("] listening")
+        with open(self.folder / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                [*self.prefix, BIN / "mirrord", "run", *args],
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.wait(lambda: self.log().count("] listening") > starts or self.process.poll())
+        assert self.process.poll() is None, self.log()
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.terminate()
+            try:
+                assert self.process.wait(30) == 0, self.log()
+            finally:
+                self.kill()
+        assert "Traceback" not in self.log(), self.log()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process = None
+
+    def restart(self, **settings):
+        self.stop()
+        self.configure(**settings)
+        self.start()
+
+    def log(self):
+        path = self.folder / "log"
+        return path.read_text() if path.exists() else ""
+
+    def wait(self, condition):
+        return wait_for(condition, lambda: self.log()[-3000:])
+
+    def run(self, *args, stdin="", prefix=(), program="mirrorctl", cwd=None):
+        command = [*prefix, BIN / program, *(str(a) if isinstance(a, int) else a for a in args)]
+        return subprocess.run(
+            command,
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            check=False,
+            timeout=120,
+            cwd=cwd,
+        )
+
+    def ctl(self, *args, status=0, **options):
+        done = self.run(*args, **options)
+        assert done.returncode == status, done.stdout + done.stderr + self.log()[-3000:]
+        return done
+
+    def json(self, *args, **options):
+        return json.loads(self.ctl(*args, "--json", **options).stdout)
+
+    def ask(self, request):
+        """Without starting mirrorctl, for waiting and for setting up."""
+        return Client(load_settings(env=self.env)).ask(request, object, timeout=120)
+
+    def sql(self, query, *values):
+        path = Path(self.env["MIRRORD_STATE_DIR"], "mirrord.db")
+        with contextlib.closing(sqlite3.connect(path)) as db, db:
+            return db.execute(query, values).fetchall()
+
+    def add(self, source, server, *options, target=None, url=None, **how):
+        """Returns once the first sync has been asked for."""
+        target = target or server.new_repo()
+        login = () if server.is_ssh else ("--username", USERNAME, "--token-file", "-")
+        url = url or server.url(target)
+        view = self.json("add", source, url, *login, *options, stdin=TOKEN, **how)
+        if server.is_ssh:
+            server.authorize(view["public_key"])
+            self.ask(messages.Sync(view["id"]))
+        return Mirror(self, view["id"], source, target)
+
+
+class Mirror:
+    def __init__(self, daemon, mirror_id, source, target):
+        self.daemon, self.id, self.source, self.target = daemon, mirror_id, source, target
+
+    def view(self):
+        return msgspec.to_builtins(self.daemon.ask(messages.Status(self.id))[0])
+
+    def sync(self):
+        return self.daemon.ask(messages.Sync(self.id, wait=True))[0]["mirror"]
+
+    def until(self, state):
+        return self.daemon.wait(lambda: (view := self.view())["state"] == state and view)
+
+    def settled(self):
+        """Waits for the target to equal the source, and for the daemon to say so."""
+        self.daemon.wait(lambda: self.target.mirrored_refs() == self.source.refs())
+        self.until("synced")
+        return self
+
+    def history(self):
+        return self.daemon.ask(messages.Log(self.id))
+
+    def ctl(self, command, *args, **options):
+        return self.daemon.ctl(command, self.id, *args, **options)
+
+
+def code(view):
+    return view["error"] and view["error"]["code"]
+
+
+def behind(view):
+    return {entry["ref"]: entry["reason"] for entry in view["refs_behind"]}

@@ -1,0 +1,70 @@
+"""A TCP relay on loopback that counts connections and injects faults."""
+
+import contextlib
+import socket
+import threading
+
+
+class Relay:
+    """With no port to go to, it accepts connections and says nothing."""
+
+    def __init__(self, to_port=None):
+        self.to_port = to_port
+        self.connections = 0
+        self.bytes_passed = 0
+        # Cut all connections once this many more bytes have passed, in either direction.
+        self.cut_after = None
+        self._open = set()
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        for connection in list(self._open):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                self.connections += 1
+                self._open.add(near)
+                if self.to_port:
+                    threading.Thread(target=self._join, args=[near], daemon=True).start()
+
+    def _join(self, near):
+        with near, socket.create_connection(("127.0.0.1", self.to_port)) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
+            back.start()
+            self._pump(near, far)
+            back.join()
+            self._open.discard(near)
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                allowed = self._allowance(len(data))
+                sink.sendall(data[:allowed])
+                if allowed < len(data):
+                    self.cut()
+                    break
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _allowance(self, size):
+        with self._lock:
+            self.bytes_passed += size
+            if (left := self.cut_after) is None:
+                return size
+            self.cut_after = left - size if size <= left else None
+            return min(size, left)

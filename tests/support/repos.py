@@ -1,0 +1,116 @@
+"""Real repositories, worked by real git."""
+
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+ENV = {
+    "PATH": os.environ["PATH"],
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_AUTHOR_NAME": "Test",
+    "GIT_AUTHOR_EMAIL": "test@example.org",
+    "GIT_COMMITTER_NAME": "Test",
+    "GIT_COMMITTER_EMAIL": "test@example.org",
+}
+_serial = itertools.count()
+
+
+def full(name):
+    return name if name.startswith("refs/") else f"refs/heads/{name}"
+
+
+class Repo:
+    """A bare repository. Its methods change it directly, so no hook runs."""
+
+    def __init__(self, path, *init_options):
+        self.path = Path(path)
+        if not self.path.exists():
+            init = ["git", "init", "-q", "--bare", "-b", "main", "--template=", *init_options]
+            subprocess.run([*init, path], env=ENV, check=True)
+
+    def __fspath__(self):
+        return str(self.path)
+
+    def run(self, *args, stdin=b""):
+        command = ["git", f"--git-dir={self.path}", *args]
+        return subprocess.run(command, env=ENV, input=stdin, capture_output=True, check=False)
+
+    def git(self, *args, stdin=b""):
+        done = self.run(*args, stdin=stdin)
+        assert done.returncode == 0, done.stderr
+        return os.fsdecode(done.stdout).strip()
+
+    def refs(self):
+        lines = self.git("for-each-ref", "--format=%(refname) %(objectname)").splitlines()
+        return dict(line.split(" ") for line in lines)
+
+    def rescued(self):
+        """(original name, id) of each rescued ref."""
+        prefix = "refs/mirrord/rescued/"
+        found = self.refs().items()
+        return sorted((n.split("/", 4)[4], v) for n, v in found if n.startswith(prefix))
+
+    def mirrored_refs(self):
+        return {n: v for n, v in self.refs().items() if not n.startswith("refs/mirrord/")}
+
+    def tip(self, name="main"):
+        return self.run("rev-parse", "-q", "--verify", full(name)).stdout.decode().strip() or None
+
+    def commit(self, name="main", files=None, parents=None):
+        """On top of the ref itself, or of main for a new one, unless `parents` says otherwise."""
+        if parents is None:
+            parents = list(filter(None, [self.tip(name) or self.tip("main")]))
+        serial = f"{os.getpid()}-{next(_serial)}".encode()
+        script = b"reset %s\n" % os.fsencode(full(name))
+        script += b"commit %s\nmark :1\n" % os.fsencode(full(name))
+        script += b"committer Test <test@example.org> 1700000000 +0000\n"
+        script += b"data %d\n%s\n" % (len(serial), serial)
+        for word, parent in zip(["from", *["merge"] * len(parents)], parents, strict=False):
+            script += f"{word} {parent}\n".encode()
+        for path, content in (files or {"file": serial}).items():
+            script += b"M 644 inline %s\ndata %d\n%s\n" % (path.encode(), len(content), content)
+        return self.git("fast-import", "--quiet", "--force", stdin=script + b"\nget-mark :1\n")
+
+    def amend(self, name="main"):
+        return self.commit(name, parents=self.git("log", "-1", "--format=%P", full(name)).split())
+
+    def set(self, refs):
+        """None deletes."""
+        lines = (f"update {full(n)} {v}\n" if v else f"delete {full(n)}\n" for n, v in refs.items())
+        self.git("update-ref", "--stdin", stdin=os.fsencode("".join(lines)))
+
+    def hook(self, name, script):
+        path = self.path / "hooks" / name
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(".draft")
+        draft.write_text(f"#!/bin/sh\n{script}\n")
+        draft.chmod(0o755)
+        return draft.replace(path)
+
+    def copy_to(self, other):
+        self.git("push", "-q", "--mirror", other)
+
+    def object_file(self, object_id):
+        return self.path / "objects" / object_id[:2] / object_id[2:]
+
+    def fsck(self):
+        self.git("fsck", "--full", "--no-dangling")
+
+
+class Source(Repo):
+    """A repository with a developer who pushes to it, so that its hooks run."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.developer = Repo(f"{path}.developer")
+
+    def push_commit(self, name="main", files=None):
+        self.developer.git("fetch", "-q", "--prune", self, "+refs/heads/*:refs/heads/*")
+        commit = self.developer.commit(name, files)
+        self.push(full(name))
+        return commit
+
+    def push(self, *refspecs):
+        done = self.developer.run("push", "-q", "--force", self, *refspecs)
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")

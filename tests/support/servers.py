@@ -1,0 +1,290 @@
+"""Git servers on loopback, each with real git-receive-pack behind it."""
+
+import base64
+import contextlib
+import getpass
+import hashlib
+import http.server
+import itertools
+import os
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+
+import trio
+import trustme
+
+from mirrord.demo.server import GitSshServer
+from tests.support.repos import ENV, Repo
+from tests.support.waiting import wait_for
+
+USERNAME = "robot"
+TOKEN = 's3cr3t/to;ke"n@with:odd%chars'
+LOGIN = base64.b64encode(f"{USERNAME}:{TOKEN}".encode()).decode()
+
+
+def find_program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """Held while the server starts, so that nothing else is given the number."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+class Authority:
+    def __init__(self, folder):
+        authority = trustme.CA()
+        self.ca_file, self.server_pem = folder / "ca.pem", folder / "server.pem"
+        authority.cert_pem.write_to_path(self.ca_file)
+        certificate = authority.issue_cert("127.0.0.1", "git.test")
+        certificate.private_key_and_cert_chain_pem.write_to_path(self.server_pem)
+
+
+class Server:
+    is_ssh = False
+    port = 0
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.root = folder / "repos"
+        self.root.mkdir(parents=True)
+        self._names = itertools.count()
+        self._processes = []
+
+    def new_repo(self, name=None):
+        return Repo(self.root / (name or f"target{next(self._names)}.git"))
+
+    def url(self, repo, port=None):
+        return f"https://127.0.0.1:{port or self.port}/{repo.path.relative_to(self.root)}"
+
+    def authorize(self, public_key):
+        pass
+
+    def close(self):
+        for process in self._processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _spawn(self, *command, ready):
+        log = self.folder / "log"
+        with open(log, "ab") as output:
+            self._processes.append(
+                subprocess.Popen(
+                    command, env=ENV, stdout=output, stderr=output, start_new_session=True
+                )
+            )
+        wait_for(ready, log.read_text)
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+class SshServer(Server):
+    is_ssh = True
+
+    def url(self, repo, port=None):
+        return f"ssh://{getpass.getuser()}@127.0.0.1:{port or self.port}{repo.path}"
+
+
+class PythonSsh(SshServer):
+    """Speaks protocol v2."""
+
+    def __init__(self, folder, authority=None):
+        super().__init__(folder)
+        self.keys, self.logins = set(), []
+        self._server = GitSshServer(self.root, self._accepts)
+        starting = threading.Thread(target=trio.run, args=[self._server.start])
+        starting.start()
+        starting.join()
+        self.port = self._server.port
+        self.host_key = self._server.host_key.export_public_key().decode().strip()
+
+    def _accepts(self, key):
+        self.logins.append(key)
+        return key in self.keys
+
+    def authorize(self, public_key):
+        self.keys.add(public_key)
+
+    def close(self):
+        self._server.close()
+
+
+class OpenSsh(SshServer):
+    """As Debian ships it, it does not pass GIT_PROTOCOL on, so there is no protocol v2."""
+
+    needs = ("sshd", "ssh-keygen")
+
+    def __init__(self, folder, authority=None, extra=""):
+        super().__init__(folder)
+        for kind in ("ed25519", "rsa"):
+            make = ["ssh-keygen", "-q", "-N", "", "-t", kind, "-b", "2048", "-f", folder / kind]
+            subprocess.run(make, check=True)
+        self.host_key = " ".join((folder / "ed25519.pub").read_text().split()[:2])
+        (folder / "authorized_keys").touch()
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        with reserved_port() as self.port:
+            (folder / "config").write_text(f"""
+                ListenAddress 127.0.0.1:{self.port}
+                HostKey {folder}/ed25519
+                HostKey {folder}/rsa
+                AuthorizedKeysFile {folder}/authorized_keys
+                PidFile none
+                StrictModes no
+                PasswordAuthentication no
+                KbdInteractiveAuthentication no
+                SetEnv HOME={folder}
+                {extra}
+            """)
+            self._spawn(find_program("sshd"), "-De", "-f", folder / "config", ready=self._listens)
+
+    def authorize(self, public_key):
+        with open(self.folder / "authorized_keys", "a") as keys:
+            keys.write(public_key + "\n")
+
+
+class Nginx(Server):
+    needs = ("nginx", "fcgiwrap")
+
+    def __init__(self, folder, authority, body_limit="0", workers=6):
+        super().__init__(folder)
+        digest = base64.b64encode(hashlib.sha1(TOKEN.encode()).digest()).decode()
+        (folder / "users").write_text(f"{USERNAME}:{{SHA}}{digest}\n")
+        exec_path = subprocess.check_output(["git", "--exec-path"], text=True).strip()
+        cgi = folder / "cgi"
+        fcgiwrap = [find_program("fcgiwrap"), "-c", str(workers), "-s", f"unix:{cgi}"]
+        self._spawn(*fcgiwrap, ready=cgi.exists)
+        kinds = ("client_body", "fastcgi", "proxy", "scgi", "uwsgi")
+        with reserved_port() as self.port:
+            (folder / "config").write_text(f"""
+                daemon off; pid {folder}/pid; error_log stderr;
+                {"user root;" if os.geteuid() == 0 else ""}
+                events {{ worker_connections 2048; }}
+                http {{
+                    access_log {folder}/access;
+                    {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
+                    server {{
+                        listen 127.0.0.1:{self.port} ssl;
+                        ssl_protocols TLSv1.2 TLSv1.3;
+                        ssl_certificate {authority.server_pem};
+                        ssl_certificate_key {authority.server_pem};
+                        client_max_body_size {body_limit};
+                        auth_basic git; auth_basic_user_file {folder}/users;
+                        location / {{
+                            fastcgi_pass unix:{cgi};
+                            fastcgi_param SCRIPT_FILENAME {exec_path}/git-http-backend;
+                            fastcgi_param GIT_PROJECT_ROOT {self.root};
+                            fastcgi_param GIT_HTTP_EXPORT_ALL 1;
+                            fastcgi_param PATH_INFO $uri;
+                            fastcgi_param QUERY_STRING $query_string;
+                            fastcgi_param REQUEST_METHOD $request_method;
+                            fastcgi_param CONTENT_TYPE $content_type;
+                            fastcgi_param CONTENT_LENGTH $content_length;
+                            fastcgi_param REMOTE_USER $remote_user;
+                        }}
+                    }}
+                }}
+            """)
+            nginx = [find_program("nginx"), "-e", "stderr", "-c", folder / "config"]
+            self._spawn(*nginx, ready=self._listens)
+
+
+class PythonHttps(Server):
+    """`fault`, if set, sees each request first, and returns True if it has answered it."""
+
+    def __init__(self, folder, authority):
+        super().__init__(folder)
+        self.fault, self.requests, self.token = None, [], TOKEN
+        self._httpd = _TlsServer(("127.0.0.1", 0), _Handler)
+        self._httpd.owner = self
+        self._httpd.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._httpd.tls.load_cert_chain(authority.server_pem)
+        self.port = self._httpd.server_port
+        threading.Thread(target=self._httpd.serve_forever, args=[0.02], daemon=True).start()
+
+    def close(self):
+        self._httpd.shutdown()
+        self._httpd.server_close()
+
+
+class _TlsServer(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def finish_request(self, request, client_address):
+        request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self.tls.wrap_socket(request, server_side=True) as secured:
+            super().finish_request(secured, client_address)
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        owner = self.server.owner
+        owner.requests.append((self.command, self.path, self.client_address[1]))
+        if owner.fault and owner.fault(self):
+            return
+        body = self.read_body()
+        login = base64.b64encode(f"{USERNAME}:{owner.token}".encode()).decode()
+        if self.headers["Authorization"] == f"Basic {login}":
+            self.answer(*self.run_git(body))
+        else:
+            self.answer(401, b"bad credentials\n")
+
+    do_POST = do_GET
+
+    def read_body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers["Content-Length"] or 0))
+        pieces = []
+        while size := int(self.rfile.readline() or "-1", 16):
+            if size < 0:
+                raise ConnectionResetError
+            pieces.append(self.rfile.read(size + 2)[:size])
+        self.rfile.readline()
+        return b"".join(pieces)
+
+    def run_git(self, body):
+        path, _, query = self.path.partition("?")
+        env = ENV | {
+            "GIT_PROJECT_ROOT": str(self.server.owner.root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "GIT_PROTOCOL": self.headers["Git-Protocol"] or "",
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "REQUEST_METHOD": self.command,
+            "CONTENT_TYPE": self.headers["Content-Type"] or "",
+            "REMOTE_USER": USERNAME,
+        }
+        done = subprocess.run(
+            ["git", "http-backend"], input=body, env=env, capture_output=True, check=False
+        )
+        head, _, content = done.stdout.partition(b"\r\n\r\n")
+        headers = dict(line.split(": ", 1) for line in head.decode().split("\r\n"))
+        return int(headers.pop("Status", "200")[:3]), content, headers
+
+    def answer(self, status, content=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+        return True
+
+    def log_message(self, *args):
+        pass

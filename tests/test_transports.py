@@ -1,0 +1,187 @@
+"""One suite for both transports, against our own servers, OpenSSH and nginx."""
+
+import os
+import random
+import re
+
+import pytest
+
+from tests.support.daemon import behind, code
+from tests.support.repos import Repo
+
+
+@pytest.fixture
+def mirror(daemon, source, server):
+    return daemon.add(source, server).settled()
+
+
+def test_pushes_reach_the_target_through_the_hook(mirror, source):
+    source.push_commit()
+    source.push_commit("topic")
+    mirror.settled()
+    source.developer.git("tag", "-a", "-m", "release", "v1", "main")
+    source.developer.amend("main")
+    source.push("refs/tags/v1", "main", ":topic")
+    mirror.settled()
+    assert mirror.target.refs() == source.refs()
+    assert set(source.refs()) == {"refs/heads/main", "refs/tags/v1"}
+    mirror.target.fsck()
+
+
+def test_every_kind_of_ref_and_object_arrives(daemon, source, server):
+    blob = source.git("hash-object", "-w", "--stdin", stdin=b"a signing key")
+    source.git("tag", "-a", "-m", "inner", "inner", "main")
+    source.git("tag", "-a", "-m", "outer", "outer", "inner")
+    source.git("notes", "add", "-m", "note", "main")
+    source.set({"refs/tags/blob": blob, "refs/trees/top": source.git("rev-parse", "main^{tree}")})
+    mirror = daemon.add(source, server).settled()
+    assert len(mirror.target.refs()) == 6
+    mirror.target.fsck()
+
+
+def test_a_pack_too_large_for_one_piece_is_streamed(mirror, source):
+    source.push_commit(files={"noise": random.Random(1).randbytes(6 * 2**20)})
+    mirror.settled().target.fsck()
+    assert max(attempt["bytes_sent"] for attempt in mirror.history()) > 6 * 2**20
+
+
+def test_an_empty_source_is_in_sync_with_an_empty_target(daemon, folder, server):
+    mirror = daemon.add(Repo(folder / "empty.git"), server)
+    assert mirror.sync()["state"] == "synced"
+    assert mirror.target.refs() == {}
+
+
+def test_the_default_branch_goes_first_and_alone(daemon, source, server):
+    source.commit("aaa")
+    source.commit("trunk")
+    source.git("symbolic-ref", "HEAD", "refs/heads/trunk")
+    target = server.new_repo()
+    target.hook("pre-receive", "echo $(cut -d' ' -f3) >> pushes")
+    daemon.add(source, server, target=target).settled()
+    pushes = (target.path / "pushes").read_text().splitlines()
+    assert pushes == ["refs/heads/trunk", "refs/heads/aaa refs/heads/main"]
+
+
+def test_a_refusal_is_never_success_and_its_reason_is_shown(daemon, source, server):
+    target = server.new_repo()
+    hook = target.hook("pre-receive", "echo 'closed for stocktaking' >&2; exit 1")
+    mirror = daemon.add(source, server, target=target)
+    assert "closed for stocktaking" in mirror.ctl("sync", "--wait", status=3).stderr
+    view = mirror.until("retrying")
+    assert (code(view), view["last_success_at"]) == ("ref_rejected", None)
+    assert "pre-receive hook declined" in behind(view)["refs/heads/main"]
+    hook.unlink()
+    mirror.ctl("sync", "--wait")
+    assert target.refs() == source.refs()
+
+
+def test_each_refs_result_is_checked(mirror, source):
+    mirror.target.hook("update", '[ "$1" != refs/heads/bad ] || { echo "not that one"; exit 1; }')
+    source.commit("bad")
+    good = source.commit("good")
+    view = mirror.sync()
+    assert view["state"] == "partial"
+    assert list(behind(view)) == ["refs/heads/bad"]
+    assert "not that one" in behind(view)["refs/heads/bad"]
+    assert mirror.target.tip("good") == good
+
+
+def test_servers_own_refs_are_neither_sent_nor_deleted(daemon, source, server):
+    target = server.new_repo()
+    source.copy_to(target)
+    target.git("config", "receive.hideRefs", "refs/pull")
+    theirs = {name: target.commit(name) for name in ("refs/pull/1/head", "refs/keep-around/x")}
+    source.commit("refs/pull/2/head")
+    source.commit("refs/mirrord/rescued/x")
+    view = daemon.add(source, server, target=target).sync()
+    assert (view["state"], view["refs"]["left_out"]) == ("synced", 2)
+    assert target.refs() == theirs | {"refs/heads/main": source.tip()}
+
+
+def test_a_push_during_a_slow_attempt_arrives_too(mirror, source):
+    target = mirror.target
+    target.hook("pre-receive", "touch entered; while [ ! -e go ]; do sleep 0.02; done")
+    source.push_commit()
+    mirror.daemon.wait((target.path / "entered").exists)
+    assert mirror.view()["state"] == "running"
+    second = source.push_commit()
+    (target.path / "go").touch()
+    assert mirror.settled().target.tip() == second
+
+
+def test_a_name_that_is_not_utf8_is_mirrored_and_printed(mirror, source):
+    name = os.fsdecode(b"caf\xe9")
+    commit = source.push_commit(name)
+    assert mirror.settled().target.tip(name) == commit
+    assert "refs/heads/caf\\xe9" in mirror.ctl("log").stdout
+    assert "synced" in mirror.ctl("status").stdout
+
+
+def test_a_missing_target_is_named(daemon, source, server):
+    target = server.new_repo()
+    url = server.url(target).replace(".git", "-typo.git")
+    assert code(daemon.add(source, server, target=target, url=url).sync()) == "target_not_found"
+
+
+def test_the_connection_is_kept_and_renewed_quietly(daemon, source, server, new_relay):
+    relay, target = new_relay(server.port), server.new_repo()
+    mirror = daemon.add(source, server, target=target, url=server.url(target, relay.port)).settled()
+    connections, attempts = relay.connections, len(mirror.history())
+    source.push_commit()
+    mirror.settled()
+    assert relay.connections == connections
+    relay.cut()
+    source.push_commit()
+    mirror.settled()
+    assert relay.connections == connections + 1
+    assert {attempt["result"] for attempt in mirror.history()[:-attempts]} == {"synced"}
+    mirror.ctl("enable")
+    mirror.settled()
+    assert relay.connections == connections + 2
+
+
+def test_a_silent_target_times_out_while_others_go_on(new_daemon, source, server, new_relay):
+    daemon = new_daemon(stall_timeout="2s").start()
+    mute = server.new_repo()
+    hung = daemon.add(source, server, target=mute, url=server.url(mute, new_relay().port))
+    stalling = daemon.add(source, server).settled()
+    healthy = daemon.add(source, server).settled()
+    stalling.target.git("config", "receive.keepAlive", "0")
+    stalling.target.hook("pre-receive", "while [ -e hooks/pre-receive ]; do sleep 0.05; done")
+    source.push_commit()
+    healthy.settled()
+    assert code(hung.until("retrying")) == code(stalling.until("retrying")) == "timeout"
+    (stalling.target.path / "hooks/pre-receive").unlink()
+
+
+def test_a_target_that_refuses_mid_upload_is_heard(mirror, source):
+    mirror.target.git("config", "receive.maxInputSize", "1k")
+    source.commit(files={"noise": random.Random(2).randbytes(8 * 2**20)})
+    view = mirror.sync()
+    assert view["state"] != "synced"
+    assert mirror.target.tip() != source.tip()
+    # fcgiwrap gives up when git stops reading, and says so in git's place.
+    assert re.search("exceeds maximum allowed size|HTTP 502", view["error"]["message"])
+
+
+def test_an_alias_on_the_target_is_left_alone_with_its_branch(mirror, source):
+    target = mirror.target
+    source.commit("release")
+    mirror.sync()
+    target.git("symbolic-ref", "refs/heads/master", "refs/heads/release")
+    assert mirror.sync()["state"] == "synced"
+    assert target.tip("release") == source.tip("release")
+    source.commit("release")
+    assert mirror.sync()["state"] == "synced"
+    assert target.git("symbolic-ref", "refs/heads/master") == "refs/heads/release"
+    assert target.mirrored_refs() == source.refs() | {"refs/heads/master": source.tip("release")}
+
+
+def test_a_branch_that_became_an_alias_is_not_deleted_through_it(mirror, source):
+    target, commit = mirror.target, source.commit("release")
+    source.set({"master": commit})
+    mirror.sync()
+    target.git("symbolic-ref", "refs/heads/master", "refs/heads/release")
+    source.set({"master": None})
+    assert mirror.sync()["state"] == "synced"
+    assert target.tip("release") == target.tip("master") == commit
