@@ -1,6 +1,7 @@
 """Arguments and options that several commands share, and how a program ends."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -112,7 +113,9 @@ def run_program(program: click.Command) -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.UsageError as error:
-        cause, status = without_credentials(error.format_message()), error.exit_code
+        # A stray argument may be a token.
+        said = re.sub(r"(extra arguments?) \(.*", r"\1", error.format_message(), flags=re.DOTALL)
+        cause, status = without_credentials(said), error.exit_code
         hint = f"See `{error.ctx.command_path} --help`." if error.ctx else ""
     except UnicodeEncodeError:
         cause, hint, status = "an option holds bytes that are not valid text", "", 2

@@ -92,8 +92,8 @@ def _parse_with_scheme(text: str, scheme: str, authority: str, path: str) -> Url
     path = quote(path.rstrip("/"), safe="/%:@!$&'()*+,;=")
     if not path:
         raise _bad("names no repository")
-    if not user.isprintable():
-        raise _bad("has a control character in its user name")
+    if not (user + unquote(path)).isprintable():
+        raise _bad("holds an escaped control character")
     return Url(text, scheme, user or None, host, port, path)
 
 

@@ -21,7 +21,7 @@ from mirrord.transport.dialer import Dialer
 # A write below this fits in the socket's buffer, so it does not wait for the target.
 _SMALL_WRITE = 16 * 1024
 _MAX_EARLY_BYTES = 2**20
-_REFUSAL = re.compile(rb"HTTP/1\.[01] [345].*\r\n\r\n", re.DOTALL)
+_REFUSAL = re.compile(rb"HTTP/1\.[01] [345]")
 
 
 class GuardedBackend(httpcore2.AsyncNetworkBackend):
@@ -130,10 +130,14 @@ class _Wire(httpcore2.AsyncNetworkStream):
 
     async def _listen(self, writing: trio.CancelScope) -> None:
         with suppress(trio.BrokenResourceError):
-            while not _REFUSAL.match(self._early) and len(self._early) < _MAX_EARLY_BYTES:
-                if not (data := await self._stream.receive_some()):
-                    break
+            while len(self._early) < _MAX_EARLY_BYTES and (
+                data := await self._stream.receive_some()
+            ):
                 self._early += data
+                if _REFUSAL.match(self._early):
+                    self._link.hung_up = True
+                    # Cancelling the write ends the TLS stream, so the body gets a moment to come.
+                    writing.deadline = min(writing.deadline, trio.current_time() + 1)
         self._link.hung_up = True
         writing.cancel()
 
