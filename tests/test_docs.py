@@ -1,0 +1,35 @@
+"""The docs say what the code does."""
+
+import re
+from pathlib import Path
+
+from mirrord.cli.main import mirrorctl
+from mirrord.config import _READERS
+
+ROOT = Path(__file__).parents[1]
+MANUAL = (ROOT / "docs/manual.md").read_text()
+
+
+def test_every_command_has_an_example_and_is_in_the_reference():
+    reference = (ROOT / "docs/commands.md").read_text()
+    for name, command in mirrorctl.commands.items():
+        assert f"mirrorctl {name}" in command.help
+        assert f"mirrorctl {name}" in reference
+
+
+def test_every_setting_is_in_the_manual():
+    assert [key for key in _READERS if f"`{key}`" not in MANUAL] == []
+
+
+def test_the_manuals_queries_find_what_they_promise(new_daemon, source, https):
+    daemon = new_daemon(max_attempts=1).start()
+    daemon.add(source, https).settled()
+    failed = daemon.add(source, https, url=f"https://127.0.0.1:{https.port}/absent.git")
+    failed.until("failed")
+    stranger = https.new_repo()
+    stranger.commit()
+    held = daemon.add(source, https, target=stranger)
+    held.until("held")
+    queries = re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)
+    found = [sorted(row[0] for row in daemon.sql(query)) for query in queries]
+    assert found == [[failed.id, held.id], [held.id], [failed.id]]

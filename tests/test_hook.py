@@ -1,0 +1,146 @@
+"""Source.push asserts that a push succeeds and prints nothing."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from mirrord.cli import hooks
+from mirrord.config import SYSTEM_SOCKET
+from tests.support.repos import Repo
+
+RECORD = 'cat >> "$GIT_DIR/seen"'
+
+
+def snapshot(folder):
+    return {
+        path.relative_to(folder): (path.lstat().st_mode, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+        if "hooks" in str(path.relative_to(folder))
+    }
+
+
+def test_the_hook_sends_one_msgpack_message_to_the_socket_it_remembers(source, folder):
+    path = folder / "it's a $socket"
+    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+        listener.settimeout(30)
+        hooks.install(os.fsencode(source), path)
+        source.push_commit()
+        connection, _ = listener.accept()
+        with connection, connection.makefile("rb") as stream:
+            data = stream.read()
+    assert int.from_bytes(data[:4]) == len(data) - 4
+    assert msgpack.unpackb(data[4:]) == {"v": 1, "op": "notify", "repo": os.fsencode(source)}
+
+
+def test_a_push_is_unharmed_whether_the_daemon_is_absent_frozen_or_dead(new_daemon, source, https):
+    daemon = new_daemon()
+    daemon.ctl("hook", "install", source)
+    source.push_commit()
+    mirror = daemon.start().add(source, https).settled()
+    daemon.process.send_signal(signal.SIGSTOP)
+    source.push_commit()
+    assert (
+        subprocess.run(source.path / "hooks/post-receive", cwd=source, check=False).returncode == 0
+    )
+    daemon.process.send_signal(signal.SIGCONT)
+    mirror.settled()
+    daemon.kill()
+    source.push_commit()
+    daemon.start()
+    mirror.settled()
+
+
+def test_the_contributed_hook_is_what_install_writes():
+    contributed = Path(__file__).parents[1] / "contrib/hooks/post-receive"
+    assert contributed.read_text() == "#!/bin/sh\n" + hooks.script(str(SYSTEM_SOCKET))
+
+
+def plain(repo):
+    repo.hook("post-receive", RECORD)
+
+
+def dispatching_on_its_name(repo):
+    repo.hook("dispatch", f'[ "$(basename "$0")" = post-receive ] && {RECORD}')
+    (repo.path / "hooks/post-receive").symlink_to("dispatch")
+
+
+def importing_a_neighbour(repo):
+    repo.hook("post-receive", "").write_text(f"#!{sys.executable} -B\nimport neighbour\n")
+    code = "import sys\nopen('seen', 'a').write(sys.stdin.read())\n"
+    (repo.path / "hooks/neighbour.py").write_text(code)
+
+
+def running_a_folder(repo):
+    repo.hook("post-receive", 'for part in "$0".d/*; do "$part"; done')
+    (repo.path / "hooks/post-receive.d").mkdir()
+    repo.hook("post-receive.d/record", RECORD)
+
+
+@pytest.mark.parametrize(
+    "earlier", [plain, dispatching_on_its_name, importing_a_neighbour, running_a_folder]
+)
+def test_an_earlier_hook_keeps_running_and_is_restored(daemon, source, https, earlier):
+    earlier(source)
+    before = snapshot(source.path)
+    mirror = daemon.add(source, https).settled()
+    daemon.ctl("hook", "install", source)
+    old, new = source.tip(), source.push_commit()
+    mirror.settled()
+    assert (source.path / "seen").read_text() == f"{old} {new} refs/heads/main\n"
+    for _ in range(2):
+        daemon.ctl("hook", "remove", source)
+        assert snapshot(source.path) == before
+
+
+def test_an_earlier_hook_that_was_switched_off_stays_off(daemon, source):
+    source.hook("post-receive", RECORD).chmod(0o644)
+    daemon.ctl("hook", "install", source)
+    source.push_commit()
+    assert not (source.path / "seen").exists()
+
+
+def test_lines_added_to_our_hook_survive_install_and_remove(daemon, source):
+    path = Path(daemon.json("hook", "install", source)["hook"])
+    path.write_text(f"{path.read_text()}{RECORD}\n")
+    daemon.ctl("hook", "install", source)
+    daemon.ctl("hook", "remove", source)
+    assert path.read_text() == f"#!/bin/sh\n{RECORD}\n"
+
+
+def test_a_second_foreign_hook_never_replaces_the_kept_one(daemon, source):
+    plain(source)
+    daemon.ctl("hook", "install", source)
+    source.hook("post-receive", "echo another")
+    before = snapshot(source.path)
+    assert "earlier hook is kept" in daemon.ctl("hook", "install", source, status=1).stderr
+    assert snapshot(source.path) == before
+
+
+@pytest.mark.parametrize("place", ["elsewhere", "{folder}/shared"])
+def test_core_hookspath_is_honoured(daemon, source, https, folder, place):
+    source.git("config", "core.hooksPath", place.format(folder=folder))
+    mirror = daemon.add(source, https).settled()
+    source.push_commit()
+    mirror.settled()
+    assert not (source.path / "hooks").exists()
+
+
+def test_no_hook_installs_none(daemon, source, https):
+    daemon.add(source, https, "--no-hook").settled()
+    assert not (source.path / "hooks").exists()
+
+
+def test_root_installs_as_the_owner_and_gets_none_of_its_own_power(root, daemon, folder):
+    repo, roots_own = Repo(folder / "theirs.git"), folder / "roots"
+    roots_own.mkdir()
+    subprocess.run(["chown", "-R", "4001:4001", repo], check=True)
+    assert os.stat(daemon.json("hook", "install", repo)["hook"]).st_uid == 4001
+    repo.git("config", "core.hooksPath", roots_own)
+    daemon.ctl("hook", "install", repo, status=1)
+    assert list(roots_own.iterdir()) == []

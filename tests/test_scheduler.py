@@ -1,0 +1,278 @@
+"""The real scheduler and database on a virtual clock, with attempts that end as they are told."""
+
+import contextlib
+import sqlite3
+
+import pytest
+import structlog
+import trio
+import trio.testing
+
+from mirrord.config import Settings
+from mirrord.daemon.scheduler import Scheduler
+from mirrord.model import Mirror, Options, Outcome, Problem, Repository
+from mirrord.store import mirrors, queue, views
+from mirrord.store.database import Database
+
+SYNCED = Outcome("synced")
+DOWN = Outcome("error", Problem("connect_failed", "down"))
+HELD = Outcome("held", Problem("mass_removal", "held"))
+BAD_LOGIN = Outcome("error", Problem("auth_failed", "no"), credential_refused=True)
+
+
+class Rig:
+    def __init__(self, folder, nursery, clock):
+        self.clock, self.skew, self.nursery = clock, 1_800_000_000, nursery
+        self.settings = Settings(folder, folder, folder, max_attempts=10)
+        self.db = Database(folder / "mirrord.db")
+        self.outcome, self.gates, self.turns, self.transactions = SYNCED, {}, [], 0
+        run = self.db.run
+
+        async def counted(*args, **kwargs):
+            self.transactions += 1
+            try:
+                return await run(*args, **kwargs)
+            finally:
+                self.transactions -= 1
+
+        self.db.run = counted
+
+    def now(self):
+        return trio.current_time() + self.skew
+
+    async def start(self, task_status):
+        async with trio.open_nursery() as lanes:
+            self.scheduler = Scheduler(self.db, self.settings, lanes, self.now)
+            self.crash = lanes.cancel_scope.cancel
+            await self.scheduler.start(self.attempt)
+            task_status.started()
+            await trio.sleep_forever()
+
+    async def restart(self):
+        self.crash()
+        await self.nursery.start(self.start)
+        await self.settle()
+
+    async def attempt(self, turn):
+        self.turns.append(turn)
+        if turn.mirror_id in self.gates:
+            await self.gates[turn.mirror_id].wait()
+        return self.outcome
+
+    async def settle(self):
+        await trio.testing.wait_all_tasks_blocked()
+        while self.transactions:
+            await trio.testing.wait_all_tasks_blocked(0.001)
+
+    async def elapse(self, seconds):
+        """Returns the number of attempts that this brought."""
+        before = len(self.turns)
+        self.clock.jump(seconds)
+        await self.settle()
+        return len(self.turns) - before
+
+    async def add(self):
+        def build(number, repo):
+            url = f"https://git.test/{number}"
+            return Mirror(
+                number, repo, url, "token", "", "enc1:", None, None, True, False, Options()
+            )
+
+        mirror = await self.db.run(mirrors.add, Repository(0, b"/repo", 0, 0), build, self.now())
+        self.scheduler.wake([mirror.id])
+        await self.settle()
+        return mirror.id
+
+    async def push(self, mirror_id=1):
+        waits = self.scheduler.quiet_times()
+        self.scheduler.wake(await self.db.run(queue.request, [mirror_id], self.now(), waits=waits))
+        await self.settle()
+
+    async def view(self, mirror_id=1):
+        return (await self.db.run(views.mirrors, [mirror_id], self.now()))[0]
+
+    async def sql(self, query):
+        return await self.db.run(lambda db: [tuple(row) for row in db.execute(query)])
+
+    async def rows(self):
+        return await self.sql("SELECT state, attempts FROM mirror_sync ORDER BY id")
+
+
+@pytest.fixture
+async def rig(folder, nursery, mock_clock):
+    """A test must name mock_clock too, or pytest-trio runs it on the real one."""
+    assert trio.lowlevel.current_clock() is mock_clock
+    made = Rig(folder, nursery, mock_clock)
+    await nursery.start(made.start)
+    with contextlib.closing(made.db), structlog.testing.capture_logs() as made.logs:
+        yield made
+        made.crash()
+        await made.settle()
+
+
+async def test_a_push_starts_an_attempt_with_no_time_passing(rig, mock_clock):
+    await rig.add()
+    await rig.push()
+    assert (len(rig.turns), trio.current_time()) == (2, 0)
+    assert await rig.rows() == [("SYNCED", 1), ("SYNCED", 1)]
+    assert await rig.elapse(10**6) == 0
+
+
+async def test_failures_back_off_up_to_the_cap_and_then_stop(rig, mock_clock):
+    rig.outcome = DOWN
+    await rig.add()
+    for minutes in (1, 2, 4, 8, 16, 32, 60, 60, 60):
+        assert (await rig.view()).state == "retrying"
+        assert await rig.elapse(minutes * 60 * 0.89) == 0
+        assert await rig.elapse(minutes * 60 * 0.111) == 1
+    assert await rig.rows() == [("FAILED", 10)]
+    assert [e["event"] for e in rig.logs if e["log_level"] == "warning"] == ["sync_failed"]
+    await rig.restart()
+    assert await rig.elapse(10**6) == 0
+    view = await rig.view()
+    assert (view.state, view.next_attempt_at) == ("failed", None)
+    assert view.lag_seconds == pytest.approx(trio.current_time(), abs=0.1)
+
+    rig.outcome = SYNCED
+    await rig.push()
+    assert await rig.rows() == [("FAILED", 10), ("SYNCED", 1)]
+    assert ((await rig.view()).error, (await rig.view()).lag_seconds) == (None, 0)
+
+
+async def test_a_push_pulls_a_waiting_retry_forward(rig, mock_clock):
+    rig.outcome = DOWN
+    await rig.add()
+    await rig.push()
+    assert await rig.rows() == [("PENDING", 2)]
+
+
+async def test_the_schema_allows_one_pending_row_per_mirror(rig, mock_clock):
+    rig.outcome = DOWN
+    await rig.add()
+    operator = sqlite3.connect(rig.settings.state_dir / "mirrord.db")
+    with contextlib.closing(operator), pytest.raises(sqlite3.IntegrityError):
+        operator.execute("INSERT INTO mirror_sync (mirror_id, state) VALUES (1, 'PENDING')")
+
+
+@pytest.mark.parametrize("outcome", [SYNCED, DOWN, HELD])
+async def test_pushes_during_an_attempt_cause_exactly_one_more(rig, mock_clock, outcome):
+    rig.gates[1], rig.outcome = trio.Event(), outcome
+    await rig.add()
+    for _ in range(5):
+        await rig.push()
+    assert len(rig.turns) == 1
+    rig.gates[1].set()
+    await rig.settle()
+    assert len(rig.turns) == 2
+
+
+async def test_a_push_during_the_last_attempt_gets_a_fresh_row(rig, mock_clock):
+    rig.outcome = DOWN
+    await rig.add()
+    for _ in range(8):
+        await rig.push()
+    rig.gates[1] = trio.Event()
+    await rig.push()
+    await rig.push()
+    rig.gates[1].set()
+    await rig.settle()
+    assert await rig.rows() == [("FAILED", 10), ("PENDING", 1)]
+
+
+async def test_a_stuck_mirror_holds_up_no_other(rig, mock_clock):
+    rig.gates[1] = trio.Event()
+    await rig.add()
+    assert (await rig.view(await rig.add())).state == "synced"
+    assert rig.scheduler.running == {1}
+
+
+async def test_a_waiter_gets_the_first_attempt_that_starts_after_its_request(rig, mock_clock):
+    first = rig.gates[1] = trio.Event()
+    await rig.add()
+    [ticket] = (await rig.scheduler.request([1])).values()
+    second = rig.gates[1] = trio.Event()
+    first.set()
+    await rig.settle()
+    assert not ticket.done.is_set()
+    rig.outcome = DOWN
+    second.set()
+    await ticket.done.wait()
+    assert ticket.attempt.result == "error"
+
+
+async def test_an_attempt_that_is_cut_off_runs_again_and_costs_nothing(rig, mock_clock):
+    rig.gates[1] = trio.Event()
+    await rig.add()
+    async with rig.scheduler.paused(1):
+        await rig.push()
+        assert (len(rig.turns), rig.scheduler.running) == (1, set())
+    await rig.settle()
+    del rig.gates[1]
+    await rig.restart()
+    assert (len(rig.turns), await rig.rows()) == (3, [("SYNCED", 1)])
+
+
+@pytest.mark.parametrize("jump", [0, -(10**8)])
+async def test_a_restart_neither_shortens_a_backoff_nor_a_clock_lengthens_it(rig, mock_clock, jump):
+    rig.outcome = DOWN
+    await rig.add()
+    rig.skew += jump
+    await rig.restart()
+    assert await rig.elapse(53) == 0
+    assert await rig.elapse(8) == 1
+
+
+async def test_a_queued_push_is_due_even_if_the_clock_is_set_back(rig, mock_clock):
+    rig.gates[1] = trio.Event()
+    await rig.add()
+    del rig.gates[1]
+    rig.skew -= 10**8
+    await rig.restart()
+    assert (await rig.view()).state == "synced"
+
+
+async def test_a_hold_uses_no_attempts_and_sets_no_timer(rig, mock_clock):
+    rig.outcome = HELD
+    await rig.add()
+    for _ in range(12):
+        await rig.push()
+    assert (await rig.rows(), (await rig.view()).state) == ([("PENDING", 0)], "held")
+    assert await rig.elapse(10**6) == 0
+
+
+async def test_pushes_cannot_hammer_a_target_with_a_bad_credential(rig, mock_clock):
+    rig.outcome = BAD_LOGIN
+    await rig.add()
+    for _ in range(30):
+        await rig.push()
+    assert len(rig.turns) == 3
+    assert await rig.elapse(61) == 1
+    await rig.scheduler.request([1])
+    await rig.settle()
+    assert len(rig.turns) == 5
+
+
+async def test_retry_after_is_honoured_even_against_a_push(rig, mock_clock):
+    rig.outcome = Outcome("error", Problem("rate_limited", "slow down"), retry_after=300)
+    await rig.add()
+    await rig.push()
+    assert (len(rig.turns), await rig.elapse(299), await rig.elapse(2)) == (1, 0, 1)
+
+
+async def test_finished_rows_and_history_stay_bounded(rig, mock_clock):
+    await rig.add()
+    for _ in range(queue.KEPT_ATTEMPTS + 10):
+        await rig.push()
+    assert len(await rig.rows()) == queue.KEPT_FINISHED_ROWS
+    assert await rig.sql("SELECT count(*) FROM sync_attempt") == [(queue.KEPT_ATTEMPTS,)]
+
+
+async def test_the_audit_reaches_each_mirror_once_per_interval_and_spreads_them(rig, mock_clock):
+    ids = [await rig.add() for _ in range(20)]
+    hours = []
+    for _ in range(24):
+        await rig.elapse(3600)
+        hours.append(await rig.db.run(queue.due_for_audit, rig.now(), 86400))
+        rig.scheduler.wake(hours[-1])
+    assert sorted(mirror for due in hours for mirror in due) == ids
+    assert max(map(len, hours)) <= 2

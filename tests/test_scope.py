@@ -1,0 +1,81 @@
+import os
+
+import pytest
+
+from mirrord.errors import BadInput
+from mirrord.model import Options, Snapshot
+from mirrord.policy.scope import Scope, check_patterns
+from tests.support.daemon import code
+
+NAMES = "heads/main heads/wip/x tags/v1 notes/commits pull/1/head pulled/x stash mirrord/tmp/x"
+
+
+def covered(**options):
+    scope = Scope(Options(**options), Snapshot({}))
+    return " ".join(name for name in NAMES.split() if scope.covers(f"refs/{name}".encode()))
+
+
+def test_only_narrows_include_adds_and_exclude_wins():
+    assert covered() == "heads/main heads/wip/x tags/v1 notes/commits pulled/x"
+    assert covered(only=("refs/heads/*", "refs/pull/*")) == "heads/main heads/wip/x"
+    assert covered(only=("refs/heads/main",), include=("refs/pull/*",)) == "heads/main pull/1/head"
+    assert covered(include=("*",), exclude=("*/wip/*", "refs/p*")) == (
+        "heads/main tags/v1 notes/commits stash"
+    )
+
+
+@pytest.mark.parametrize(
+    "pattern", ["main", "heads/*", "refs/pull", "refs/heads/", "refs/v[12]", ""]
+)
+def test_a_pattern_that_could_match_nothing_is_refused(pattern):
+    with pytest.raises(BadInput):
+        check_patterns(Options(exclude=(pattern,)))
+
+
+def test_what_the_source_hides_from_clones_stays_hidden(daemon, source, https):
+    names = ["refs/secret/a", "refs/secret/open/b", "refs/secretive/c", "refs/heads/x", "refs/rx/y"]
+    source.set(dict.fromkeys(names, source.tip()))
+    source.git("config", "--add", "transfer.hideRefs", "refs/secret/")
+    source.git("config", "--add", "uploadpack.hideRefs", "!refs/secret/open")
+    source.git("config", "--add", "receive.hideRefs", "refs/rx")
+    source.git("config", "include.path", "more")
+    (source.path / "more").write_text("[uploadpack]\nhideRefs = ^refs/heads/x\n")
+    mirror = daemon.add(source, https, "--include", "*")
+    assert mirror.sync()["refs"]["left_out"] == 2
+    shown_to_clones = source.git("ls-remote", "--refs", os.fspath(source)).split()[1::2]
+    assert sorted(mirror.target.refs()) == shown_to_clones
+    assert len(shown_to_clones) == 4
+
+
+def test_nothing_is_sent_when_the_sources_config_cannot_be_read(mirror, source):
+    before = mirror.target.refs()
+    source.commit("secret")
+    source.git("config", "transfer.hideRefs", "refs/heads/secret")
+    (source.path / "HEAD").write_text("garbage")
+    assert code(mirror.sync()) == "source_unreadable"
+    assert mirror.target.refs() == before
+
+
+def test_a_symbolic_ref_in_the_source_is_neither_sent_nor_deleted(mirror, source):
+    old = source.commit("master")
+    mirror.sync()
+    source.set({"master": None})
+    for alias in ("master", "trunk"):
+        source.git("symbolic-ref", f"refs/heads/{alias}", "refs/heads/main")
+    assert mirror.sync()["state"] == "synced"
+    assert mirror.target.refs() == {"refs/heads/main": source.tip(), "refs/heads/master": old}
+
+
+def test_show_says_when_the_target_still_holds_refs_that_are_now_left_out(mirror, source):
+    mirrored = source.commit("wip/a")
+    mirror.sync()
+    mirror.ctl("set", "--exclude", "refs/heads/wip/*")
+    source.commit("wip/a")
+    source.commit("wip/b")
+    mirror.sync()
+    shown = mirror.ctl("show").stdout
+    assert "1 mirrored, 0 behind, 2 left out" in shown
+    assert "still holds 1 ref mirrored before" in shown
+    assert mirror.target.refs() == {"refs/heads/main": source.tip(), "refs/heads/wip/a": mirrored}
+    mirror.ctl("set", "--exclude", "")
+    assert "still holds" not in mirror.settled().ctl("show").stdout

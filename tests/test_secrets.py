@@ -1,0 +1,127 @@
+import base64
+import hashlib
+import stat
+import subprocess
+import sys
+
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from mirrord.errors import Failure
+from mirrord.vault import Vault
+from tests.support.daemon import SECRET_KEY, code
+from tests.support.servers import LOGIN, TOKEN
+
+
+def all_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def test_the_sealed_form_is_as_documented(folder):
+    vault = Vault("key", folder / "unused")
+    sealed = vault.seal(b"secret", "row 1")
+    raw = base64.b64decode(sealed.removeprefix("enc1:"), validate=True)
+    assert (
+        AESGCM(hashlib.sha256(b"key").digest()).decrypt(raw[:12], raw[12:], b"row 1") == b"secret"
+    )
+    assert vault.seal(b"secret", "row 1") != sealed
+    for spoiled, row in ((sealed, "row 2"), (sealed[:-8], "row 1"), ("enc1:", "row 1")):
+        with pytest.raises(Failure, match="cannot decrypt"):
+            vault.open(spoiled, row)
+
+
+def test_a_key_file_and_the_variable_give_the_same_key(folder):
+    (folder / "key").write_bytes(b"\xef\xbb\xbfkey\r\n")
+    assert Vault(None, folder / "key").open(Vault("key", folder).seal(b"x", ""), "") == b"x"
+
+
+def test_without_a_key_nothing_is_added_until_init(new_daemon, source, ssh):
+    daemon = new_daemon(secret_key="").start()
+    assert "mirrord init" in daemon.ctl("add", source, ssh.url(ssh.new_repo()), status=1).stderr
+    assert daemon.sql("SELECT * FROM repository") == []
+    daemon.ctl("init", program="mirrord")
+    key_file = daemon.folder / "config/mirrord/secret.key"
+    key = key_file.read_text()
+    assert (stat.S_IMODE(key_file.stat().st_mode), len(key) > 40) == (0o600, True)
+    assert key.strip() not in daemon.ctl("init", program="mirrord").stdout
+    assert key_file.read_text() == key
+    daemon.add(source, ssh).settled()
+
+
+def test_a_wrong_key_fails_clearly_and_destroys_nothing(new_daemon, source, https):
+    daemon = new_daemon().start()
+    mirror = daemon.add(source, https).settled()
+    daemon.restart(secret_key="another")
+    source.push_commit()
+    assert code(mirror.until("retrying")) == "wrong_secret_key"
+    daemon.restart(secret_key=SECRET_KEY)
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_a_secret_copied_to_another_row_does_not_open(mirror, source, https):
+    other = mirror.daemon.add(source, https).settled()
+    mirror.daemon.sql(
+        """UPDATE push_mirror
+           SET encrypted_secret = (SELECT encrypted_secret FROM push_mirror WHERE id = ?)""",
+        mirror.id,
+    )
+    other.ctl("enable")
+    assert code(other.sync()) == "wrong_secret_key"
+
+
+def test_replacing_or_removing_a_secret_wipes_it_from_the_files(new_daemon, source, https, ssh):
+    daemon = new_daemon().start()
+    by_token, by_key = (daemon.add(source, server).settled() for server in (https, ssh))
+    state = daemon.folder / "state"
+    sealed = [row[0][5:45] for row in daemon.sql("SELECT encrypted_secret FROM push_mirror")]
+
+    def on_disk():
+        return [secret.encode() in all_bytes(state) for secret in sealed]
+
+    assert on_disk() == [True, True]
+    by_token.ctl("set", "--token-file", "-", stdin="another")
+    assert on_disk() == [False, True]
+    by_key.ctl("remove", "--yes")
+    assert on_disk() == [False, False]
+    assert daemon.sql("SELECT * FROM mirror_sync WHERE mirror_id = ?", by_key.id) == []
+
+
+def test_no_secret_reaches_output_files_or_children(new_daemon, source, https, ssh):
+    daemon = new_daemon()
+    spy = daemon.folder / "bin/git"
+    spy.parent.mkdir()
+    real = subprocess.check_output(["sh", "-c", "command -v git"], text=True).strip()
+    spy.write_text(f'#!/bin/sh\n(echo "$@"; env) >> {daemon.folder}/children\nexec {real} "$@"\n')
+    spy.chmod(0o755)
+    daemon.env |= {"PATH": f"{spy.parent}:{daemon.env['PATH']}", "TMPDIR": str(daemon.folder)}
+    source.commit(files={"for git to pack": b"x" * 100_000})
+    daemon.start()
+    mirrors = [daemon.add(source, server).settled() for server in (https, ssh)]
+    https.token = "changed"
+    printed = "".join(
+        repr(daemon.run(command, mirror.id, *form))
+        for mirror in mirrors
+        for command in ("sync", "show", "log", "verify")
+        for form in ((), ("--json",))
+    )
+    daemon.stop()
+    assert "pack-objects" in (daemon.folder / "children").read_text()
+    everything = all_bytes(daemon.folder) + all_bytes(source.path) + printed.encode()
+    for secret in (TOKEN, LOGIN, SECRET_KEY, "PRIVATE KEY"):
+        assert secret.encode() not in everything
+
+
+def test_a_traceback_shows_no_local_variables():
+    program = """
+import sys, structlog
+from mirrord.daemon.logs import logging_to_stderr
+def fail(token): raise ValueError("oops")
+with logging_to_stderr():
+    try: fail(sys.stdin.read())
+    except ValueError: structlog.get_logger().exception("internal_error")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], input="hunter2", capture_output=True, text=True, check=True
+    )
+    assert "ValueError: oops" in done.stderr
+    assert "hunter2" not in done.stderr
