@@ -79,3 +79,8 @@ def test_show_says_when_the_target_still_holds_refs_that_are_now_left_out(mirror
     assert mirror.target.refs() == {"refs/heads/main": source.tip(), "refs/heads/wip/a": mirrored}
     mirror.ctl("set", "--exclude", "")
     assert "still holds" not in mirror.settled().ctl("show").stdout
+
+
+def test_a_repository_with_no_config_file_is_mirrored(daemon, source, https):
+    (source.path / "config").unlink()
+    daemon.add(source, https).settled()

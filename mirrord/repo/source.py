@@ -95,9 +95,7 @@ class Source:
     async def _read_config(self, began: int) -> None:
         """git reads it, since only git knows every way that one file includes another."""
         marks, home = await trio.to_thread.run_sync(lambda: (self._mark_config(), self._home()))
-        args = [f"--git-dir={os.fsdecode(self.repo.path)}", "config", "-z", "--get-regexp", _KEYS]
-        async with start_git(args, {"HOME": home}, patience=_CONFIG_PATIENCE) as git:
-            output, status = await git.read_all(), await git.status()
+        output = await self._ask_git(home, "config", "-z", "--get-regexp", _KEYS)
         entries = [entry.partition(b"\n")[::2] for entry in output.split(b"\0")]
         values = dict(entries)
         formats = {values.get(b"extensions." + key) for key in (b"objectformat", b"refstorage")}
@@ -106,13 +104,21 @@ class Source:
             raise Failure("source_unsupported", f"mirrord cannot read {kind} repositories")
         # Where git cannot open the repository it quietly reads the global files alone, and the
         # refs that this one hides would be published.
-        if status != 0 or b"core.repositoryformatversion" not in values:
-            cause = quote(git.complaints) or "git does not take it for a repository"
-            raise _unreadable(readable(self.repo.path), cause)
+        if b"core.repositoryformatversion" not in values:
+            await self._ask_git(home, "rev-parse", "--git-dir")
         self._hide_rules = tuple(value for key, value in entries if key.endswith(b".hiderefs"))
         includes = any(key.startswith(b"include") for key in values)
         lasting = not includes and stamp.is_settled(marks, began)
         self._config_marks = hash(tuple(marks)) if lasting else None
+
+    async def _ask_git(self, home: str, *args: str) -> bytes:
+        command = [f"--git-dir={os.fsdecode(self.repo.path)}", *args]
+        async with start_git(command, {"HOME": home}, patience=_CONFIG_PATIENCE) as git:
+            output, status = await git.read_all(), await git.status()
+        # `git config` exits 1, in silence, when no key matches.
+        if status != 0 and (status != 1 or git.complaints):
+            raise _unreadable(readable(self.repo.path), quote(git.complaints) or "git was killed")
+        return output
 
     def _mark_config(self) -> list[tuple[int, int, int] | None]:
         home = os.fsencode(self._home())
