@@ -1,8 +1,9 @@
 """Sends a round of steps, and finds out which refs the target will not take."""
 
+import random
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 from mirrord.errors import ConnectionLost, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
@@ -56,7 +57,9 @@ class Delivery:
             for step in steps
         }
         # Refs with a bad record travel apart, and last, so that they cannot delay the rest.
-        fresh, suspects, culprits = groups = tuple[list[Update], ...](([], [], []))
+        fresh: list[Update] = []
+        suspects: list[Update] = []
+        culprits: list[Update] = []
         for update, step in self._steps.items():
             record = self._link.ledger.notes.refusals.get(step.update.name)
             if update in self._unanswered:
@@ -69,16 +72,18 @@ class Delivery:
                 (fresh if not record else culprits if record.singled_out else suspects).append(
                     update
                 )
-        try:
-            for group in filter(None, groups):
-                await self._narrow(group)
-        except _PlanOutdated:
-            return
+        with suppress(_PlanOutdated):
+            await self._narrow(fresh, depth_first=False)
+            for group in (suspects, culprits):
+                # From another place each time, so that bounded attempts get round to every ref.
+                start = random.randrange(len(group) or 1)
+                await self._narrow(group[start:] + group[:start], depth_first=True)
 
-    async def _narrow(self, updates: Sequence[Update]) -> None:
-        groups = deque([updates])
+    async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
+        """Breadth first delivers the most refs soonest; depth first always settles some."""
+        groups = deque([updates] if updates else [])
         while groups:
-            group = groups.popleft()
+            group = groups.pop() if depth_first else groups.popleft()
             before, code = self.bytes_sent, "ref_rejected"
             try:
                 reasons, words = await self._push(group)
@@ -152,6 +157,8 @@ class Delivery:
         self, update: Update, reason: str, code: str = "ref_rejected", *, singled_out: bool = True
     ) -> None:
         step = self._steps[update]
+        earlier = self._link.ledger.notes.refusals.get(step.update.name)
+        singled_out = singled_out or bool(earlier and earlier.singled_out)
         if narrowing.is_passing(reason):
             code = "ref_locked"
         elif step.verdict == "rescue":

@@ -1,0 +1,139 @@
+"""One refused ref does not hold back the rest."""
+
+import pytest
+
+from mirrord.policy.narrowing import MAX_EXTRA_PUSHES
+from tests.support.daemon import behind, code
+
+
+def refuse_pushes(target, pattern, words="no"):
+    """Returns a function that gives the pushes since it was last called, as lists of refs."""
+    log = target.path / "pushes"
+    log.touch()
+    target.hook(
+        "pre-receive",
+        f"""refs=$(cut -d' ' -f3); echo $refs >> pushes
+        if echo "$refs" | grep -qE '{pattern}'; then echo '{words}'; exit 1; fi""",
+    )
+
+    def pushes():
+        lines = log.read_text().splitlines()
+        log.write_text("")
+        return [line.split() for line in lines]
+
+    return pushes
+
+
+def add_branches(source, number):
+    source.set({f"b{n:03}": source.tip() for n in range(number)})
+
+
+def test_the_one_ref_that_spoils_a_push_is_found_and_remembered(daemon, source, server):
+    mirror = daemon.add(source, server).settled()
+    pushes = refuse_pushes(mirror.target, "b042")
+    add_branches(source, 100)
+    view = mirror.sync()
+    assert (view["state"], list(behind(view))) == ("partial", ["refs/heads/b042"])
+    assert source.refs().keys() - mirror.target.refs().keys() == {"refs/heads/b042"}
+    assert len(pushes()) <= 15
+
+    commit = source.push_commit()
+    daemon.wait(lambda: mirror.target.tip() == commit)
+    assert list(behind(mirror.until("partial"))) == ["refs/heads/b042"]
+    assert pushes() == [["refs/heads/main"]]
+
+    source.commit("b042")
+    source.commit()
+    mirror.sync()
+    assert pushes() == [["refs/heads/main"], ["refs/heads/b042"]]
+    (mirror.target.path / "hooks/pre-receive").unlink()
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_a_ref_that_the_target_names_is_split_off_at_once(mirror, source):
+    pushes = refuse_pushes(mirror.target, "b042", "error: refs/heads/b042 is protected.")
+    add_branches(source, 100)
+    assert "is protected" in behind(mirror.sync())["refs/heads/b042"]
+    assert [len(push) for push in pushes()] == [100, 99, 1]
+
+
+def test_a_target_that_refuses_everything_is_not_hammered(mirror, source):
+    pushes = refuse_pushes(mirror.target, ".")
+    add_branches(source, 300)
+    assert mirror.sync()["refs"]["behind"] == 300
+    assert len(pushes()) <= MAX_EXTRA_PUSHES + 1
+    attempts = len(mirror.history())
+    source.push_commit()
+    mirror.daemon.wait(lambda: len(mirror.history()) > attempts)
+    assert pushes() == [["refs/heads/main"]]
+    (mirror.target.path / "hooks/pre-receive").unlink()
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_retries_get_further_than_the_bound_let_the_first_attempt(mirror, source):
+    refuse_pushes(mirror.target, "b0.[05]")
+    add_branches(source, 100)
+    refused = [f"refs/heads/b{n:03}" for n in range(0, 100, 5)]
+    assert len(behind(mirror.sync())) > len(refused)
+    mirror.daemon.wait(lambda: sorted(behind(mirror.sync())) == refused)
+
+
+def test_a_malformed_tree_holds_back_only_its_branch(daemon, source, server):
+    blob = bytes.fromhex(source.git("rev-parse", "main:file"))
+    twice = (b"100644 same\0" + blob) * 2
+    tree = source.git("hash-object", "-w", "-t", "tree", "--literally", "--stdin", stdin=twice)
+    source.set({"bad": source.git("commit-tree", "-m", "bad", tree)})
+    source.commit("a")
+    source.commit("z")
+    target = server.new_repo()
+    target.git("config", "receive.fsckObjects", "true")
+    view = daemon.add(source, server, target=target).sync()
+    assert (view["state"], list(behind(view))) == ("partial", ["refs/heads/bad"])
+    assert "duplicateEntries" in view["error"]["message"]
+    assert len(target.refs()) == 3
+
+
+def test_a_renamed_default_branch_arrives_with_a_hint(mirror, source):
+    source.git("branch", "-m", "main", "trunk")
+    view = mirror.sync()
+    assert (view["state"], code(view)) == ("partial", "default_branch")
+    assert "Switch the target's default branch" in view["error"]["hint"]
+    assert mirror.target.tip("trunk") == source.tip("trunk")
+    mirror.target.git("symbolic-ref", "HEAD", "refs/heads/trunk")
+    assert mirror.sync()["state"] == "synced"
+
+
+@pytest.mark.parametrize(("old", "new"), [("a/b", "a"), ("a", "a/b/c")])
+def test_a_ref_that_takes_a_folders_place_arrives_in_one_sync(daemon, source, server, old, new):
+    source.commit(old)
+    mirror = daemon.add(source, server).settled()
+    source.git("branch", "-m", old, new)
+    assert (mirror.sync()["state"], mirror.target.refs()) == ("synced", source.refs())
+
+
+def test_a_denied_rewind_is_partial_for_that_ref_alone(mirror, source):
+    mirror.target.git("config", "receive.denyNonFastForwards", "true")
+    source.amend()
+    other = source.commit("other")
+    view = mirror.sync()
+    assert (view["state"], list(behind(view))) == ("partial", ["refs/heads/main"])
+    assert "non-fast-forward" in view["error"]["message"]
+    assert mirror.target.tip("other") == other
+
+
+def test_a_lock_on_the_target_is_a_passing_fault(mirror, source):
+    lock = mirror.target.path / "refs/heads/main.lock"
+    lock.touch()
+    source.commit()
+    assert code(mirror.sync()) == "ref_locked"
+    lock.unlink()
+    source.push_commit("other")
+    mirror.settled()
+
+
+def test_the_old_branch_stays_if_the_only_new_one_is_refused(mirror, source):
+    mirror.target.git("config", "receive.denyDeleteCurrent", "ignore")
+    refuse_pushes(mirror.target, "trunk")
+    source.git("branch", "-m", "main", "trunk")
+    assert code(mirror.sync()) == "no_branch_left"
+    assert list(mirror.target.refs()) == ["refs/heads/main"]
