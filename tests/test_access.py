@@ -5,13 +5,9 @@ import subprocess
 import pytest
 
 from tests.support.daemon import as_user, code
+from tests.support.repos import owned_by
 
 ANN, BOB, ADMINS = 4001, 4002, 4100
-
-
-def owned_by(uid, repo):
-    subprocess.run(["chown", "-Rh", f"{uid}:{uid}", repo], check=True)
-    return repo
 
 
 @pytest.fixture

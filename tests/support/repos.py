@@ -114,3 +114,8 @@ class Source(Repo):
     def push(self, *refspecs):
         done = self.developer.run("push", "-q", "--force", self, *refspecs)
         assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def owned_by(uid, repo):
+    subprocess.run(["chown", "-Rh", f"{uid}:{uid}", repo], check=True)
+    return repo

@@ -1,0 +1,173 @@
+"""The real daemon under pushes, rewrites, direct pushes to targets, cut connections and kill -9.
+
+CHAOS_FAULTS and CHAOS_SEED set the run. The seed fixes each actor's choices; how they interleave
+is up to the machine, and what is asserted holds for every interleaving.
+"""
+
+import os
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from mirrord.control import messages
+from mirrord.errors import Failure
+from mirrord.policy.plan import MAX_DAILY_RESCUES
+
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "40"))
+SEED = os.environ.get("CHAOS_SEED", "1")
+FAULTS_PER_STORM = 10
+MOST_BRANCHES = 6
+
+
+class Chaos:
+    def __init__(self, daemon, source, left_alone, disturbed, relays):
+        self.daemon, self.source, self.relays = daemon, source, relays
+        # Nothing but hooks and restarts drives the mirrors that are left alone.
+        self.left_alone, self.disturbed = left_alone, disturbed
+        self.dice = {role: random.Random(f"{SEED} {role}") for role in ("developer", "faults")}
+        self.calm = threading.Event()
+        self.counts = Counter()
+        self.writing = threading.Lock()
+        self.source_states = [source.refs()]
+        self.foreign = {mirror.id: [] for mirror in disturbed}
+        source.developer.git("fetch", "-q", source, "+refs/heads/*:refs/heads/*")
+
+    def storm(self):
+        self.calm.clear()
+        with ThreadPoolExecutor() as pool:
+            actors = [pool.submit(self.until_calm, act) for act in (self.develop, self.observe)]
+            try:
+                for _ in range(FAULTS_PER_STORM):
+                    time.sleep(self.dice["faults"].uniform(0, 0.15))
+                    self.dice["faults"].choice([self.kill, self.cut, self.cut, self.intrude])()
+            finally:
+                self.calm.set()
+            for actor in actors:
+                actor.result()
+
+    def until_calm(self, act):
+        while not self.calm.is_set():
+            act()
+
+    def develop(self):
+        dice, developer = self.dice["developer"], self.source.developer
+        branches = list(self.source_states[-1])
+        name = dice.choice(branches)
+        action = dice.choice(["push", "push", "rewrite", "branch"])
+        if action == "rewrite":
+            developer.amend(name)
+        elif action == "push":
+            developer.commit(name, {"file": dice.randbytes(dice.choice([10, 10, 70_000]))})
+        elif len(branches) < MOST_BRANCHES:
+            developer.commit(name := f"refs/heads/b{len(self.source_states)}")
+        else:
+            name = ":" + dice.choice([other for other in branches if other != "refs/heads/main"])
+        with self.writing:
+            self.source.push(name)
+            self.source_states.append(self.source.refs())
+        self.counts["rewrites" if action == "rewrite" else "other pushes"] += 1
+        time.sleep(dice.uniform(0, 0.1))
+
+    def kill(self):
+        self.daemon.kill()
+        self.daemon.start()
+        self.counts["kills"] += 1
+
+    def cut(self):
+        relay = self.dice["faults"].choice(self.relays)
+        relay.cut_after = self.dice["faults"].randrange(6000)
+        self.daemon.wait(lambda: relay.cut_after is None)
+        self.counts["cuts"] += 1
+
+    def intrude(self):
+        mirror = self.dice["faults"].choice(self.disturbed)
+        target, made = mirror.target, self.foreign[mirror.id]
+        while True:
+            refs, times = target.mirrored_refs(), Counter(name for name, _ in made)
+            # Past that, mirrord rightly gives the ref up.
+            open_names = [name for name in refs if times[name] < MAX_DAILY_RESCUES]
+            name = self.dice["faults"].choice([*open_names, f"refs/tags/t{len(made)}"])
+            base = refs.get(name, refs["refs/heads/main"])
+            commit = target.git("commit-tree", "-p", base, "-m", f"{len(made)}", f"{base}^{{tree}}")
+            with self.writing:
+                if target.run("update-ref", name, commit, refs.get(name, "")).returncode == 0:
+                    made.append((name, commit))
+                    break
+        self.counts["direct pushes"] += 1
+
+    def observe(self):
+        """After `synced`, each ref has a value that it was given since the request."""
+        for mirror in self.disturbed:
+            made = self.foreign[mirror.id]
+            with self.writing:
+                first_state, first_foreign = len(self.source_states) - 1, len(made)
+            try:
+                self.approve_churn()
+                [answer] = self.daemon.ask(messages.Sync(mirror.id, wait=True))
+            except Failure as failure:
+                assert failure.problem.code == "daemon_unreachable"
+                time.sleep(0.05)
+                continue
+            if answer["attempt"]["result"] != "synced":
+                continue
+            with self.writing:
+                found, states = mirror.target.mirrored_refs(), self.source_states[first_state:]
+                intruded = {name for name, _ in made[first_foreign:]}
+            for name in {*found, *states[0]} - intruded:
+                assert found.get(name) in [state.get(name) for state in states], name
+            self.counts["claims of synced checked"] += 1
+
+    def approve_churn(self):
+        """So many deletions are bound to trip the rule on mass removal, and no other."""
+        for view in self.daemon.ask(messages.Status()):
+            if view["error"] and view["error"]["code"] == "mass_removal":
+                try:
+                    digest = self.daemon.ask(messages.Approve(view["id"]))["digest"]
+                    self.daemon.ask(messages.Approve(view["id"], digest))
+                    self.counts["approvals"] += 1
+                except Failure as failure:
+                    if failure.problem.code not in ("plan_changed", "not_held"):
+                        raise
+
+    def check(self):
+        for mirror in self.left_alone:
+            self.wait_until_equal(mirror)
+            assert mirror.target.rescued() == []
+        for mirror in self.disturbed:
+            mirror.sync()
+            self.wait_until_equal(mirror)
+            made = self.foreign[mirror.id]
+            assert set(mirror.target.rescued()) <= set(made)
+            assert {commit for _, commit in made} <= set(
+                mirror.target.git("rev-list", "--all").split()
+            )
+
+    def wait_until_equal(self, mirror):
+        def equal():
+            self.approve_churn()
+            return (
+                mirror.view()["state"] == "synced"
+                and mirror.target.mirrored_refs() == self.source.refs()
+            )
+
+        self.daemon.wait(equal)
+
+
+def test_nothing_is_lost_in_chaos(new_daemon, source, shared_server, new_relay):
+    daemon = new_daemon(retry_base="20ms", retry_cap="100ms", max_attempts=1000).start()
+    mirrors, relays = [], []
+    for server in map(shared_server, ("nginx", "ssh", "https", "openssh")):
+        target = server.new_repo()
+        relays.append(new_relay(server.port))
+        url = server.url(target, relays[-1].port)
+        mirrors.append(daemon.add(source, server, target=target, url=url).settled())
+    chaos = Chaos(daemon, source, mirrors[:2], mirrors[2:], relays)
+    for _ in range(FAULTS // FAULTS_PER_STORM):
+        chaos.storm()
+        chaos.check()
+    for mirror in mirrors:
+        mirror.target.fsck()
+    assert daemon.sql("PRAGMA integrity_check") == [("ok",)]
+    print(dict(chaos.counts))
