@@ -1,6 +1,7 @@
 """The `mirrord` program."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import click
@@ -11,6 +12,7 @@ from mirrord.cli.client import Client
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
 from mirrord.errors import Failure
+from mirrord.model import Mirror
 from mirrord.policy.url import parse_url
 from mirrord.text import readable
 from mirrord.vault import create_key_file
@@ -45,35 +47,45 @@ def run(repo: str | None, url: str | None, no_hook: bool, config: str | None, **
     from mirrord.daemon.app import serve
     from mirrord.daemon.logs import logging_to_stderr
 
-    if url is None and (repo is not None or no_hook or any(given.values())):
+    if not (repo and url) and (repo is not None or no_hook or any(given.values())):
         raise click.UsageError("a mirror needs both REPO and URL")
     settings = load_settings(config)
-    set_up = None
-    if repo is not None and url is not None:
-        path, identity = options.repo_path(repo), parse_url(url).identity
-        if not os.environ.get("MIRRORD_SECRET_KEY"):
-            _init(settings, quiet_if_there=True)
-
-        def set_up() -> None:
-            client = Client(settings, own_daemon=True)
-            mirror = _existing(client, path, identity)
-            if mirror is None:
-                choices = options.read_choices(url, given, needs_token=True)
-                click.echo(manage.added(client.ask(m.Add(path, choices), m.MirrorView)))
-            else:
-                _resume(mirror, options_given=any(given.values()))
-            if not no_hook:
-                manage.ensure_hook(client, path)
-
+    set_up = _prepare_mirror(settings, repo, url, no_hook, given) if repo and url else None
     with logging_to_stderr():
         serve(settings, set_up)
 
 
-def _existing(client: Client, repo: bytes, identity: str) -> m.MirrorView | None:
-    for mirror in client.ask(m.Status(), list[m.MirrorView]):
-        if mirror.repo == readable(repo) and parse_url(mirror.url).identity == identity:
-            return mirror
-    return None
+def _prepare_mirror(
+    settings: Settings, repo: str, url: str, no_hook: bool, given: dict[str, Any]
+) -> Callable[[], None]:
+    """Asks for a token now, while Ctrl-C still works. The result runs once the daemon listens."""
+    from mirrord.daemon.app import stored_mirrors
+
+    path, target = options.repo_path(repo, to_publish=True), parse_url(url)
+
+    def is_wanted(mirror: Mirror) -> bool:
+        theirs = parse_url(mirror.url)
+        same_target = (theirs.scheme, theirs.identity) == (target.scheme, target.identity)
+        return same_target and os.path.realpath(mirror.repo.path) == path
+
+    stored = stored_mirrors(settings)
+    existing = next(filter(is_wanted, stored), None)
+    choices = m.Choices() if existing else options.read_choices(url, given, needs_token=True)
+    # A new key would not open the stored secrets, and would hide that theirs is missing.
+    if not stored and not os.environ.get("MIRRORD_SECRET_KEY"):
+        _init(settings, quiet_if_there=True)
+
+    def set_up() -> None:
+        client = Client(settings, own_daemon=True)
+        if existing:
+            [view] = client.ask(m.Status(existing.id), list[m.MirrorView])
+            _resume(view, options_given=any(given.values()))
+        else:
+            click.echo(manage.added(client.ask(m.Add(path, choices), m.MirrorView)))
+        if not no_hook:
+            manage.ensure_hook(client, path)
+
+    return set_up
 
 
 def _resume(mirror: m.MirrorView, *, options_given: bool) -> None:

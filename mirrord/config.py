@@ -42,6 +42,10 @@ class Settings(Struct, frozen=True):
     audit_interval: float = 86400
     missing_grace: float = 30 * 86400
 
+    @property
+    def database(self) -> Path:
+        return self.state_dir / "mirrord.db"
+
 
 def parse_duration(value: object) -> float:
     text = str(value).strip().lower()

@@ -57,7 +57,7 @@ class SourceDamaged(Failure):
     """Some objects cannot be read. Refs that do not need them can still be sent."""
 
     def __init__(self, detail: str) -> None:
-        super().__init__("source_damaged", detail, "Run `git fsck` in the source repository.")
+        super().__init__("source_damaged", detail, "Mend the source; `git fsck` there shows more.")
 
 
 class StoreFailure(Failure):
@@ -69,3 +69,11 @@ class StoreFailure(Failure):
             f"the daemon cannot use its database: {detail}",
             "Check the space and permissions of state_dir. Work resumes by itself.",
         )
+
+
+def internal_error(error: Exception) -> Failure:
+    return Failure(
+        "internal_error",
+        f"mirrord has a bug ({type(error).__name__})",
+        "The daemon's log has the traceback; please report it.",
+    )

@@ -15,7 +15,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from mirrord.errors import Failure
-from mirrord.policy.url import Url
+from mirrord.model import Mirror
+from mirrord.policy.url import Url, parse_url
 from mirrord.text import readable
 
 PREFIX = "enc1:"
@@ -51,6 +52,9 @@ class Vault:
                 "Put back the secret key that the mirror was added with. If it is lost, give a "
                 "new credential: `mirrorctl set <id>` with --token-file or --new-key.",
             ) from None
+
+    def credential_of(self, mirror: Mirror) -> bytes:
+        return self.open(mirror.sealed_secret, binding(mirror.id, parse_url(mirror.url)))
 
     def _cipher(self) -> AESGCM:
         key = (self._key or "").strip() or self._read_key_file()

@@ -86,3 +86,10 @@ def test_a_repository_with_a_new_owner_waits_for_an_administrator(anns, source, 
         anns.ctl("enable", prefix=as_user(uid), status=4)
     anns.ctl("enable")
     anns.settled().ctl("show", prefix=as_user(BOB))
+
+
+def test_add_warns_when_the_owners_hook_cannot_reach_the_socket(root, new_daemon, source, ssh):
+    daemon, url = new_daemon().start(), ssh.url(ssh.new_repo())
+    assert "cannot reach" in daemon.ctl("add", owned_by(ANN, source), url).stderr
+    daemon.restart(socket_group=ANN)
+    assert daemon.ctl("hook", "install", source).stderr == ""

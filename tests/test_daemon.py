@@ -1,16 +1,24 @@
 """The daemon's life: starting, stopping, sweeping, and repositories that come and go."""
 
 import os
+import pty
 import random
 import shutil
 import socket
 import stat
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
-from mirrord.repo import stamp
+import pytest
+import trio
+
+from mirrord.errors import Failure
+from mirrord.model import Repository
+from mirrord.repo import disk, stamp
+from mirrord.repo import source as source_module
 from tests.support.daemon import BIN, code
 from tests.support.repos import Source
 from tests.support.servers import TOKEN, USERNAME
@@ -220,3 +228,59 @@ def test_mirrorctl_loads_no_heavy_library():
         [sys.executable, "-c", "import sys, mirrord.cli.main; print(*sys.modules)"], text=True
     )
     assert not {"trio", "pygit2", "asyncssh", "cryptography"} & set(loaded.split())
+
+
+def test_restarts_do_not_use_up_the_grace(new_daemon, source, https):
+    daemon = new_daemon(missing_grace="2h").start()
+    mirror = daemon.add(source, https).settled()
+    shutil.rmtree(source)
+    for _ in range(4):
+        daemon.restart()
+        assert code(mirror.sync()) == "source_missing"
+
+
+def test_a_repository_that_moved_and_left_a_link_keeps_its_hook(new_daemon, source, https, folder):
+    daemon = new_daemon().start()
+    mirror = daemon.add(source, https).settled()
+    source.path.rename(folder / "moved.git")
+    source.path.symlink_to("moved.git")
+    daemon.restart()
+    daemon.wait(lambda: daemon.run("status", source).returncode == 0)
+    source.push_commit()
+    mirror.settled()
+
+
+async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkeypatch):
+    release, entered, opener = threading.Event(), [], os.open
+
+    def hang(path, *args, **kwargs):
+        if path == bytes(source.path) and not release.is_set():
+            entered.append(path)
+            release.wait()
+        return opener(path, *args, **kwargs)
+
+    reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
+    monkeypatch.setattr(os, "open", hang)
+    monkeypatch.setattr(disk, "PATIENCE", 0.3)
+    for _ in range(50):
+        with pytest.raises(Failure, match="stalled"):
+            await reader.read()
+    assert (len(entered), trio.to_thread.current_default_thread_limiter().borrowed_tokens) == (1, 0)
+    monkeypatch.undo()
+    release.set()
+    assert (await reader.read()).snapshot.refs
+
+
+def test_run_can_be_interrupted_at_the_prompt_for_a_token(new_daemon, source):
+    ours, theirs = pty.openpty()
+    command = ["setsid", "-wc", BIN / "mirrord", "run", source, "https://127.0.0.1:1/a"]
+    with subprocess.Popen(
+        command, env=new_daemon().env, stdin=theirs, stdout=theirs, stderr=theirs
+    ) as run:
+        screen = b""
+        while b"Token:" not in screen:
+            screen += os.read(ours, 1000)
+        os.write(ours, b"\x03")
+        assert run.wait(30) == 1
+    os.close(ours)
+    os.close(theirs)

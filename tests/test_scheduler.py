@@ -276,3 +276,12 @@ async def test_the_audit_reaches_each_mirror_once_per_interval_and_spreads_them(
         rig.scheduler.wake(hours[-1])
     assert sorted(mirror for due in hours for mirror in due) == ids
     assert max(map(len, hours)) <= 2
+
+
+async def test_a_bug_in_one_lane_ends_neither_it_nor_the_scheduler(rig, mock_clock):
+    rig.outcome = None
+    await rig.add()
+    assert rig.scheduler.unrecorded[1].code == "internal_error"
+    rig.outcome = SYNCED
+    assert await rig.elapse(10) == 1
+    assert (rig.scheduler.unrecorded, await rig.rows()) == ({}, [("SYNCED", 1)])

@@ -84,3 +84,15 @@ def test_show_says_when_the_target_still_holds_refs_that_are_now_left_out(mirror
 def test_a_repository_with_no_config_file_is_mirrored(daemon, source, https):
     (source.path / "config").unlink()
     daemon.add(source, https).settled()
+
+
+def test_the_hint_to_exclude_a_ref_keeps_the_present_excludes(daemon, source, https):
+    target = https.new_repo()
+    target.hook("pre-receive", "exit 1")
+    view = daemon.add(source, https, "--exclude", "refs/heads/private/*", target=target).sync()
+    assert "--exclude 'refs/heads/private/*' --exclude REF" in view["error"]["hint"]
+
+
+def test_a_pattern_that_leaves_everything_out_is_pointed_out(daemon, source, https):
+    mirror = daemon.add(source, https, "--only", "refs/heads/mian")
+    assert "every ref is left out" in mirror.ctl("sync", "--wait").stdout

@@ -54,6 +54,8 @@ def test_a_wrong_key_fails_clearly_and_destroys_nothing(new_daemon, source, http
     daemon.restart(secret_key="another")
     source.push_commit()
     assert code(mirror.until("retrying")) == "wrong_secret_key"
+    refusal = daemon.ctl("add", source, "ssh://git@127.0.0.1:1/a", status=1)
+    assert "not the one that the other mirrors" in refusal.stderr
     daemon.restart(secret_key=SECRET_KEY)
     assert mirror.sync()["state"] == "synced"
 

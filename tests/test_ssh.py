@@ -91,3 +91,8 @@ def test_the_users_own_ssh_files_play_no_part(new_daemon, source, ssh):
     view = daemon.start().json("add", source, ssh.url(ssh.new_repo()))
     daemon.ctl("sync", view["id"], "--wait", status=3)
     assert set(ssh.logins) == {view["public_key"]}
+
+
+def test_a_login_pins_the_host_key_even_if_the_repository_is_missing(daemon, source, ssh):
+    view = daemon.add(source, ssh, url=ssh.url(ssh.new_repo()) + "-typo").sync()
+    assert (code(view), view["host_key"]) == ("target_not_found", ssh.host_key)

@@ -185,3 +185,15 @@ def test_a_branch_that_became_an_alias_is_not_deleted_through_it(mirror, source)
     source.set({"master": None})
     assert mirror.sync()["state"] == "synced"
     assert target.tip("release") == target.tip("master") == commit
+
+
+def test_a_kept_connection_that_has_gone_silent_is_renewed(new_daemon, source, server, new_relay):
+    daemon, relay, target = (
+        new_daemon(stall_timeout="4s").start(),
+        new_relay(server.port),
+        server.new_repo(),
+    )
+    mirror = daemon.add(source, server, target=target, url=server.url(target, relay.port)).settled()
+    relay.swallow()
+    source.push_commit()
+    mirror.settled()

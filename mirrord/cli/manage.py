@@ -1,5 +1,6 @@
 """Commands that set mirrors up."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -29,7 +30,7 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
       mirrorctl add /srv/git/app.git git@example.org:acme/app.git
       mirrorctl add . https://example.org/acme/app.git --username ci --token-file token.txt
     """
-    path = options.repo_path(repo)
+    path = options.repo_path(repo, to_publish=True)
     choices = options.read_choices(url, given, needs_token=True)
     mirror = session.client.ask(m.Add(path, choices), m.MirrorView)
     if not no_hook:
@@ -45,14 +46,21 @@ def added(mirror: m.MirrorView) -> str:
 
 def ensure_hook(client: Client, repo: bytes) -> None:
     """The mirror works without its hook, only later, so a failure is a warning."""
-    from mirrord.cli import hooks
-
     try:
-        hooks.install(repo, client.socket_path)
+        _install_hook(repo, client.socket_path)
         # A push may have come between the first sync's reading and the hook.
         client.notify(repo)
     except Failure as failure:
         click.echo(f"warning: {failure.problem.message}\n{failure.problem.hint}", err=True)
+
+
+def _install_hook(repo: bytes, socket: Path) -> Path:
+    from mirrord.cli import hooks, reach
+
+    path = hooks.install(repo, socket)
+    if warning := reach.warning_about(repo, socket):
+        click.echo(warning, err=True)
+    return path
 
 
 @click.command("set")
@@ -149,14 +157,12 @@ def install_hook(session: Session, repo: str) -> None:
     Example:
       mirrorctl hook install /srv/git/app.git
     """
-    from mirrord.cli import hooks
-
     try:
         session.client.connect().close()
     except Unreachable:
         click.echo("warning: the daemon is not running, so check the socket below", err=True)
     socket = session.client.socket_path
-    path = readable(str(hooks.install(options.repo_path(repo), socket)))
+    path = readable(str(_install_hook(options.repo_path(repo), socket)))
     result = {"hook": path, "socket": readable(str(socket)), "installed": True}
     session.print(result, lambda: f"Installed {path}, which notifies {result['socket']}.")
 

@@ -10,8 +10,8 @@ import click
 
 from mirrord.config import parse_duration
 from mirrord.control.messages import Choices, Selection
-from mirrord.errors import BadInput, Failure
-from mirrord.repo.locate import find_git_dir
+from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.repo.locate import find_enclosing, find_git_dir
 from mirrord.text import readable, without_credentials
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -80,12 +80,17 @@ def _read_token(file: str) -> str:
         raise BadInput("bad_token", f"cannot read the token file: {cause}", hint) from None
 
 
-def repo_path(typed: str) -> bytes:
+def repo_path(typed: str, *, to_publish: bool = False) -> bytes:
     """The daemon has another working directory, and the repository may be gone or closed to us."""
     if "://" in typed and not os.path.exists(typed):
         raise BadInput("bad_usage", "REPO is a path on this machine, not a URL")
     path = os.fsencode(os.path.expanduser(typed))
-    return find_git_dir(path) or os.path.realpath(path)
+    found = find_enclosing(path)
+    if to_publish and found and not find_git_dir(path):
+        # Publishing cannot be undone, and the enclosing repository may be a home folder's.
+        cause = f"{readable(path)} is not a repository, but a folder inside {readable(found)}"
+        raise NotFound("not_found", cause, "To mirror that whole repository, name it.")
+    return found or os.path.realpath(path)
 
 
 def selection(typed: str | None, everything: bool) -> Selection:

@@ -95,7 +95,15 @@ def sync_result(view: SyncView) -> str:
     if done is None:
         return f"mirror {mirror.id}: {'queued' if mirror.enabled else 'disabled'}"
     state = done.result if done.result != "error" else "not synced"
-    return f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
+    line = f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
+    if (
+        done.result == "synced"
+        and mirror.refs
+        and mirror.refs.left_out
+        and not mirror.refs.mirrored
+    ):
+        return f"{line}\nBut every ref is left out. Check the patterns: mirrorctl show {mirror.id}"
+    return line
 
 
 def plan(view: PlanView) -> str:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from mirrord.control.messages import Selection
 from mirrord.errors import NotFound
 from mirrord.model import Mirror
+from mirrord.repo import disk
 from mirrord.repo.locate import is_trusted, rightful_owner
 from mirrord.store import mirrors
 from mirrord.store.database import Database
@@ -44,9 +45,10 @@ async def select(db: Database, peer: Peer, selection: Selection) -> list[int]:
     found = await db.run(mirrors.select, selection)
 
     def owned() -> list[int]:
-        return [mirror for mirror, repo in found.items() if rightful_owner(repo) == peer.uid]
+        maybe = {i: r for i, r in found.items() if r.owner == peer.uid or is_trusted(r.owner)}
+        return [mirror for mirror, repo in maybe.items() if rightful_owner(repo) == peer.uid]
 
-    ids = list(found) if peer.is_admin else await trio.to_thread.run_sync(owned)
+    ids = list(found) if peer.is_admin else await disk.on_own_thread(owned)
     if not ids and selection is not None:
         raise not_found(selection)
     return ids

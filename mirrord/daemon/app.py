@@ -23,7 +23,9 @@ from mirrord.daemon.server import Server
 from mirrord.daemon.sweep import Sweep
 from mirrord.daemon.watcher import Watcher
 from mirrord.errors import Failure, StoreFailure
+from mirrord.model import Mirror
 from mirrord.repo.objects import prepare_scratch
+from mirrord.store import mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable
 from mirrord.transport.dialer import Dialer
@@ -43,7 +45,7 @@ async def open_daemon(
     vault = Vault(secret_key, settings.secret_key_file)
     with ExitStack() as stack:
         stack.enter_context(state_locked(settings.state_dir))
-        db = stack.enter_context(closing(Database(settings.state_dir / "mirrord.db")))
+        db = stack.enter_context(closing(Database(settings.database)))
         network = stack.enter_context(closing(Network(dialer, settings.ca_file)))
         listener = stack.enter_context(listening(settings))
         try:
@@ -70,6 +72,12 @@ async def open_daemon(
             log.info("listening", socket=readable(str(settings.socket)), version=__version__)
             yield
             nursery.cancel_scope.cancel()
+
+
+def stored_mirrors(settings: Settings) -> list[Mirror]:
+    """For a daemon that has yet to start."""
+    with state_locked(settings.state_dir), closing(Database(settings.database)) as db:
+        return trio.run(db.run, mirrors.load_all)
 
 
 def serve(settings: Settings, once_listening: Callable[[], None] | None = None) -> None:

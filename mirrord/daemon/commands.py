@@ -1,6 +1,7 @@
 """Answers requests. Each names its mirrors through `access`, which is the only check there is."""
 
 import hashlib
+from contextlib import suppress
 from typing import assert_never
 
 import msgspec
@@ -15,7 +16,7 @@ from mirrord.daemon.management import Management
 from mirrord.daemon.runner import Runner
 from mirrord.daemon.scheduler import Scheduler
 from mirrord.daemon.watcher import Watcher
-from mirrord.errors import Failure
+from mirrord.errors import Failure, NotFound
 from mirrord.model import Entry, Hold, Mirror, Step
 from mirrord.policy import ledger, report
 from mirrord.store import ledgers, queue, views
@@ -63,12 +64,12 @@ class Commands:
                 await management.remove(peer, request.mirror)
                 return None
             case m.Status():
-                return await self._views(await access.select(db, peer, request.selection))
+                return await self._views(await self._select(peer, request.selection))
             case m.Log():
                 await access.select(db, peer, request.mirror)
                 return await db.run(views.attempts, request.mirror)
             case m.Sync():
-                return await self._sync(await access.select(db, peer, request.selection), request)
+                return await self._sync(await self._select(peer, request.selection), request)
             case m.Compare():
                 return await self._compare(peer, request.selection)
             case m.Approve():
@@ -79,6 +80,12 @@ class Commands:
                 )
             case _:
                 assert_never(request)
+
+    async def _select(self, peer: Peer, selection: m.Selection) -> list[int]:
+        if isinstance(selection, bytes) and selection in self._watcher.moved:
+            with suppress(NotFound):
+                return await access.select(self._db, peer, self._watcher.moved[selection])
+        return await access.select(self._db, peer, selection)
 
     async def _views(self, mirror_ids: list[int]) -> list[m.MirrorView]:
         found = await self._db.run(views.mirrors, mirror_ids, self._scheduler.clock())
@@ -112,7 +119,7 @@ class Commands:
         ]
 
     async def _compare(self, peer: Peer, selection: m.Selection) -> list[m.PlanView]:
-        remaining = iter(await access.select(self._db, peer, selection))
+        remaining = iter(await self._select(peer, selection))
         plans: list[m.PlanView] = []
 
         async def compare_some() -> None:
@@ -187,7 +194,7 @@ class Commands:
 def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
     if hold is None:
         raise Failure("not_held", f"mirror {mirror.id} has nothing that waits for approval")
-    problem = views.addressed(report.explain_hold(hold, mirror.url, mirror.repo.path), mirror.id)
+    problem = views.addressed(report.explain_hold(hold, mirror), mirror.id)
     losses = [step for step in hold.steps if step.drops]
     digest = hashlib.sha256(msgspec.msgpack.encode((mirror.url, hold.code, losses))).hexdigest()
     return m.PlanView(

@@ -8,13 +8,12 @@ from contextlib import asynccontextmanager
 import trio
 
 from mirrord.model import Mirror
-from mirrord.policy.url import parse_url
 from mirrord.store import ledgers
 from mirrord.store.database import Database
 from mirrord.sync.aliases import Aliases
 from mirrord.sync.survey import Link
 from mirrord.transport.network import Network
-from mirrord.vault import Vault, binding
+from mirrord.vault import Vault
 
 # Below the four minutes after which the least patient NATs forget a connection.
 KEEP_SECONDS = 180.0
@@ -68,8 +67,7 @@ class Links:
                 await self.drop(mirror_id)
 
     async def _open(self, mirror: Mirror) -> Link:
-        bound_to = binding(mirror.id, parse_url(mirror.url))
-        secret = await trio.to_thread.run_sync(self._vault.open, mirror.sealed_secret, bound_to)
+        secret = await trio.to_thread.run_sync(self._vault.credential_of, mirror)
         ledger = await self._db.run(ledgers.load, mirror.id)
         return Link(self._network.remote(mirror, secret), ledger, Aliases())
 

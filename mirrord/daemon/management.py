@@ -18,8 +18,9 @@ from mirrord.daemon.watcher import Watcher
 from mirrord.errors import Failure, NotFound
 from mirrord.model import Mirror, Repository
 from mirrord.policy.url import parse_url
+from mirrord.repo import disk
 from mirrord.repo.locate import find_git_dir, inode_of, rightful_owner
-from mirrord.repo.source import Source
+from mirrord.repo.source import OWNER_CHANGED, Source
 from mirrord.store import mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable, without_credentials
@@ -48,14 +49,15 @@ class Management:
 
     async def add(self, peer: Peer, path: bytes, choices: Choices) -> int:
         await self._dialer.check(parse_url(choices.url or ""))
-        found = await trio.to_thread.run_sync(_find, peer, path)
+        found = await disk.on_own_thread(lambda: _find(peer, path))
         checked = await trio.to_thread.run_sync(draft, choices, None)
         await Source(found).read()
+        await trio.to_thread.run_sync(self._check_key, await self._db.run(mirrors.load_all, 100))
 
         def build(mirror_id: int, repo: Repository) -> Mirror:
             if rightful_owner(repo) != found.owner:
                 raise Failure(
-                    "source_owner_changed",
+                    OWNER_CHANGED,
                     "this path still has mirrors from when another user owned it",
                     "An administrator must remove them, or confirm them with `mirrorctl enable`.",
                 )
@@ -111,9 +113,26 @@ class Management:
             await self._links.drop(mirror_id)
             yield await access.fetch(self._db, peer, mirror_id)
 
+    def _check_key(self, others: list[Mirror]) -> None:
+        """Under a wrong key, the new secret would be lost as soon as the right one is back."""
+        for other in others:
+            try:
+                self._vault.credential_of(other)
+                return
+            except Failure as failure:
+                if failure.problem.code != "wrong_secret_key":
+                    raise
+        if others:
+            raise Failure(
+                "wrong_secret_key",
+                "the secret key is not the one that the other mirrors were added with",
+                "Put that one back. If it is lost, first give a mirror a new credential with "
+                "`mirrorctl set`, or remove them all.",
+            )
+
     async def _confirm_owner(self, repo: Repository) -> None:
         try:
-            status = await trio.to_thread.run_sync(os.stat, repo.path)
+            status = await disk.on_own_thread(lambda: os.stat(repo.path))
         except OSError:
             return
         if status.st_uid != repo.owner:

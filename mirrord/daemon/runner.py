@@ -12,7 +12,7 @@ from mirrord.config import Settings
 from mirrord.daemon import links
 from mirrord.daemon.scheduler import Scheduler, Turn
 from mirrord.daemon.watcher import Watcher
-from mirrord.errors import Failure, NotFound, StoreFailure
+from mirrord.errors import Failure, NotFound, StoreFailure, internal_error
 from mirrord.model import Entry, Mirror, Outcome, Snapshot
 from mirrord.policy.plan import Plan
 from mirrord.policy.url import parse_url
@@ -119,17 +119,11 @@ class _Surroundings:
     async def record(self, entry: Entry) -> None:
         await self._db.run(ledgers.record, self._mirror.id, entry)
 
-    async def note_login(self, host_key: str | None) -> None:
-        if not self._mirror.credential_worked or host_key != self._mirror.host_key:
-            await self._db.run(mirrors.note_login, self._mirror.id, host_key)
+    async def note_login(self, host_key: str | None, *, worked: bool) -> None:
+        mirror = self._mirror
+        worked = worked or mirror.credential_worked
+        if (host_key, worked) != (mirror.host_key, mirror.credential_worked):
+            await self._db.run(mirrors.note_login, mirror.id, host_key, worked)
 
     async def reread_source(self) -> Snapshot:
         return await self._watcher.look(self._watcher.track(self._mirror.repo), trio.current_time())
-
-
-def internal_error(error: Exception) -> Failure:
-    return Failure(
-        "internal_error",
-        f"mirrord has a bug ({type(error).__name__})",
-        "The daemon's log has the traceback; please report it.",
-    )

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from mirrord.config import Settings
 from mirrord.control.messages import AttemptView
-from mirrord.errors import StoreFailure
+from mirrord.errors import Failure, internal_error
 from mirrord.model import Outcome, Problem
 from mirrord.policy.retry import Decision, RetryPolicy
 from mirrord.store import queue, views
@@ -128,10 +128,8 @@ class Scheduler:
                 try:
                     worked = await self._take_next(mirror_id, lane)
                     self.unrecorded.pop(mirror_id, None)
-                except StoreFailure as failure:
-                    if mirror_id not in self.unrecorded:
-                        log.error("database_error", mirror=mirror_id, error=failure.problem.message)
-                    self.unrecorded[mirror_id] = failure.problem
+                except Exception as error:
+                    self._note_trouble(mirror_id, error)
                     with trio.move_on_after(min(STORE_RETRY, self._policy.base)):
                         await lane.woken.wait()
                     continue
@@ -139,6 +137,13 @@ class Scheduler:
                     break
         del self._lanes[mirror_id]
         lane.ended.set()
+
+    def _note_trouble(self, mirror_id: int, error: Exception) -> None:
+        expected = isinstance(error, Failure)
+        problem = (error if isinstance(error, Failure) else internal_error(error)).problem
+        if self.unrecorded.get(mirror_id) != problem:
+            log.error(problem.code, mirror=mirror_id, error=problem.message, exc_info=not expected)
+        self.unrecorded[mirror_id] = problem
 
     async def _take_next(self, mirror_id: int, lane: _Lane) -> bool:
         earlier_tickets = list(self._tickets.get(mirror_id, ()))

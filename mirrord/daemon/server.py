@@ -11,8 +11,7 @@ import trio
 from mirrord.control import framing
 from mirrord.control.messages import Compare, Notify, Request, Sync
 from mirrord.daemon.access import Peer, identify
-from mirrord.daemon.runner import internal_error
-from mirrord.errors import BadInput, Failure
+from mirrord.errors import BadInput, Failure, internal_error
 
 log = structlog.get_logger()
 

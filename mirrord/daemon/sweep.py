@@ -1,6 +1,7 @@
 """Finds what no hook reported: changed sources, vanished ones, and targets due for an audit."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 import msgspec
 import structlog
@@ -10,6 +11,8 @@ from mirrord.config import Settings
 from mirrord.daemon.scheduler import Scheduler
 from mirrord.daemon.watcher import Watched, Watcher
 from mirrord.errors import Failure
+from mirrord.repo import disk
+from mirrord.repo.locate import find_moved
 from mirrord.repo.stamp import is_unchanged
 from mirrord.store import queue, repositories
 from mirrord.store.database import Database
@@ -18,8 +21,6 @@ log = structlog.get_logger()
 
 _BATCH = 250
 _READERS = 4
-# A disk that hangs gets this long, and then the sweep goes on without it.
-_PATIENCE = 30.0
 _AUDIT_TICKS = 200
 
 
@@ -37,6 +38,7 @@ class Sweep:
         self._watcher = watcher
         self._scheduler = scheduler
         self._remove_mirror = remove_mirror
+        self._last_began = trio.current_time()
 
     async def sweep_forever(self) -> None:
         await _repeat(self.sweep, self._settings.sweep_interval)
@@ -51,34 +53,40 @@ class Sweep:
 
     async def sweep(self) -> None:
         everything = list(self._watcher.repos.values())
-        # Only a whole interval between two sightings counts towards the grace period.
+        elapsed, self._last_began = trio.current_time() - self._last_began, trio.current_time()
+        # Only the time between two sightings counts towards the grace period.
         were_missing = [watched for watched in everything if watched.missing]
+        moved: dict[bytes, bytes] = {}
         for start in range(0, len(everything), _BATCH):
-            await self._sweep_batch(everything[start : start + _BATCH])
+            await self._sweep_batch(everything[start : start + _BATCH], moved)
+        self._watcher.moved = moved
         if missing := [watched.source.repo.id for watched in were_missing if watched.missing]:
-            interval, grace = self._settings.sweep_interval, self._settings.missing_grace
-            for mirror_id in await self._db.run(
-                repositories.count_absence, missing, interval, grace
-            ):
+            grace = self._settings.missing_grace
+            gone = await self._db.run(repositories.count_absence, missing, elapsed, grace)
+            for mirror_id in gone:
                 log.warning("repository_gone", mirror=mirror_id)
                 await self._remove_mirror(mirror_id)
         await self._db.wipe_removed_secrets(new=False)
 
-    async def _sweep_batch(self, batch: Sequence[Watched]) -> None:
+    async def _sweep_batch(self, batch: Sequence[Watched], moved: dict[bytes, bytes]) -> None:
         def stat_all() -> list[Watched]:
-            return [w for w in batch if not is_unchanged(w.source.repo.path, w.stamp)]
+            moved.update(find_moved(w.source.repo.path for w in batch if not w.source.stalled))
+            return [
+                w
+                for w in batch
+                if w.source.stalled or not is_unchanged(w.source.repo.path, w.stamp)
+            ]
 
         for watched in batch:
             watched.recent = None
         doubtful = batch
-        with trio.move_on_after(_PATIENCE):
-            doubtful = await trio.to_thread.run_sync(stat_all, abandon_on_cancel=True)
+        with suppress(Failure):  # a disk hangs; reading each repository shows whose
+            doubtful = await disk.on_own_thread(stat_all)
         remaining = iter(doubtful)
 
         async def read_some() -> None:
             for watched in remaining:
-                with trio.move_on_after(_PATIENCE):
-                    await self._watcher.check(watched)
+                await self._watcher.check(watched)
 
         async with trio.open_nursery() as readers:
             for _ in range(min(_READERS, len(doubtful))):
@@ -97,4 +105,6 @@ async def _repeat(work: Callable[[], Awaitable[None]], interval: float) -> None:
             await work()
         except Failure as failure:
             log.error(failure.problem.code, error=failure.problem.message)
+        except Exception:
+            log.exception("internal_error")
         await trio.sleep(interval)

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from mirrord.daemon.scheduler import STORE_RETRY, Scheduler
 from mirrord.errors import Failure, StoreFailure
 from mirrord.model import Problem, Repository, Snapshot
+from mirrord.repo import disk
 from mirrord.repo.locate import rightful_owner
-from mirrord.repo.source import MISSING, Source
+from mirrord.repo.source import MISSING, OWNER_CHANGED, Source
 from mirrord.repo.stamp import Stamp
 from mirrord.store import repositories
 from mirrord.store.database import Database
@@ -50,6 +51,8 @@ class Watched:
 class Watcher:
     def __init__(self, db: Database, scheduler: Scheduler, nursery: trio.Nursery) -> None:
         self.repos: dict[bytes, Watched] = {}
+        # For repositories that have moved and left a link: the path in `repos`, by the real one.
+        self.moved: dict[bytes, bytes] = {}
         # Changes that could not be queued, by the repository's path as it is shown.
         self.unrecorded: dict[str, Problem] = {}
         self._db = db
@@ -76,8 +79,8 @@ class Watcher:
 
     def notify(self, path: bytes) -> None:
         # In a linked work tree, the hook runs in GIT_DIR/worktrees/NAME.
-        watched = self.repos.get(path) or self.repos.get(path.rpartition(b"/worktrees/")[0])
-        if watched:
+        paths = {path, path.rpartition(b"/worktrees/")[0], self.moved.get(path, path)}
+        for watched in filter(None, map(self.repos.get, paths)):
             if watched.notified is None:
                 self._nursery.start_soon(self._serve_notifications, watched)
             watched.notified = True
@@ -115,8 +118,10 @@ class Watcher:
         repo = watched.source.repo
         try:
             reading = await watched.source.read()
-        except Failure:
-            owner = await trio.to_thread.run_sync(rightful_owner, repo, abandon_on_cancel=True)
+        except Failure as failure:
+            if failure.problem.code != OWNER_CHANGED:
+                raise
+            owner = await disk.on_own_thread(lambda: rightful_owner(repo))
             if owner is None or owner == repo.owner:
                 raise
             await self.accept_owner(watched, owner, repo.inode)

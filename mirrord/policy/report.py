@@ -2,7 +2,7 @@
 
 import shlex
 
-from mirrord.model import Behind, Change, Coverage, Hold, Outcome, Problem, Update
+from mirrord.model import Behind, Change, Coverage, Hold, Mirror, Outcome, Problem, Update
 from mirrord.policy import holds, rescue
 from mirrord.policy.plan import Plan
 from mirrord.policy.situation import Situation
@@ -20,7 +20,7 @@ _HOLDS = {
 }
 _HINTS = {
     "ref_rejected": "Allow the change on the target, then run `mirrorctl sync <id> --wait`; "
-    "or leave the ref out with `mirrorctl set <id> --exclude REF`.",
+    "or leave the ref out with `mirrorctl set <id> <excludes>`.",
     "default_branch": "Switch the target's default branch to the source's, "
     "then run `mirrorctl sync <id> --wait`.",
     "ref_locked": "If it lasts, look for a stale .lock file in the target repository.",
@@ -28,13 +28,13 @@ _HINTS = {
     "then run `mirrorctl set <id> --divergent overwrite`.",
     "contested": "Stop whatever else pushes to the target, or use `--divergent keep`.",
     "diverged": "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
-    "source_damaged": "Run `git fsck` in the source. The target keeps these refs as they are.",
+    "source_damaged": "Mend the source. Until then, the target keeps these refs as they are.",
     "name_conflict": "Remove or rename one of the two refs.",
     "target_busy": "Stop whatever else pushes to the target.",
 }
 
 
-def summarise(plan: Plan, at: Situation, url: str, repo: bytes) -> Outcome:
+def summarise(plan: Plan, at: Situation, mirror: Mirror) -> Outcome:
     open_steps = [step for step in plan.steps if step.verdict != "ignore"]
     # A step that could still be sent is one that kept losing races.
     behind = {
@@ -51,17 +51,20 @@ def summarise(plan: Plan, at: Situation, url: str, repo: bytes) -> Outcome:
         Behind(readable(name), reason) for name, (_, reason) in list(behind.items())[:MAX_LISTED]
     )
     if plan.hold:
-        return Outcome("held", explain_hold(plan.hold, url, repo), listed, coverage=coverage)
+        return Outcome("held", explain_hold(plan.hold, mirror), listed, coverage=coverage)
     if not behind:
         return Outcome("synced", coverage=coverage)
     code, _ = next(iter(behind.values()))
     others = f" (and {count(len(behind) - 1, 'more ref')})" if len(behind) > 1 else ""
-    problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", _HINTS[code])
+    # `set` replaces the patterns, so a hint without the present ones would publish their refs.
+    excludes = (f"--exclude {shlex.quote(readable(p))}" for p in (*mirror.options.exclude, "REF"))
+    hint = _HINTS[code].replace("<excludes>", " ".join(excludes))
+    problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", hint)
     arrived = any(map(at.scope.covers, at.target))
     return Outcome("partial" if arrived else "error", problem, listed, coverage=coverage)
 
 
-def explain_hold(hold: Hold, url: str, repo: bytes) -> Problem:
+def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
     drops = count(sum(step.drops for step in hold.steps), "ref")
     if hold.code == holds.FIRST_CONTACT:
         cause = (
@@ -71,7 +74,14 @@ def explain_hold(hold: Hold, url: str, repo: bytes) -> Problem:
         )
         hint = f"Check the URL. If it is the right one, {_APPROVE}"
         return Problem(hold.code, f"{cause}, so nothing was sent", hint)
-    fetch = ["git", "-C", readable(repo), "fetch", url, "refs/heads/*:refs/heads/recovered/*"]
+    fetch = [
+        "git",
+        "-C",
+        readable(mirror.repo.path),
+        "fetch",
+        mirror.url,
+        "refs/heads/*:refs/heads/recovered/*",
+    ]
     hint = (
         f"To get the work back, run `{shlex.join(fetch)}` and restore the refs from there. "
         f"If the change is meant, {_APPROVE}"

@@ -1,6 +1,8 @@
 """From any path to a repository, to the one folder that holds its refs and objects."""
 
+import functools
 import os
+from collections.abc import Iterable, Iterator
 
 from mirrord.model import Repository
 
@@ -8,19 +10,32 @@ _MAX_POINTER = 4096 + len("gitdir: \r\n")
 
 
 def find_git_dir(path: bytes) -> bytes | None:
-    """Takes a bare repository, a work tree or a linked one, or a folder inside any of them."""
+    """Takes a bare repository, a work tree or a linked one."""
     folder = os.path.realpath(path)
-    if not os.path.isdir(folder):
-        return None
-    while True:
-        dot_git = os.path.join(folder, b".git")
-        for candidate in (_follow(folder, b".git") or dot_git, folder):
-            common = _follow(candidate, b"commondir") or candidate
-            if is_git_dir(common):
-                return os.path.realpath(common)
-        if folder == b"/":
-            return None
+    for candidate in (_follow(folder, b".git") or os.path.join(folder, b".git"), folder):
+        common = _follow(candidate, b"commondir") or candidate
+        if is_git_dir(common):
+            return os.path.realpath(common)
+    return None
+
+
+def find_enclosing(path: bytes) -> bytes | None:
+    """The git directory of the repository that this folder is, or is in."""
+    folder = os.path.realpath(path)
+    while os.path.isdir(folder):
+        if (found := find_git_dir(folder)) or folder == b"/":
+            return found
         folder = os.path.dirname(folder)
+    return None
+
+
+def find_moved(paths: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """(real path, path) for those that lead through a link. Mostly one lstat each."""
+    real_folder = functools.cache(os.path.realpath)
+    for path in paths:
+        folder = os.path.dirname(path)
+        if real_folder(folder) != folder or os.path.islink(path):
+            yield os.path.realpath(path), path
 
 
 def is_git_dir(folder: bytes) -> bool:

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from mirrord.errors import Failure
-from mirrord.repo import confinement
+from mirrord.repo import confinement, disk
 
 CHUNK = 256 * 1024
 _KEPT_COMPLAINTS = 4096
@@ -43,11 +43,7 @@ class Git:
             with suppress(BlockingIOError):
                 return os.read(self._output, CHUNK)
             if trio.current_time() - heard > self._patience:
-                raise Failure(
-                    "source_stalled",
-                    "git stopped responding while it read the source",
-                    "Check the source's disk.",
-                )
+                raise disk.stalled()
 
     async def read_all(self) -> bytes:
         pieces = []

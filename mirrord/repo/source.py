@@ -4,19 +4,23 @@ import hashlib
 import os
 import pwd
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure
 from mirrord.model import Repository, Snapshot
-from mirrord.repo import stamp
+from mirrord.repo import disk, stamp
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.process import start_git
 from mirrord.repo.refs import RefFiles
 from mirrord.text import quote, readable
 
+T = TypeVar("T")
+
 MISSING = "source_missing"
+OWNER_CHANGED = "source_owner_changed"
 _CONFIG_PATIENCE = 20.0
 _KEYS = (
     r"^((transfer|uploadpack)\.hiderefs|extensions\.(objectformat|refstorage)"
@@ -34,20 +38,40 @@ class Reading(Struct, frozen=True):
 class Source:
     """Keeps the repository's hideRefs rules for as long as its config files stand still."""
 
-    __slots__ = ("_config_marks", "_hide_rules", "repo")
+    __slots__ = ("_calls", "_config_marks", "_hide_rules", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
         self._hide_rules: tuple[bytes, ...] = ()
         self._config_marks: int | None = None
+        # When each call that has not returned began.
+        self._calls: list[float] = []
+
+    @property
+    def stalled(self) -> bool:
+        return any(time.monotonic() - began > disk.PATIENCE for began in self._calls)
 
     async def read(self) -> Reading:
         began = time.time_ns()
-        reading = await trio.to_thread.run_sync(self._read_if_known, began, abandon_on_cancel=True)
-        if reading:
+        if reading := await self._on_disk(lambda: self._read_if_known(began)):
             return reading
         await self._read_config(began)
-        return await trio.to_thread.run_sync(self._read_refs, began, abandon_on_cancel=True)
+        return await self._on_disk(lambda: self._read_refs(began))
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        """While one call hangs, no further thread is sent after it."""
+
+        def call() -> T:
+            self._calls.append(began)
+            try:
+                return work()
+            finally:
+                self._calls.remove(began)
+
+        if self.stalled:
+            raise disk.stalled()
+        began = time.monotonic()
+        return await disk.on_own_thread(call)
 
     def _read_if_known(self, began: int) -> Reading | None:
         if self._config_marks == hash(tuple(self._mark_config())):
@@ -76,11 +100,11 @@ class Source:
         except OSError as error:
             raise _unreadable(shown, str(error.strerror)) from None
         try:
-            if not os.listdir(git_dir):
-                raise _missing(shown)  # an empty mount point
+            if {"HEAD", "objects", "refs"}.isdisjoint(os.listdir(git_dir)):
+                raise _missing(shown)  # an empty mount point, or what a deletion left
             if os.fstat(git_dir).st_uid != self.repo.owner:
                 raise Failure(
-                    "source_owner_changed",
+                    OWNER_CHANGED,
                     f"{shown} has another owner than when the mirror was added",
                     "If it is still the same repository, an administrator confirms that with "
                     "`mirrorctl enable <id>`.",
@@ -94,7 +118,7 @@ class Source:
 
     async def _read_config(self, began: int) -> None:
         """git reads it, since only git knows every way that one file includes another."""
-        marks, home = await trio.to_thread.run_sync(lambda: (self._mark_config(), self._home()))
+        marks, home = await self._on_disk(lambda: (self._mark_config(), self._home()))
         output = await self._ask_git(home, "config", "-z", "--get-regexp", _KEYS)
         entries = [entry.partition(b"\n")[::2] for entry in output.split(b"\0")]
         values = dict(entries)

@@ -20,8 +20,10 @@ _SELECT = """
 
 def get(db: Connection, mirror_id: int) -> Mirror | None:
     row = db.execute(f"{_SELECT} WHERE m.id = ?", (mirror_id,)).fetchone()
-    if row is None:
-        return None
+    return row and _mirror(row)
+
+
+def _mirror(row: sqlite3.Row) -> Mirror:
     return Mirror(
         id=row["id"],
         repo=Repository(row["repository_id"], row["path"], row["owner_uid"], row["inode"]),
@@ -35,6 +37,11 @@ def get(db: Connection, mirror_id: int) -> Mirror | None:
         credential_worked=bool(row["credential_worked"]),
         options=msgspec.json.decode(row["options"], type=Options),
     )
+
+
+def load_all(db: Connection, limit: int = -1) -> list[Mirror]:
+    """Newest first."""
+    return list(map(_mirror, db.execute(f"{_SELECT} ORDER BY m.id DESC LIMIT ?", (limit,))))
 
 
 def select(db: Connection, selection: Selection) -> dict[int, Repository]:
@@ -95,7 +102,7 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
         raise BadInput(
             "target_in_use",
             "a mirror pushes to that target already, and two would overwrite each other",
-            "`mirrorctl status` lists mirrors, and `mirrorctl set` changes one.",
+            "If it is yours, `mirrorctl status` lists it, and `mirrorctl set` changes it.",
         ) from None
     if new_target:
         ledgers.forget(db, mirror.id)
@@ -109,10 +116,10 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
     queue.restart(db, mirror.id, now)
 
 
-def note_login(db: Connection, mirror_id: int, host_key: str | None) -> None:
+def note_login(db: Connection, mirror_id: int, host_key: str | None, worked: bool) -> None:
     db.execute(
-        "UPDATE push_mirror SET credential_worked = 1, host_key = ? WHERE id = ?",
-        (host_key, mirror_id),
+        "UPDATE push_mirror SET credential_worked = ?, host_key = ? WHERE id = ?",
+        (worked, host_key, mirror_id),
     )
 
 

@@ -41,9 +41,11 @@ class Aliases:
         ]
         new = [s.update for s in unasked if not s.drops and s.update.name not in self._ordinary]
         holders = Counter(target.values()) if new else Counter()
-        return {step.update.name for step in unasked if step.drops} | {
-            update.name for update in new if holders[update.old or b""] > 1
-        }
+        doubtful = {update.name for update in new if holders[update.old or b""] > 1}
+        if dropped := {step.update.old for step in unasked if step.drops}:
+            # Their twins too: a push to an alias may be what moved them.
+            doubtful.update(name for name, value in target.items() if value in dropped)
+        return doubtful - self._asked.keys()
 
     async def ask(self, remote: Remote, names: Collection[bytes]) -> set[bytes]:
         """Returns those that turn out to be aliases."""

@@ -10,6 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from mirrord.errors import CredentialRefused, Failure, StoreFailure
+from mirrord.gitwire.advertisement import Advertisement
 from mirrord.model import Entry, Mirror, Outcome, Refusal, Snapshot, Step
 from mirrord.policy import ledger, report
 from mirrord.repo.objects import Objects
@@ -26,7 +27,7 @@ class Surroundings(Protocol):
 
     async def record(self, entry: Entry) -> None: ...
 
-    async def note_login(self, host_key: str | None) -> None: ...
+    async def note_login(self, host_key: str | None, *, worked: bool) -> None: ...
 
     async def reread_source(self) -> Snapshot: ...
 
@@ -63,10 +64,7 @@ class Attempt:
 
     async def _converge(self, source: Snapshot) -> Outcome:
         for rounds_left in range(MAX_ROUNDS, -1, -1):
-            seen = await self._survey.read_target()
-            if not self._logged_in:
-                self._logged_in = True
-                await self._around.note_login(self._link.remote.host_key)
+            seen = await self._read_target()
             plan, at = await self._survey.plan(source, seen.refs, self._delivery.refused)
             await self._record(await trio.to_thread.run_sync(ledger.after_reading, plan, at))
             steps = plan.next_round(at)
@@ -79,10 +77,18 @@ class Attempt:
             await self._delivery.send(steps, seen)
             refusals = self._delivery.lasting_refusals
             await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
-        mirror = self._mirror
-        return await trio.to_thread.run_sync(
-            report.summarise, plan, at, mirror.url, mirror.repo.path
-        )
+        return await trio.to_thread.run_sync(report.summarise, plan, at, self._mirror)
+
+    async def _read_target(self) -> Advertisement:
+        if self._logged_in:
+            return await self._survey.read_target()
+        try:
+            seen = await self._survey.read_target()
+            self._logged_in = True
+            return seen
+        finally:
+            # A login pins the host key, even if the repository then turns out to be missing.
+            await self._around.note_login(self._link.remote.host_key, worked=self._logged_in)
 
     async def _doubt_source(self, steps: Sequence[Step], source: Snapshot) -> Snapshot | None:
         """A listing can miss a file that is being replaced, so a drop needs two that agree."""

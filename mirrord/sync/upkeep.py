@@ -18,7 +18,7 @@ async def compare(
     """What a sync would do. Writes nothing."""
     survey = Survey(link, objects, mirror.options, now)
     plan, at = await survey.plan(source, (await survey.read_target()).refs, {})
-    return plan, report.summarise(plan, at, mirror.url, mirror.repo.path)
+    return plan, report.summarise(plan, at, mirror)
 
 
 async def list_rescued(remote: Remote, *, drop: bool) -> list[Rescued]:

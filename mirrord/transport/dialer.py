@@ -16,6 +16,8 @@ from mirrord.policy.guard import Guard
 from mirrord.policy.url import Url, normal_host
 
 CONNECT_TIMEOUT = 20.0
+# A kept connection that is silent for longer was probably dropped by a firewall.
+STALE_AFTER = 8.0
 # OpenSSH starts to drop connections at 10 unauthenticated ones.
 MAX_HANDSHAKES_PER_HOST = 8
 # RFC 8305's wait before trying the next address beside a slow one.
@@ -27,7 +29,12 @@ Connect = Callable[[str, int], Awaitable[trio.SocketStream]]
 
 
 async def system_resolve(host: str) -> list[str]:
-    found = await trio.socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    # Outside trio's shared allowance of threads, which a resolver that hangs would use up.
+    found = await trio.to_thread.run_sync(
+        lambda: socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM),
+        abandon_on_cancel=True,
+        limiter=trio.CapacityLimiter(1),
+    )
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
@@ -51,6 +58,7 @@ class Dialer:
     ) -> None:
         self.stall_timeout = settings.stall_timeout
         self.connect_timeout = min(CONNECT_TIMEOUT, settings.stall_timeout)
+        self.stale_after = min(STALE_AFTER, settings.stall_timeout / 2)
         self._guard = Guard(
             own_hosts=settings.own_hosts or (),
             allow_hosts=settings.allow_hosts,

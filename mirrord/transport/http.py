@@ -1,12 +1,14 @@
 """git's smart HTTP protocol (gitprotocol-http). The token goes to the URL's own origin only."""
 
 import base64
+import math
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 from urllib.parse import urljoin
 
 import httpcore2
+import trio
 
 from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire import symrefs
@@ -34,17 +36,18 @@ class HttpRemote:
         self._url = url
         self._path = url.path
         self._stall_timeout = dialer.stall_timeout
+        self._stale_after = dialer.stale_after
         login = base64.b64encode(username.encode() + b":" + token)
         self._authorization = b"Basic " + login
         self._secrets = (login, token)
         self._lists_refs: bool | None = None
-        self._used = False
+        self._resting = False
         self._pool = httpcore2.AsyncConnectionPool(
             ssl_context=tls, network_backend=GuardedBackend(url, dialer, tls)
         )
 
     async def advertise(self) -> Advertisement:
-        kept, self._used = self._used, True
+        kept = self._resting
         reader = AdvertisementReader()
         try:
             await self._discover(_RECEIVE, reader)
@@ -74,7 +77,7 @@ class HttpRemote:
         return listing.found
 
     async def rest(self) -> None:
-        """Nothing runs on the target between requests."""
+        self._resting = True
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -136,17 +139,23 @@ class HttpRemote:
         url = httpcore2.URL(
             scheme=self._url.scheme, host=self._url.host, port=self._url.port, target=target
         )
+        # Only a small request, since an upload may rightly take longer.
+        doubtful, self._resting = self._resting and not (body and body.more), False
         try:
-            async with (
-                aclosing(_pieces(body or Body(b""))) as pieces,
-                self._pool.stream(
-                    "POST" if body else "GET",
-                    url,
-                    headers=headers,
-                    content=(pieces if body.more else body.start) if body else None,
-                ) as response,
-            ):
-                yield response
+            with trio.move_on_after(self._stale_after if doubtful else math.inf) as silence:
+                async with (
+                    aclosing(_pieces(body or Body(b""))) as pieces,
+                    self._pool.stream(
+                        "POST" if body else "GET",
+                        url,
+                        headers=headers,
+                        content=(pieces if body.more else body.start) if body else None,
+                    ) as response,
+                ):
+                    silence.deadline = math.inf
+                    yield response
+            if silence.cancelled_caught:
+                raise ConnectionLost("the kept connection has gone silent")
         except httpcore2.TimeoutException:
             raise timed_out(self._stall_timeout) from None
         except (httpcore2.NetworkError, httpcore2.RemoteProtocolError) as error:

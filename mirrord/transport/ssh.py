@@ -19,9 +19,6 @@ from mirrord.transport.dialer import Dialer
 from mirrord.transport.remote import timed_out
 from mirrord.transport.ssh_session import Command, Session
 
-# A kept connection that takes longer to start a command was probably dropped by a firewall.
-_STALE_AFTER = 5.0
-
 
 def shell_quoted(path: str) -> str:
     """Exactly as git does it, since git-shell and gitolite parse this form and no other."""
@@ -63,8 +60,6 @@ class SshRemote:
         if not self._lists_refs:
             return {}
         greeting, listing = symrefs.VersionReader(), symrefs.SymrefReader(names)
-        # Some servers allow one command at a time.
-        await self.rest()
         try:
             command = await self._start("git-upload-pack", {"GIT_PROTOCOL": "version=2"}, greeting)
         except Failure as failure:
@@ -105,7 +100,7 @@ class SshRemote:
 
     async def _run(self, line: str, env: dict[str, str]) -> Command:
         if self._session:
-            with trio.move_on_after(_STALE_AFTER), suppress(ConnectionLost):
+            with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
                 return await self._session.start(line, env)
             await self.aclose()
         session = Session(self._bridge, self.host_key)

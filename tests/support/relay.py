@@ -12,9 +12,11 @@ class Relay:
         self.to_port = to_port
         self.connections = 0
         self.bytes_passed = 0
+        # Of those, the ones from the client.
+        self.bytes_sent = 0
         # Cut all connections once this many more bytes have passed, in either direction.
         self.cut_after = None
-        self._open = set()
+        self._open, self._swallowed = set(), set()
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port = self._listener.getsockname()[1]
@@ -24,6 +26,10 @@ class Relay:
         for connection in list(self._open):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+
+    def swallow(self):
+        """As a firewall does that has forgotten the present connections."""
+        self._swallowed = set(self._open)
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -45,14 +51,18 @@ class Relay:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             back = threading.Thread(target=self._pump, args=[far, near], daemon=True)
             back.start()
-            self._pump(near, far)
+            self._pump(near, far, from_client=True)
             back.join()
             self._open.discard(near)
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, from_client=False):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                if source in self._swallowed:
+                    continue
                 allowed = self._allowance(len(data))
+                if from_client:
+                    self.bytes_sent += allowed
                 sink.sendall(data[:allowed])
                 if allowed < len(data):
                     self.cut()

@@ -1,0 +1,34 @@
+"""Whether a repository's owner can reach the socket. The hook is silent, so it would never say."""
+
+import os
+import pwd
+import stat
+from pathlib import Path
+
+from mirrord.text import readable
+
+
+def warning_about(repo: bytes, socket: Path) -> str | None:
+    try:
+        owner = os.stat(repo)
+        steps = [(folder.stat(), stat.S_IXOTH) for folder in socket.resolve().parents]
+        steps.append((socket.stat(), stat.S_IWOTH))
+    except OSError:
+        return None
+    try:
+        user = pwd.getpwuid(owner.st_uid)
+        name, groups = user.pw_name, os.getgrouplist(user.pw_name, user.pw_gid)
+    except KeyError:
+        name, groups = str(owner.st_uid), [owner.st_gid]
+
+    def allows(status: os.stat_result, bit: int) -> bool:
+        shift = 6 if status.st_uid == owner.st_uid else 3 if status.st_gid in groups else 0
+        return bool(status.st_mode & bit << shift)
+
+    if owner.st_uid == 0 or all(allows(*step) for step in steps):
+        return None
+    return (
+        f"warning: user {name} owns the repository and cannot reach {readable(str(socket))}, so "
+        "their pushes wait for the sweep.\nSet socket_group to a group of theirs, and socket to a "
+        "folder that they can enter; then run `mirrorctl hook install` again."
+    )
