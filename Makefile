@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint bench
 
 # The demo; with REPO and URL, a real mirror. ARGS takes further options of `mirrord run`.
 # The values travel as variables, so that no character in them means anything to the shell.
@@ -13,6 +13,9 @@ run: .venv/runtime
 
 test: .venv/test
 	$(BIN)/pytest -n 3 $(ARGS)
+
+bench: .venv/test
+	$(BIN)/python -m bench $(ARGS)
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -1,0 +1,39 @@
+"""Measures mirrord against `git push --mirror`, and prints a Markdown table."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import click
+
+from bench import delay, fleet, volume
+from bench.lab import Lab, report
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        *(delay.kept, delay.cold, delay.refs, delay.burst, delay.crowded, delay.hook),
+        *(volume.thin, volume.first, volume.tenfold, volume.fan_out),
+        *(fleet.changed, fleet.idle, fleet.show),
+    )
+}
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(MEASURES)))
+@click.option(
+    "--repo", type=click.Path(exists=True, resolve_path=True), help="Use copies of this repository."
+)
+@click.option("--runs", default=15, show_default=True, help="Samples of each delay.")
+def main(names, repo, runs):
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        folder.chmod(0o755)
+        lab = Lab(folder, cleanup, runs, repo)
+        report("measure", "mirrord", "against", "ratio", "goal")
+        print("|---|---|---|---|---|")
+        for name in names or MEASURES:
+            MEASURES[name](lab)
+
+
+main()

@@ -1,0 +1,213 @@
+"""Delay: from the source's ref moving to the target's ref moving, for one new commit."""
+
+import contextlib
+import os
+import signal
+import statistics
+import time
+
+from bench import data
+from bench.lab import compare, report, spread, timed
+from bench.stopwatch import latest
+from tests.support.relay import Relay
+from tests.support.repos import owned_by
+from tests.support.waiting import wait_for
+
+# Lets the last turn's processes end, so that no side pays for the other's.
+PAUSE = 0.2
+
+
+class Route:
+    """A developer, a source and a target a round trip away."""
+
+    def __init__(self, lab, server, original):
+        self.lab, self.server = lab, server
+        self.developer, self.source = lab.copy(original), lab.copy(original)
+        self.target = lab.target_like(original, server)
+        self.departures, self.arrivals = map(lab.stopwatch.watch, (self.source, self.target))
+
+    def by_mirrord(self, daemon):
+        self.mirror = self.lab.add(
+            daemon, self.source, self.server, self.target, self.lab.far[self.server]
+        )
+        daemon.ctl("hook", "install", self.source)
+        self.mirror.sync()
+        self.settle = lambda: self.mirror.until("synced")
+        return self
+
+    def by_peer(self, **options):
+        self.lab.peer_hook(
+            self.source, self.server, self.target, self.lab.far[self.server], **options
+        )
+        done = self.source.path / "done"
+        self.settle = lambda: (wait_for(done.exists), done.unlink())
+        return self
+
+    def push(self):
+        # The owner's check is off, for a source that belongs to another user.
+        receive = "--receive-pack=git -c safe.directory='*' receive-pack"
+        self.developer.git("push", "-q", receive, self.source, "main")
+
+    def delay(self):
+        commit = self.developer.commit()
+        time.sleep(PAUSE)
+        self.push()
+        seconds = latest(self.arrivals) - latest(self.departures)
+        self.settle()
+        assert self.target.tip() == commit
+        return seconds
+
+
+def measure(lab, *sides):
+    """The samples of each side, taken turn about, after a turn that warms up."""
+    turns = [[side() for side in sides] for _ in range(lab.runs + 1)]
+    return list(zip(*turns[1:], strict=True))
+
+
+def kept(lab):
+    original = lab.source()
+    with lab.daemon() as daemon:
+        for (name, server), goal in zip(lab.transports.items(), ("0.30", "0.35"), strict=True):
+            routes = [
+                Route(lab, server, original).by_mirrord(daemon),
+                Route(lab, server, original).by_peer(),
+            ]
+            if server.is_ssh:
+                routes.append(Route(lab, server, original).by_peer(multiplexed=True))
+            elif os.geteuid() == 0:
+                routes.append(Route(lab, server, original).by_mirrord(daemon))
+                owned_by(4001, routes[-1].source)
+            ours, peers, *third = measure(lab, *(route.delay for route in routes))
+            compare(f"delay, {name}, connection kept", ours, peers, goal)
+            if server.is_ssh:
+                compare("the same, the peer with ControlMaster", ours, third[0])
+            elif third:
+                compare("the same, another user's source", third[0], peers)
+
+
+def cold(lab):
+    original = lab.source()
+    for name, server in lab.transports.items():
+        with lab.daemon() as daemon:
+            route = Route(lab, server, original).by_mirrord(daemon)
+
+            def after_restart(route=route):
+                route.mirror.daemon.restart()
+                return route.delay()
+
+            ours, peers = measure(lab, after_restart, Route(lab, server, original).by_peer().delay)
+            compare(f"delay, {name}, no connection kept", ours, peers, "1.0")
+
+
+def refs(lab, counts=(20_000, 200_000)):
+    for count in counts:
+        original = lab.source()
+        data.add_tags(original, count)
+        with lab.daemon() as daemon:
+            route, peer = (Route(lab, lab.https, original) for _ in range(2))
+            ours, peers = measure(lab, route.by_mirrord(daemon).delay, peer.by_peer().delay)
+            compare(f"delay, HTTPS, {count:,} refs", ours, peers, "0.50" if count == 20_000 else "")
+
+
+def burst(lab):
+    with lab.daemon() as daemon:
+        route = Route(lab, lab.https, lab.source()).by_mirrord(daemon)
+        delays, sync_times = [], []
+        for _ in range(5):
+            for commit in [route.developer.commit() for _ in range(200)]:
+                route.developer.git("push", "-q", route.source, f"{commit}:refs/heads/main")
+            time.sleep(1)
+            assert route.target.tip() == commit
+            delays.append(latest(route.arrivals) - latest(route.departures))
+            sync_times += [attempt["seconds"] for attempt in route.mirror.history()[:10]]
+        worst = max(delays) / statistics.median(sync_times)
+        report(
+            "the last of 200 pushes in a burst",
+            spread(delays),
+            f"a sync: {spread(sync_times)}",
+            f"{worst:.2f} at worst",
+            "2",
+        )
+
+
+def crowded(lab):
+    """A healthy mirror's delay beside trouble, against its own delay alone."""
+    original = lab.source()
+    with lab.daemon() as daemon:
+        route = Route(lab, lab.https, original).by_mirrord(daemon)
+        [alone] = measure(lab, route.delay)
+        port = lab.far[lab.https]
+
+        with contextlib.closing(Relay()) as silent:
+            hung = [
+                lab.add(daemon, original, lab.https, lab.https.new_repo(), silent.port)
+                for _ in range(50)
+            ]
+            compare("delay beside 50 silent targets", *measure(lab, route.delay), alone, "2")
+            for mirror in hung:
+                mirror.ctl("remove", "--yes")
+
+        gate = lab.new_path()
+        os.mkfifo(gate)
+        # The hooks block until the pipe's last writer, this one, closes it.
+        with open(gate, "r+b", buffering=0):
+            other = lab.copy(original)
+            hung = [
+                lab.add(daemon, other, lab.https, lab.target_like(other, lab.https), port)
+                for _ in range(50)
+            ]
+            for mirror in hung:
+                mirror.settled().target.hook("pre-receive", f"exec <{gate}; touch hung; cat")
+            other.commit()
+            daemon.ctl("sync", other)
+            wait_for(lambda: all((mirror.target.path / "hung").exists() for mirror in hung))
+            compare(
+                "delay beside 50 hung pushes to its own host",
+                *measure(lab, route.delay),
+                alone,
+                "2",
+            )
+        for mirror in hung:
+            mirror.settled()
+
+        huge = [data.large_blobs(lab.new_path(), 16, 32 * 2**20) for _ in range(2)]
+        beside = []
+        while len(beside) < lab.runs:
+            pairs = zip(huge, lab.transports.values(), strict=True)
+            mirrors = [
+                lab.add(daemon, source, server, server.new_repo()) for source, server in pairs
+            ]
+            daemon.ctl("sync", mirrors[1].id)
+            while True:
+                sample = route.delay()
+                if any(mirror.view()["state"] != "running" for mirror in mirrors):
+                    break
+                beside.append(sample)
+            for mirror in mirrors:
+                mirror.settled()
+        compare("delay beside two first syncs of 512 MiB", beside, alone, "2")
+
+
+def hook(lab):
+    """What the hook adds to a local push."""
+    original = lab.source()
+    with lab.daemon() as daemon:
+        route, bare = (
+            Route(lab, lab.https, original).by_mirrord(daemon),
+            Route(lab, lab.https, original),
+        )
+
+        def push_time(route):
+            route.developer.commit()
+            time.sleep(PAUSE)
+            return timed(route.push)
+
+        def run(state):
+            samples = measure(lab, lambda: push_time(route), lambda: push_time(bare))
+            compare(f"a local push with the hook and without, daemon {state}", *samples, "1.33")
+
+        run("well")
+        daemon.process.send_signal(signal.SIGSTOP)
+        run("frozen")
+        daemon.kill()
+        run("dead")

@@ -1,0 +1,101 @@
+"""Many repositories, and the cost of asking about them."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.delay import measure
+from bench.lab import compare, cpu_seconds, memory_mib, report, spread, timed
+from mirrord.control import messages
+from tests.support.repos import Repo
+from tests.support.waiting import wait_for
+
+
+def _small_repo(lab):
+    repo = Repo(lab.new_path())
+    repo.commit()
+    repo.git("repack", "-adq")
+    return repo
+
+
+def _populate(lab, daemon, server, count, port=None):
+    original = _small_repo(lab)
+
+    def add(_):
+        return lab.add(daemon, lab.copy(original), server, lab.target_like(original, server), port)
+
+    with ThreadPoolExecutor(4) as pool:
+        mirrors = list(pool.map(add, range(count)))
+    daemon.ask(messages.Sync(None))
+    _wait_until_idle(daemon)
+    return original, mirrors
+
+
+def _wait_until_idle(daemon):
+    while daemon.sql("SELECT 1 FROM mirror_sync WHERE state = 'PENDING' LIMIT 1"):
+        time.sleep(0.05)
+    assert daemon.sql("SELECT last_error FROM push_mirror WHERE last_error IS NOT NULL") == []
+
+
+def changed(lab, count=500):
+    """Each has one new commit and no kept connection, as after the daemon was down."""
+    for name, server in lab.transports.items():
+        for where, port in (("50 ms", lab.far[server]), ("loopback", None)):
+            with lab.daemon() as daemon:
+                original, mirrors = _populate(lab, daemon, server, count, port)
+                pushes = [
+                    (m.source, server, lab.target_like(original, server), port) for m in mirrors
+                ]
+                ours, peers = [], []
+
+                def catch_up(daemon=daemon):
+                    daemon.ask(messages.Sync(None, wait=True))
+
+                for _ in range(3):
+                    daemon.restart()
+                    for mirror in mirrors:
+                        mirror.source.commit()
+                    ours.append(count / timed(catch_up))
+                    peers.append(count / lab.peer_pushes(pushes))
+                assert all(mirror.target.tip() == mirror.source.tip() for mirror in mirrors)
+            compare(
+                f"{count} changed repositories, {name}, {where}",
+                ours,
+                peers,
+                "at least 2",
+                "a second",
+            )
+
+
+def idle(lab, counts=(1_000, 10_000)):
+    for count in counts:
+        with lab.daemon() as daemon:
+            _populate(lab, daemon, lab.https, count)
+            starts = []
+            for _ in range(3):
+                daemon.stop()
+                starts.append(timed(lambda: daemon.start().ask(messages.Status(1))))
+                unstamped = "SELECT 1 FROM repository WHERE stamp IS NULL LIMIT 1"
+                wait_for(lambda query=unstamped: not daemon.sql(query), timeout=600)
+            statuses = [timed(daemon.ctl, "status") for _ in range(5)]
+            # Two sweeps, and the audits that fall among them.
+            before, seconds = cpu_seconds(daemon), 120
+            time.sleep(seconds)
+            share = (cpu_seconds(daemon) - before) / seconds
+            goals = ("150 MiB, 2%", "2 s", "1 s") if count == 10_000 else ("", "", "")
+            usage = f"{memory_mib(daemon):.0f} MiB at its peak, {share:.2%} of a core"
+            report(f"{count:,} repositories, idle", usage, goal=goals[0])
+            report("from its start to its first answer", spread(starts), goal=goals[1])
+            report("`mirrorctl status`", spread(statuses), goal=goals[2])
+
+
+def show(lab):
+    with lab.daemon() as daemon:
+        _, [mirror] = _populate(lab, daemon, lab.https, 1)
+
+        def python():
+            subprocess.run([sys.executable, "-c", ""], env=daemon.env, check=True)
+
+        samples = measure(lab, lambda: timed(mirror.ctl, "show"), lambda: timed(python))
+        compare("`mirrorctl show`, and a bare Python start", *samples, "10")

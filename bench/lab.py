@@ -1,0 +1,153 @@
+"""The servers, the daemon and the peer that every measure shares."""
+
+import contextlib
+import functools
+import itertools
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import quote
+
+from bench import data, distance
+from bench.stopwatch import Stopwatch
+from mirrord.control import messages
+from tests.support import servers
+from tests.support.daemon import Daemon, Mirror
+from tests.support.repos import ENV, Repo
+
+ROUND_TRIP = 0.050
+
+
+class Lab:
+    def __init__(self, folder, cleanup, runs, given_repo):
+        self.folder, self.runs, self.given_repo = folder, runs, given_repo
+        self.stopwatch = Stopwatch()
+        self._names = itertools.count()
+        self._authority = servers.Authority(folder)
+        self.https = servers.Nginx(folder / "nginx", self._authority, workers=64)
+        cleanup.callback(self.https.close)
+        self.ssh = servers.OpenSsh(folder / "sshd")
+        cleanup.callback(self.ssh.close)
+        self.far = {
+            server: cleanup.enter_context(distance.relay(server.port, ROUND_TRIP))
+            for server in (self.https, self.ssh)
+        }
+        subprocess.run(
+            ["ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", folder / "key"], check=True
+        )
+        self.ssh.authorize((folder / "key.pub").read_text().strip())
+        (folder / "known_hosts").write_text(f"* {self.ssh.host_key}\n")
+
+    @property
+    def transports(self):
+        return {"HTTPS": self.https, "SSH": self.ssh}
+
+    def new_path(self):
+        return self.folder / f"r{next(self._names)}.git"
+
+    def copy(self, repo, path=None):
+        return Repo(shutil.copytree(repo, path or self.new_path()))
+
+    def target_like(self, repo, server):
+        return self.copy(repo, server.root / self.new_path().name)
+
+    def source(self, commits=200):
+        """A fresh copy of the given repository, or of a generated one."""
+        return self.copy(self._original(commits if not self.given_repo else 0))
+
+    @functools.cache  # noqa: B019 - there is one Lab, and it lasts as long as the program
+    def _original(self, commits):
+        if not self.given_repo:
+            return data.history(self.new_path(), commits)
+        repo = Repo(self.new_path())
+        repo.git(
+            "fetch", "-q", self.given_repo, "refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*"
+        )
+        repo.git("fetch", "-q", self.given_repo, "+HEAD:refs/heads/main")
+        repo.git("pack-refs", "--all")
+        return repo
+
+    @contextlib.contextmanager
+    def daemon(self):
+        """On default settings, but for where its files are and what it may connect to."""
+        daemon = Daemon(self.folder / f"d{next(self._names)}", self._authority.ca_file)
+        daemon.configure(sweep_interval="", retry_base="", audit_interval="")
+        try:
+            yield daemon.start()
+        finally:
+            daemon.stop()
+
+    def add(self, daemon, source, server, target, port=None):
+        """With no hook, and without the time that starting mirrorctl takes."""
+        login = {} if server.is_ssh else {"username": servers.USERNAME, "token": servers.TOKEN}
+        choices = messages.Choices(server.url(target, port), **login)
+        view = daemon.ask(messages.Add(bytes(source.path), choices))
+        if server.is_ssh:
+            server.authorize(view["public_key"])
+        return Mirror(daemon, view["id"], source, target)
+
+    def peer_command(self, source, server, target, port=None, multiplexed=False):
+        """`git push --mirror`, with the token in the URL as Gitea has it."""
+        login = f"{servers.USERNAME}:{quote(servers.TOKEN, safe='')}@"
+        url = server.url(target, port).replace("https://", f"https://{login}")
+        ssh = f"ssh -F none -i {self.folder}/key -o UserKnownHostsFile={self.folder}/known_hosts"
+        if multiplexed:
+            ssh += f" -o ControlMaster=auto -o ControlPersist=10 -o ControlPath={self.folder}/%p"
+        settings = [
+            "-c",
+            f"http.sslCAInfo={self._authority.ca_file}",
+            "-c",
+            f"core.sshCommand={ssh}",
+        ]
+        return ["git", f"--git-dir={source.path}", *settings, "push", "-q", "--mirror", url]
+
+    def peer_push(self, *args):
+        subprocess.run(self.peer_command(*args), env=ENV, check=True)
+
+    def peer_pushes(self, pushes):
+        """The time for all of them, eight at once."""
+        with ThreadPoolExecutor(8) as pool:
+            return timed(lambda: list(pool.map(lambda args: self.peer_push(*args), pushes)))
+
+    def peer_hook(self, source, *args, **options):
+        push = shlex.join(self.peer_command(source, *args, **options))
+        source.hook("post-receive", f"({push}; touch done) </dev/null >/dev/null 2>&1 &")
+
+
+def timed(work, *args):
+    began = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - began
+
+
+def spread(samples, unit="ms"):
+    scale, digits = (1000, 0 if min(samples) > 0.02 else 1) if unit == "ms" else (1, 1)
+    low, middle, high = (
+        f"{scale * pick(samples):,.{digits}f}" for pick in (min, statistics.median, max)
+    )
+    return f"{middle} {unit} ({low} to {high})"
+
+
+def report(measure, ours, peers="", figure="", goal=""):
+    print(f"| {measure} | {ours} | {peers} | {figure} | {goal} |", flush=True)
+
+
+def compare(measure, ours, peers, goal="", unit="ms"):
+    ratio = statistics.median(ours) / statistics.median(peers)
+    report(measure, spread(ours, unit), spread(peers, unit), f"{ratio:.2f}", goal)
+
+
+def memory_mib(daemon, field="VmHWM"):
+    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+    return int(status.split(f"{field}:")[1].split()[0]) / 1024
+
+
+def cpu_seconds(daemon):
+    """Its finished children included."""
+    fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().split()
+    return sum(map(int, fields[13:17])) / os.sysconf("SC_CLK_TCK")
