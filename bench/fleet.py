@@ -1,5 +1,6 @@
 """Many repositories, and the cost of asking about them."""
 
+import os
 import subprocess
 import sys
 import time
@@ -95,7 +96,8 @@ def show(lab):
         _, [mirror] = _populate(lab, daemon, lab.https, 1)
 
         def python():
-            subprocess.run([sys.executable, "-c", ""], env=daemon.env, check=True)
+            # Outside the virtual environment, whose own start-up would flatter us.
+            subprocess.run([os.path.realpath(sys.executable), "-c", ""], env=daemon.env, check=True)
 
         samples = measure(lab, lambda: timed(mirror.ctl, "show"), lambda: timed(python))
         compare("`mirrorctl show`, and a bare Python start", *samples, "10")

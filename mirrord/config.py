@@ -13,6 +13,8 @@ from mirrord.text import readable
 
 SYSTEM_CONFIG = Path("/etc/mirrord")
 SYSTEM_SOCKET = Path("/run/mirrord/mirrord.sock")
+# What GitHub recommends for one repository.
+_PUBLISHED_RATES = (("github.com", 6), ("ssh.github.com", 6))
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -41,6 +43,9 @@ class Settings(Struct, frozen=True):
     stall_timeout: float = 600
     audit_interval: float = 86400
     missing_grace: float = 30 * 86400
+    concurrency: int = 256
+    concurrency_per_host: int = 64
+    pushes_per_minute: tuple[tuple[str, int], ...] = _PUBLISHED_RATES
 
     @property
     def database(self) -> Path:
@@ -118,6 +123,23 @@ def _hosts(value: object) -> tuple[str, ...]:
         raise ValueError("a list of hosts such as *.example.org, with no scheme or port") from None
 
 
+def _rates(value: object) -> tuple[tuple[str, int], ...]:
+    """They come before the published rates, and so can override them."""
+    pairs = (
+        value.items() if isinstance(value, dict) else [x.partition("=")[::2] for x in _list(value)]
+    )
+    try:
+        given = [
+            (_hosts([host]), 0 if str(rate).strip() == "0" else _count(rate))
+            for host, rate in pairs
+        ]
+        return (*((host, rate) for [host], rate in given), *_PUBLISHED_RATES)
+    except ValueError:
+        raise ValueError(
+            'hosts in quotes with a number each, such as { "github.com" = 6 }'
+        ) from None
+
+
 def _mode(value: object) -> int:
     if not isinstance(value, str) or not re.fullmatch(r"0?[0-7]{3}", value.strip()):
         raise ValueError('an octal mode in quotes, such as "0660"')
@@ -144,6 +166,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "stall_timeout": _interval,
     "audit_interval": parse_duration,
     "missing_grace": _interval,
+    "concurrency": _count,
+    "concurrency_per_host": _count,
+    "pushes_per_minute": _rates,
 }
 
 

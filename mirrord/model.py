@@ -79,6 +79,16 @@ class Body(Struct, frozen=True):
     more: Callable[[], Awaitable[bytes]] | None = None
 
 
+class Progress(Struct):
+    """Of the push under way."""
+
+    phase: Literal["comparing", "pacing", "packing", "sending"] = "comparing"
+    objects: int = 0
+    objects_sent: int = 0
+    bytes_sent: int = 0
+    bytes_per_second: int = 0
+
+
 class Step(Struct, frozen=True):
     """A difference between source and target, and what the planner decided about it."""
 

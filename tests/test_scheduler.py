@@ -26,7 +26,7 @@ class Rig:
         self.settings = Settings(folder, folder, folder, max_attempts=10)
         self.db = Database(folder / "mirrord.db")
         self.outcome, self.gates, self.turns, self.transactions = SYNCED, {}, [], 0
-        run = self.db.run
+        run = self.db._transact
 
         async def counted(*args, **kwargs):
             self.transactions += 1
@@ -35,7 +35,7 @@ class Rig:
             finally:
                 self.transactions -= 1
 
-        self.db.run = counted
+        self.db._transact = counted
 
     def now(self):
         return trio.current_time() + self.skew
@@ -183,7 +183,7 @@ async def test_a_stuck_mirror_holds_up_no_other(rig, mock_clock):
     rig.gates[1] = trio.Event()
     await rig.add()
     assert (await rig.view(await rig.add())).state == "synced"
-    assert rig.scheduler.running == {1}
+    assert rig.scheduler.running.keys() == {1}
 
 
 async def test_a_waiter_gets_the_first_attempt_that_starts_after_its_request(rig, mock_clock):
@@ -205,7 +205,7 @@ async def test_an_attempt_that_is_cut_off_runs_again_and_costs_nothing(rig, mock
     await rig.add()
     async with rig.scheduler.paused(1):
         await rig.push()
-        assert (len(rig.turns), rig.scheduler.running) == (1, set())
+        assert (len(rig.turns), rig.scheduler.running) == (1, {})
     await rig.settle()
     del rig.gates[1]
     await rig.restart()

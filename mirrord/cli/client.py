@@ -1,6 +1,9 @@
 """Talks to the daemon."""
 
+import select
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +18,7 @@ T = TypeVar("T")
 
 # For requests that wait for no target.
 PATIENCE = 30.0
+_TICK = 0.5
 
 
 class Client:
@@ -24,8 +28,14 @@ class Client:
         # The one that answered; until then, the likeliest.
         self.socket_path: Path = settings.socket
 
-    def ask(self, request: Request, shape: type[T], timeout: float | None = PATIENCE) -> T:
-        """Raises the daemon's refusal as a Failure."""
+    def ask(
+        self,
+        request: Request,
+        shape: type[T],
+        timeout: float | None = PATIENCE,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> T:
+        """Raises the daemon's refusal as a Failure. `meanwhile` is called while it waits."""
         message = framing.frame(request)
         framing.request_length(message[: framing.HEADER_BYTES])
         with self.connect() as daemon, daemon.makefile("rb") as replies:
@@ -33,6 +43,8 @@ class Client:
             try:
                 with suppress(BrokenPipeError):  # it refused at once, and its reply says why
                     daemon.sendall(message)
+                if meanwhile:
+                    _wait_for_reply(daemon, timeout, meanwhile)
                 length = int.from_bytes(replies.read(framing.HEADER_BYTES))
                 body = replies.read(length)
             except TimeoutError:
@@ -74,3 +86,13 @@ class Client:
     def notify(self, repo: bytes) -> None:
         with self.connect() as daemon, suppress(OSError):  # the sweep makes up for a lost one
             daemon.sendall(framing.frame(Notify(repo)))
+
+
+def _wait_for_reply(
+    daemon: socket.socket, timeout: float | None, meanwhile: Callable[[], None]
+) -> None:
+    began = time.monotonic()
+    while not select.select([daemon], [], [], _TICK)[0]:
+        if timeout is not None and time.monotonic() - began > timeout:
+            raise TimeoutError
+        meanwhile()

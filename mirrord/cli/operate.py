@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from mirrord.cli import options, render
+from mirrord.cli import meter, options, render
 from mirrord.cli.client import PATIENCE
 from mirrord.cli.inspect import all_option, print_plans, which_argument
 from mirrord.cli.options import MIRROR
@@ -43,9 +43,12 @@ def sync(
             any(plan.in_sync is None for plan in print_plans(session, chosen, timeout or None))
         )
     wait = wait or timeout is not None
+    progress = meter.on_terminal(session.client, chosen) if wait else None
     try:
         patience = (timeout or None) if wait else PATIENCE
-        results = session.client.ask(m.Sync(chosen, wait), list[m.SyncView], patience)
+        results = session.client.ask(
+            m.Sync(chosen, wait), list[m.SyncView], patience, progress.update if progress else None
+        )
     except Unreachable as failure:
         if not (wait and failure.problem.code == "no_answer"):
             raise
@@ -56,6 +59,9 @@ def sync(
         )
         late.exit_status = NOT_IN_SYNC
         raise late from None
+    finally:
+        if progress:
+            progress.clear()
     text = "\n".join(map(render.sync_result, results)) or "No enabled mirrors."
     session.print([result.mirror for result in results], lambda: text)
     for result in results:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
-from mirrord.model import Change, Problem
+from mirrord.model import Change, Problem, Progress
 from mirrord.text import count
 
 _URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
@@ -23,7 +23,9 @@ def status(mirrors: Sequence[MirrorView]) -> str:
     lines = [head]
     for mirror, line in zip(ordered, body, strict=True):
         lines.append(line)
-        if mirror.error and mirror.enabled:
+        if mirror.progress and mirror.progress.phase != "comparing":
+            lines.append(f"    {_progress(mirror.progress)}")
+        elif mirror.error and mirror.enabled:
             retry = (
                 f" (next try {_moment(mirror.next_attempt_at)})" if mirror.next_attempt_at else ""
             )
@@ -39,6 +41,7 @@ def show(mirror: MirrorView) -> str:
         ("repository", mirror.repo),
         ("target", mirror.url),
         ("state", mirror.state + tries),
+        ("progress", mirror.progress and _progress(mirror.progress)),
         ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
         ("to try", mirror.error and mirror.error.hint),
         *(("behind", f"{ref.ref}: {ref.reason}") for ref in mirror.refs_behind),
@@ -70,6 +73,17 @@ def show(mirror: MirrorView) -> str:
         ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
     ]
     return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+
+
+def activity(mirrors: Sequence[MirrorView]) -> str:
+    """One line: the largest transfer, and how many other mirrors are busy."""
+    busy = sum(mirror.state in ("running", "pending") for mirror in mirrors)
+    running = [(mirror.id, mirror.progress) for mirror in mirrors if mirror.progress]
+    if not running:
+        return "waiting for its turn"
+    mirror_id, progress = max(running, key=lambda pair: pair[1].bytes_sent)
+    others = f" (and {busy - 1:,} more)" if busy > 1 else ""
+    return f"mirror {mirror_id}: {_progress(progress)}{others}"
 
 
 def deploy_key_steps(mirror: MirrorView) -> str:
@@ -127,6 +141,17 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
         return "  ".join(padded).rstrip()
 
     return [line(row) for row in rows]
+
+
+def _progress(progress: Progress) -> str:
+    if progress.phase != "sending":
+        return (
+            "waiting, to keep to pushes_per_minute"
+            if progress.phase == "pacing"
+            else progress.phase
+        )
+    objects = f"{progress.objects_sent:,}/{progress.objects:,} objects"
+    return f"sending {objects}, {_size(progress.bytes_sent)}, {_size(progress.bytes_per_second)}/s"
 
 
 def _ids(change: Change | StepView) -> str:

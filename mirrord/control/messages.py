@@ -13,6 +13,7 @@ from mirrord.model import (
     KeyType,
     Options,
     Problem,
+    Progress,
     Result,
 )
 
@@ -125,6 +126,8 @@ class MirrorView(Struct):
     username: str
     options: Options
     refs: Coverage | None
+    # While it is running.
+    progress: Progress | None = None
 
 
 class AttemptView(Struct, frozen=True):

@@ -24,7 +24,7 @@ from mirrord.daemon.sweep import Sweep
 from mirrord.daemon.watcher import Watcher
 from mirrord.errors import Failure, StoreFailure
 from mirrord.model import Mirror
-from mirrord.repo.objects import prepare_scratch
+from mirrord.repo.objects import Workshop
 from mirrord.store import mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable
@@ -49,15 +49,15 @@ async def open_daemon(
         network = stack.enter_context(closing(Network(dialer, settings.ca_file)))
         listener = stack.enter_context(listening(settings))
         try:
-            scratch = prepare_scratch(settings.state_dir)
+            workshop = Workshop(settings.state_dir, settings.stall_timeout)
         except OSError as error:
             raise StoreFailure(str(error.strerror)) from None
 
         async with trio.open_nursery() as nursery:
             scheduler = Scheduler(db, settings, nursery)
             watcher = Watcher(db, scheduler, nursery)
-            links = Links(db, vault, network)
-            runner = Runner(db, settings, scheduler, watcher, links, scratch)
+            links = Links(db, vault, network, settings.concurrency_per_host)
+            runner = Runner(db, settings, scheduler, watcher, links, workshop)
             management = Management(db, vault, dialer, scheduler, watcher, links)
             commands = Commands(db, scheduler, watcher, links, runner, management)
             remove = partial(management.remove, Peer(os.geteuid(), is_admin=True))

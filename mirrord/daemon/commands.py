@@ -96,7 +96,7 @@ class Commands:
             if trouble and view.enabled:
                 view.state, view.error = "retrying", trouble
             elif view.id in self._scheduler.running and view.state != "synced":
-                view.state = "running"
+                view.state, view.progress = "running", self._scheduler.running[view.id]
         return found
 
     async def _view(self, mirror_id: int) -> m.MirrorView:
@@ -173,7 +173,7 @@ class Commands:
 
     async def _rescued(self, mirror: Mirror, drop: bool, peer: Peer) -> list[m.RescuedView]:
         async def ask(mirror: Mirror) -> list[m.RescuedView]:
-            async with self._links.temporary(mirror) as link:
+            async with self._links.using(mirror, temporary=True) as link:
                 copies = await upkeep.list_rescued(link.remote, drop=drop)
             return [
                 m.RescuedView(

@@ -2,12 +2,15 @@
 connection ever serves two credentials.
 """
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
+from msgspec import Struct
 
 from mirrord.model import Mirror
+from mirrord.policy.url import parse_url
 from mirrord.store import ledgers
 from mirrord.store.database import Database
 from mirrord.sync.aliases import Aliases
@@ -18,38 +21,41 @@ from mirrord.vault import Vault
 # Below the four minutes after which the least patient NATs forget a connection.
 KEEP_SECONDS = 180.0
 MAX_KEPT = 256
+# Each costs about 400 bytes. The newest link is kept whatever its size.
+MAX_KEPT_REFS = 500_000
+
+
+class _Kept(Struct):
+    link: Link
+    host: str
+    expires: float
 
 
 class Links:
-    def __init__(self, db: Database, vault: Vault, network: Network) -> None:
+    def __init__(self, db: Database, vault: Vault, network: Network, per_host: int) -> None:
         self._db = db
         self._vault = vault
         self._network = network
-        # Oldest first, each with the trio time at which it expires.
-        self._kept: dict[int, tuple[Link, float]] = {}
+        self._per_host = per_host
+        # Oldest first.
+        self._kept: dict[int, _Kept] = {}
+        # Kept and in use alike.
+        self._open = Counter[str]()
 
-    async def take(self, mirror: Mirror) -> Link:
-        """The caller owns it, until it calls `keep` or closes the remote."""
-        if kept := self._kept.pop(mirror.id, None):
-            return kept[0]
-        return await self._open(mirror)
-
-    async def keep(self, mirror_id: int, link: Link) -> None:
-        self._kept[mirror_id] = link, trio.current_time() + KEEP_SECONDS
-        if len(self._kept) > MAX_KEPT:
-            await self.drop(next(iter(self._kept)))
+    @asynccontextmanager
+    async def using(self, mirror: Mirror, *, temporary: bool = False) -> AsyncIterator[Link]:
+        """It is kept afterwards if it has `seen` its target. A temporary one is always new."""
+        kept = (None if temporary else self._kept.pop(mirror.id, None)) or await self._make(mirror)
+        keep = False
+        try:
+            yield kept.link
+            keep = not temporary and kept.link.seen is not None
+        finally:
+            await (self._keep(mirror.id, kept) if keep else self._close(kept))
 
     async def drop(self, mirror_id: int) -> None:
         if kept := self._kept.pop(mirror_id, None):
-            await close(kept[0])
-
-    @asynccontextmanager
-    async def temporary(self, mirror: Mirror) -> AsyncIterator[Link]:
-        link = await self._open(mirror)
-        try:
-            yield link
-        finally:
-            await close(link)
+            await self._close(kept)
 
     async def expire_forever(self) -> None:
         """Closes all that is kept when it is cancelled."""
@@ -58,20 +64,34 @@ class Links:
                 oldest = next(iter(self._kept), None)
                 if oldest is None:
                     await trio.sleep(KEEP_SECONDS)
-                elif self._kept[oldest][1] > trio.current_time():
-                    await trio.sleep_until(self._kept[oldest][1])
+                elif self._kept[oldest].expires > trio.current_time():
+                    await trio.sleep_until(self._kept[oldest].expires)
                 else:
                     await self.drop(oldest)
         finally:
             for mirror_id in list(self._kept):
                 await self.drop(mirror_id)
 
-    async def _open(self, mirror: Mirror) -> Link:
+    async def _make(self, mirror: Mirror) -> _Kept:
         secret = await trio.to_thread.run_sync(self._vault.credential_of, mirror)
         ledger = await self._db.run(ledgers.load, mirror.id)
-        return Link(self._network.remote(mirror, secret), ledger, Aliases())
+        host = parse_url(mirror.url).authority
+        self._open[host] += 1
+        if self._open[host] > self._per_host:
+            for idle in [i for i, kept in self._kept.items() if kept.host == host][:1]:
+                await self.drop(idle)
+        return _Kept(Link(self._network.remote(mirror, secret), ledger, Aliases()), host, 0)
 
+    async def _keep(self, mirror_id: int, kept: _Kept) -> None:
+        kept.expires = trio.current_time() + KEEP_SECONDS
+        self._kept[mirror_id] = kept
+        while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self._refs() > MAX_KEPT_REFS):
+            await self.drop(next(iter(self._kept)))
 
-async def close(link: Link) -> None:
-    with trio.CancelScope(shield=True):
-        await link.remote.aclose()
+    def _refs(self) -> int:
+        return sum(len(kept.link.seen.refs) for kept in self._kept.values() if kept.link.seen)
+
+    async def _close(self, kept: _Kept) -> None:
+        self._open[kept.host] -= 1
+        with trio.CancelScope(shield=True):
+            await kept.link.remote.aclose()

@@ -14,22 +14,27 @@ from msgspec import Struct
 
 from mirrord.config import Settings
 from mirrord.control.messages import AttemptView
+from mirrord.daemon.gate import Gate
 from mirrord.errors import Failure, internal_error
-from mirrord.model import Outcome, Problem
+from mirrord.model import Outcome, Problem, Progress
 from mirrord.policy.retry import Decision, RetryPolicy
+from mirrord.policy.url import parse_url
 from mirrord.store import queue, views
 from mirrord.store.database import Database
+from mirrord.sync.seat import NoRoomToRunLong, Seat
 
 log = structlog.get_logger()
 
 # How soon a database that failed, most likely for lack of space, is tried again.
 STORE_RETRY = 5.0
+_NO_WAIT = 0.02
 
 
 class Turn(Struct, frozen=True):
     mirror_id: int
     # Set when a person, a timer or the audit asked: trust nothing read before this trio time.
     distrust_before: float | None
+    seat: Seat
 
 
 class Ticket:
@@ -46,6 +51,7 @@ class _Lane:
         self.woken = trio.Event()
         self.ended = trio.Event()
         self.scope = trio.CancelScope()
+        self.needs_long_seat = False
 
 
 class Scheduler:
@@ -57,7 +63,8 @@ class Scheduler:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.clock = clock
-        self.running: set[int] = set()
+        self.gate = Gate(settings)
+        self.running: dict[int, Progress] = {}
         # Mirrors whose true state could not be written down.
         self.unrecorded: dict[int, Problem] = {}
         self._db = db
@@ -146,33 +153,48 @@ class Scheduler:
         self.unrecorded[mirror_id] = problem
 
     async def _take_next(self, mirror_id: int, lane: _Lane) -> bool:
-        earlier_tickets = list(self._tickets.get(mirror_id, ()))
+        # Their requests were written before this reading, so this job is theirs.
+        tickets = list(self._tickets.get(mirror_id, ()))
         job = await self._db.run(queue.next_job, mirror_id, self.clock())
         if job is None:
-            # Their request was written before we read, so it was turned down or withdrawn.
-            self._hand_back(mirror_id, earlier_tickets, None)
+            self._hand_back(mirror_id, tickets, None)
             return False
         if job.delay:
             with trio.move_on_after(job.delay):
                 await lane.woken.wait()
                 return True
             self._distrust_before[mirror_id] = trio.current_time()
-        await self._run(job)
+        url = parse_url(job.url)
+        # Pushes that come while it waits share this attempt, so the job is read again after.
+        queued_at = trio.current_time()
+        await trio.sleep(self.gate.pace(url).delay())
+        async with self.gate.seat(url, long=lane.needs_long_seat or not job.routine) as seat:
+            if trio.current_time() - queued_at > _NO_WAIT:
+                tickets = list(self._tickets.get(mirror_id, ()))
+                job = await self._db.run(queue.next_job, mirror_id, self.clock()) or job
+            try:
+                await self._run(job, seat, tickets)
+                lane.needs_long_seat = False
+            except NoRoomToRunLong:
+                lane.needs_long_seat = True
         return True
 
-    async def _run(self, job: queue.Job) -> None:
+    async def _run(self, job: queue.Job, seat: Seat, tickets: list[Ticket]) -> None:
         mirror_id, started = job.mirror_id, self.clock()
-        tickets = list(self._tickets.get(mirror_id, ()))
-        self.running.add(mirror_id)
+        turn = Turn(mirror_id, self._distrust_before.get(mirror_id), seat)
+        self.running[mirror_id] = seat.progress
         try:
-            outcome = await self._attempt(
-                Turn(mirror_id, self._distrust_before.pop(mirror_id, None))
-            )
+            outcome = await self._attempt(turn)
             decision = self._policy.decide(outcome, job.attempts, random.random())
             quiet = self._note_quiet_time(mirror_id, outcome)
-            await self._db.run(queue.finish, job, outcome, decision, started, self.clock(), quiet)
+            # If this is lost, the attempt is only repeated.
+            await self._db.run_unsynced(
+                queue.finish, job, outcome, decision, started, self.clock(), quiet
+            )
         finally:
-            self.running.discard(mirror_id)
+            del self.running[mirror_id]
+        if self._distrust_before.get(mirror_id) == turn.distrust_before:
+            self._distrust_before.pop(mirror_id, None)
         self.unrecorded.pop(mirror_id, None)
         _log_attempt(mirror_id, outcome, decision, self.clock() - started)
         if tickets:

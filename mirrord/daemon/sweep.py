@@ -8,6 +8,7 @@ import structlog
 import trio
 
 from mirrord.config import Settings
+from mirrord.daemon.links import KEEP_SECONDS
 from mirrord.daemon.scheduler import Scheduler
 from mirrord.daemon.watcher import Watched, Watcher
 from mirrord.errors import Failure
@@ -78,7 +79,7 @@ class Sweep:
             ]
 
         for watched in batch:
-            watched.recent = None
+            watched.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
         doubtful = batch
         with suppress(Failure):  # a disk hangs; reading each repository shows whose
             doubtful = await disk.on_own_thread(stat_all)
@@ -87,6 +88,8 @@ class Sweep:
         async def read_some() -> None:
             for watched in remaining:
                 await self._watcher.check(watched)
+                if watched.recent is None:  # no news, so no push is likely to follow
+                    watched.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
 
         async with trio.open_nursery() as readers:
             for _ in range(min(_READERS, len(doubtful))):

@@ -5,6 +5,8 @@ state can reach one target without the others hearing of it, and a notification 
 repository does nothing at all: it cannot shorten a backoff or revive a dead letter.
 """
 
+import math
+
 import msgspec
 import structlog
 import trio
@@ -39,9 +41,14 @@ class Watched:
         self.lock = trio.Lock()
         # The last reading, for this repository's mirrors to share, and the trio time it began.
         self.recent: Snapshot | None = None
-        self.read_at = 0.0
+        self.read_at = -math.inf
         # None: no task serves notifications. True: one more has come since it last looked.
         self.notified: bool | None = None
+
+    def free_memory(self, unused_since: float) -> None:
+        self.recent = None
+        if self.read_at < unused_since:
+            self.source.memory = None
 
     @property
     def missing(self) -> bool:
@@ -85,7 +92,9 @@ class Watcher:
                 self._nursery.start_soon(self._serve_notifications, watched)
             watched.notified = True
 
-    async def look(self, watched: Watched, since: float, asking: int | None = None) -> Snapshot:
+    async def look(
+        self, watched: Watched, since: float, asking: int | None = None, *, thorough: bool = False
+    ) -> Snapshot:
         """A reading that began at trio time `since` or later.
 
         `asking` is a mirror that is about to push this very reading, and so is not queued for it.
@@ -95,7 +104,7 @@ class Watcher:
                 return watched.recent
             began, watched.recent, watched.stamp = trio.current_time(), None, None
             try:
-                snapshot, digest, stamp = await self._read(watched)
+                snapshot, digest, stamp = await self._read(watched, thorough)
             except StoreFailure:
                 raise
             except Failure as failure:
@@ -114,10 +123,10 @@ class Watcher:
         watched.source = Source(repo)
         log.info("owner_accepted", repo=readable(repo.path), uid=owner)
 
-    async def _read(self, watched: Watched) -> tuple[Snapshot, bytes, Stamp | None]:
+    async def _read(self, watched: Watched, thorough: bool) -> tuple[Snapshot, bytes, Stamp | None]:
         repo = watched.source.repo
         try:
-            reading = await watched.source.read()
+            reading = await watched.source.read(thorough=thorough)
         except Failure as failure:
             if failure.problem.code != OWNER_CHANGED:
                 raise
@@ -134,7 +143,8 @@ class Watcher:
         changed = digest != watched.digest
         if changed:
             try:
-                queued = await self._db.run(
+                # If this is lost, the start-up sweep finds the change again.
+                queued = await self._db.run_unsynced(
                     repositories.record_change,
                     repo.id,
                     digest,

@@ -7,8 +7,14 @@ never in the process that holds the secrets.
 """
 
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence, Set
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,40 +22,45 @@ import trio
 
 from mirrord.errors import SourceDamaged
 from mirrord.gitwire.pack import encode_pack
-from mirrord.model import Body, Repository
+from mirrord.model import Body, Progress, Repository
 from mirrord.repo import confinement
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.nearby import Nearby, TooFar
+from mirrord.repo.packs import Maker, Packs
 from mirrord.repo.process import Git, start_git
 from mirrord.text import quote
 
 T = TypeVar("T")
 
 
-def prepare_scratch(state_dir: Path) -> Path:
-    scratch = state_dir / "empty.git"
-    for folder in ("refs", "objects"):
-        (scratch / folder).mkdir(parents=True, exist_ok=True)
-    head = scratch / "HEAD"
-    if not head.exists() or not head.read_bytes():
-        head.write_text("ref: refs/heads/unused\n")
-    return scratch
+class Workshop:
+    """What all readers of objects share."""
 
+    def __init__(self, state_dir: Path, patience: float) -> None:
+        self.patience = patience
+        self.packs = Packs(state_dir)
+        self.empty_repo = state_dir / "empty.git"
+        for folder in ("refs", "objects"):
+            (self.empty_repo / folder).mkdir(parents=True, exist_ok=True)
+        head = self.empty_repo / "HEAD"
+        if not head.exists() or not head.read_bytes():
+            head.write_text("ref: refs/heads/unused\n")
 
-@contextmanager
-def open_objects(repo: Repository, scratch: Path, patience: float) -> Iterator["Objects"]:
-    with ExitStack() as closing:
-        yield Objects(repo, scratch, patience, closing)
+    @contextmanager
+    def objects(self, repo: Repository, *, shared: bool) -> Iterator["Objects"]:
+        """`shared`: other mirrors may ask for the same packs."""
+        with ExitStack() as closing:
+            yield Objects(repo, self, shared, closing)
 
 
 class Objects:
     def __init__(
-        self, repo: Repository, scratch: Path, patience: float, closing: ExitStack
+        self, repo: Repository, workshop: Workshop, shared: bool, closing: ExitStack
     ) -> None:
         self._repo = repo
         self._folder = repo.path + b"/objects"
-        self._scratch = scratch
-        self._patience = patience
+        self._workshop = workshop
+        self._shared = shared
         self._closing = closing
         self._nearby: Nearby | None = None
         self._confined_to: list[int] | None = None
@@ -76,30 +87,25 @@ class Objects:
             raise await self._damage(git)
         return status == 0
 
-    @asynccontextmanager
-    async def pack(
-        self, wants: Collection[bytes], haves: Collection[bytes], offered: frozenset[bytes]
-    ) -> AsyncIterator[Body]:
-        """Ready once git has begun to write, so that no target waits while it counts."""
-        wants = [want for want in wants if want not in haves]
-        whole = await self._in_process(lambda n: n.pack(wants, haves)) if wants else encode_pack([])
-        if whole is not None:
-            yield Body(whole)
-            return
-        revisions = [*wants, *(b"^" + have for have in await self._kinds_of(haves))]
-        # --progress shows that git is alive, and ends it by SIGPIPE if the daemon is killed.
-        args = ["pack-objects", "--revs", "--stdout", "--progress"]
+    def pack(
+        self, wants: Set[bytes], haves: Set[bytes], offered: frozenset[bytes], progress: Progress
+    ) -> AbstractAsyncContextManager[Body]:
+        # --all-progress shows that git is alive, and ends it by SIGPIPE if the daemon is killed.
+        args = ["pack-objects", "--revs", "--stdout", "--all-progress"]
         args += ["--delta-base-offset"] if b"ofs-delta" in offered else []
         args += [] if b"no-thin" in offered else ["--thin"]
-        async with self._git(args, b"\n".join(revisions) + b"\n") as git:
+        needed = sorted(wants - haves)
 
-            async def more() -> bytes:
-                piece = await git.read()
-                if not piece and await git.status() != 0:
-                    raise await self._damage(git)
-                return piece
+        async def begin(stack: AsyncExitStack) -> bytes | Git:
+            if not needed:
+                return encode_pack([])
+            if whole := await self._in_process(lambda nearby: nearby.pack(needed, haves)):
+                return whole
+            revisions = [*needed, *(b"^" + have for have in await self._kinds_of(haves))]
+            return await stack.enter_async_context(self._git(args, b"\n".join(revisions) + b"\n"))
 
-            yield Body(await more(), more)
+        key = (self._repo, *args, *needed, frozenset(haves)) if self._shared else None
+        return self._workshop.packs.open(key, Maker(begin, self._damage), progress)
 
     async def _kinds_of(self, ids: Collection[bytes]) -> dict[bytes, bytes]:
         """The types of those that exist."""
@@ -129,17 +135,17 @@ class Objects:
         if not is_trusted(self._repo.owner) and self._confined_to is None:
             self._confined_to = await trio.to_thread.run_sync(self._open_own_folders)
         env = {
-            "GIT_DIR": str(self._scratch),
+            "GIT_DIR": str(self._workshop.empty_repo),
             "GIT_OBJECT_DIRECTORY": os.fsdecode(self._folder),
             "GIT_CONFIG_NOSYSTEM": "1",
         }
         async with start_git(
-            args, env, patience=self._patience, stdin=stdin, confined_to=self._confined_to
+            args, env, patience=self._workshop.patience, stdin=stdin, confined_to=self._confined_to
         ) as git:
             yield git
 
     def _open_own_folders(self) -> list[int]:
-        scratch = os.open(self._scratch, os.O_PATH)
+        scratch = os.open(self._workshop.empty_repo, os.O_PATH)
         self._closing.callback(os.close, scratch)
         stores = confinement.open_object_stores(self._folder, self._repo.owner, self._closing)
         return [scratch, *stores]

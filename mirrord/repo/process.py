@@ -1,6 +1,7 @@
 """Runs git. It gets an environment made from nothing: no URL, no secret, no way to the network."""
 
 import fcntl
+import math
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from mirrord.repo import confinement, disk
 
 CHUNK = 256 * 1024
 _KEPT_COMPLAINTS = 4096
+_SHORT_RUN = 0.25
 _NO_NETWORK = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "LC_ALL": "C"}
 
 
@@ -31,12 +33,15 @@ class Git:
         with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
             fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
         self.complaints = b""
+        self._give_way_at = trio.current_time() + _SHORT_RUN
 
     async def read(self) -> bytes:
         """The next piece of output; empty at its end."""
         heard = trio.current_time()
         while True:
-            with trio.move_on_after(min(1, self._patience)):
+            if trio.current_time() > self._give_way_at:
+                self._give_way()
+            with trio.move_on_after(min(_SHORT_RUN, self._patience)):
                 await trio.lowlevel.wait_readable(self._output)
             if self._hear_complaints():
                 heard = trio.current_time()
@@ -56,6 +61,12 @@ class Git:
         code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
         self._hear_complaints()
         return code
+
+    def _give_way(self) -> None:
+        """A long job must not take the processor from incoming pushes, or from short syncs."""
+        self._give_way_at = math.inf
+        with suppress(OSError):  # it has ended, or the daemon is nicer than that already
+            os.setpriority(os.PRIO_PGRP, self._process.pid, 10)
 
     def _hear_complaints(self) -> bool:
         try:

@@ -8,14 +8,19 @@ mirror would then delete or rewind it. Loose refs are read before packed-refs, b
 import os
 import re
 import stat
+import time
+
+from msgspec import Struct
 
 from mirrord.model import Refs, Snapshot
+from mirrord.repo.stamp import Mark, is_settled, mark_of
 from mirrord.text import readable
 
 # About three million refs.
 MAX_PACKED_REFS_BYTES = 256 * 2**20
 _MAX_REF_BYTES = 4200
 _MAX_DEPTH = 64
+_WORTH_REMEMBERING = 100
 _MAX_NAME = 4096
 _EVERYTHING = b"refs/"
 
@@ -24,10 +29,29 @@ _LOOSE = re.compile(rb"(?!0{40})([0-9a-fA-F]{40})(?:\s|$)")
 _BAD_NAME = re.compile(rb"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|\.$")
 
 
+class _Folder(Struct):
+    """A folder's sound refs. Marks are from stat, and None while too fresh to trust."""
+
+    mark: Mark | None
+    loose: Refs = {}
+    file_marks: dict[bytes, Mark | None] = {}
+    subfolders: list[str] = []
+
+
+class Memory(Struct):
+    """The large parts of a reading, so that the next reads only what has changed."""
+
+    packed: tuple[Mark, Refs] | None = None
+    folders: dict[bytes, _Folder] = {}
+
+
 class RefFiles:
     """One reading of the repository whose folder is open as `git_dir`."""
 
-    def __init__(self, git_dir: int, *, follow_links: bool) -> None:
+    def __init__(self, git_dir: int, earlier: Memory | None = None, *, follow_links: bool) -> None:
+        self.memory = Memory()
+        self._earlier = earlier or Memory()
+        self._began = time.time_ns()
         self._git_dir = git_dir
         self._top_flags = 0 if follow_links else os.O_NOFOLLOW
         self._loose: Refs = {}
@@ -40,7 +64,7 @@ class RefFiles:
         # A packed value under an unreadable loose one may be stale.
         shadowing = set(self._damage)
         packed = self._read_packed()
-        refs = packed or {}
+        refs = dict(packed or {})
         for name in shadowing | self._symbolic:
             refs.pop(name, None)
         if folders := tuple(name for name in shadowing if name.endswith(b"/")):
@@ -62,9 +86,12 @@ class RefFiles:
             folder = os.open(entry_name, os.O_RDONLY | os.O_DIRECTORY | flags, dir_fd=parent)
             try:
                 self.folders.append(prefix)
-                with os.scandir(folder) as entries:
-                    for entry in entries:
-                        self._read_entry(folder, entry, prefix + os.fsencode(entry.name))
+                found = self._list(folder, prefix)
+                self._loose.update(found.loose)
+                for name in found.subfolders:
+                    self._read_folder(
+                        folder, name, prefix + os.fsencode(name) + b"/", os.O_NOFOLLOW
+                    )
             finally:
                 os.close(folder)
         except OSError as error:
@@ -72,12 +99,45 @@ class RefFiles:
             if not isinstance(error, FileNotFoundError) or prefix == _EVERYTHING:
                 self._damaged(prefix, f"the folder {readable(prefix)}", error.strerror)
 
-    def _read_entry(self, folder: int, entry: os.DirEntry[str], name: bytes) -> None:
-        if entry.name.startswith(".") or entry.name.endswith(".lock"):
-            return
-        if entry.is_dir(follow_symlinks=False):
-            self._read_folder(folder, entry.name, name + b"/", os.O_NOFOLLOW)
-            return
+    def _list(self, folder: int, prefix: bytes) -> _Folder:
+        earlier = self._earlier.folders.get(prefix)
+        found = _Folder(self._mark(os.fstat(folder)))
+        if earlier and earlier.mark and earlier.mark == found.mark:
+            found = earlier
+        else:
+            with os.scandir(folder) as listing:
+                entries = [e for e in listing if e.name[0] != "." and not e.name.endswith(".lock")]
+            large = len(entries) >= _WORTH_REMEMBERING
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    found.subfolders.append(entry.name)
+                    continue
+                name = prefix + os.fsencode(entry.name)
+                mark = self._mark_entry(entry) if large else None
+                if mark and earlier and earlier.file_marks.get(name) == mark:
+                    value: bytes | None = earlier.loose[name]
+                else:
+                    value = self._read_entry(folder, entry, name)
+                if value:
+                    found.loose[name], found.file_marks[name] = value, mark
+                else:
+                    found.mark = None
+        if len(found.loose) >= _WORTH_REMEMBERING:
+            self.memory.folders[prefix] = found
+        return found
+
+    def _mark(self, status: os.stat_result) -> Mark | None:
+        mark = mark_of(status)
+        return mark if is_settled([mark], self._began) else None
+
+    def _mark_entry(self, entry: os.DirEntry[str]) -> Mark | None:
+        try:
+            return self._mark(entry.stat(follow_symlinks=False))
+        except OSError:
+            return None  # reading it will tell why
+
+    def _read_entry(self, folder: int, entry: os.DirEntry[str], name: bytes) -> bytes | None:
+        """The id of an ordinary, sound ref."""
         try:
             if not entry.is_symlink():
                 content = read_file(folder, entry.name, _MAX_REF_BYTES, os.O_NOFOLLOW)
@@ -87,22 +147,29 @@ class RefFiles:
                 self._damaged(name + b"/", readable(name), "it is a link")
                 raise OSError(0, "it is a link")
         except FileNotFoundError:
-            return
+            return None
         except OSError as error:
             self._damaged(name, f"the ref file {readable(name)}", error.strerror)
-            return
+            return None
         if _BAD_NAME.search(name) or len(name) > _MAX_NAME:
             self._damaged(name, readable(name), "it is not a valid ref name")
         elif match := _LOOSE.match(content):
-            self._loose[name] = match[1].lower()
+            return match[1].lower()
         elif content.startswith(b"ref:"):
             self._symbolic.add(name)
         else:
             cause = "it holds no object id" if content else "it is empty"
             self._damaged(name, f"the ref file {readable(name)}", cause)
+        return None
 
     def _read_packed(self) -> Refs | None:
         try:
+            mark = self._mark(
+                os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
+            )
+            if self._earlier.packed and self._earlier.packed[0] == mark:
+                self.memory.packed = self._earlier.packed
+                return self._earlier.packed[1]
             content = read_file(
                 self._git_dir, "packed-refs", MAX_PACKED_REFS_BYTES, self._top_flags
             )
@@ -111,15 +178,18 @@ class RefFiles:
         except OSError as error:
             self._damaged(_EVERYTHING, "packed-refs", error.strerror)
             return {}
-        lines = _PACKED_LINE.findall(content)
+        # finditer, since one findall would hold the GIL for the whole file.
+        refs = {line[2]: line[1] for line in _PACKED_LINE.finditer(content)}
         # Besides refs there is a header, and a line of 42 bytes for each peeled tag.
         header = content.find(b"\n") + 1 if content.startswith(b"# pack-refs") else 0
-        peeled = content.count(b"\n^") * 42
+        others = 42 * (len(refs) + content.count(b"\n^"))
         if not content:
             self._damaged(_EVERYTHING, "packed-refs", "it is empty")
-        elif header + peeled + sum(len(name) + 42 for _, name in lines) != len(content):
+        elif header + others + sum(map(len, refs)) != len(content):
             self._damaged(_EVERYTHING, "packed-refs", "it has a broken line")
-        return {name: value for value, name in lines}
+        elif mark and len(refs) >= _WORTH_REMEMBERING:
+            self.memory.packed = mark, refs
+        return refs
 
     def _default_branch(self) -> bytes | None:
         try:

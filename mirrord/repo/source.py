@@ -14,7 +14,7 @@ from mirrord.model import Repository, Snapshot
 from mirrord.repo import disk, stamp
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.process import start_git
-from mirrord.repo.refs import RefFiles
+from mirrord.repo.refs import Memory, RefFiles
 from mirrord.text import quote, readable
 
 T = TypeVar("T")
@@ -38,10 +38,12 @@ class Reading(Struct, frozen=True):
 class Source:
     """Keeps the repository's hideRefs rules for as long as its config files stand still."""
 
-    __slots__ = ("_calls", "_config_marks", "_hide_rules", "repo")
+    __slots__ = ("_calls", "_config_marks", "_hide_rules", "memory", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
+        # Anyone may set this to None, to free it.
+        self.memory: Memory | None = None
         self._hide_rules: tuple[bytes, ...] = ()
         self._config_marks: int | None = None
         # When each call that has not returned began.
@@ -51,7 +53,10 @@ class Source:
     def stalled(self) -> bool:
         return any(time.monotonic() - began > disk.PATIENCE for began in self._calls)
 
-    async def read(self) -> Reading:
+    async def read(self, *, thorough: bool = False) -> Reading:
+        """`thorough` reads every file, and so sees a write in place, which stat can miss."""
+        if thorough:
+            self.memory = None
         began = time.time_ns()
         if reading := await self._on_disk(lambda: self._read_if_known(began)):
             return reading
@@ -82,8 +87,9 @@ class Source:
     def _read_refs(self, began: int) -> Reading:
         git_dir = self._open()
         try:
-            files = RefFiles(git_dir, follow_links=is_trusted(self.repo.owner))
+            files = RefFiles(git_dir, self.memory, follow_links=is_trusted(self.repo.owner))
             snapshot = files.read(self._hide_rules)
+            self.memory = files.memory if files.memory.packed or files.memory.folders else None
         finally:
             os.close(git_dir)
         vouched = (
@@ -144,7 +150,7 @@ class Source:
             raise _unreadable(readable(self.repo.path), quote(git.complaints) or "git was killed")
         return output
 
-    def _mark_config(self) -> list[tuple[int, int, int] | None]:
+    def _mark_config(self) -> list[stamp.Mark | None]:
         home = os.fsencode(self._home())
         shared = (b"/etc/gitconfig", home + b"/.gitconfig", home + b"/.config/git/config")
         return stamp.file_marks([self.repo.path + b"/config", *shared])

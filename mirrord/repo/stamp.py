@@ -13,6 +13,8 @@ from msgspec import Struct
 _SETTLING_NS = 2 * 10**9
 _FILES = (b"", b"packed-refs", b"config")
 
+Mark = tuple[int, int, int]
+
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
     folders: tuple[bytes, ...]
@@ -31,18 +33,21 @@ def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
     return stamp is not None and _digest(file_marks(_paths(repo, stamp.folders))) == stamp.digest
 
 
-def file_marks(paths: Iterable[bytes]) -> list[tuple[int, int, int] | None]:
-    marks: list[tuple[int, int, int] | None] = []
+def mark_of(status: os.stat_result) -> Mark:
+    return status.st_ctime_ns, status.st_ino, status.st_size
+
+
+def file_marks(paths: Iterable[bytes]) -> list[Mark | None]:
+    marks: list[Mark | None] = []
     for path in paths:
         try:
-            status = os.stat(path)
-            marks.append((status.st_ctime_ns, status.st_ino, status.st_size))
+            marks.append(mark_of(os.stat(path)))
         except OSError:
             marks.append(None)
     return marks
 
 
-def is_settled(marks: Iterable[tuple[int, int, int] | None], since_ns: int) -> bool:
+def is_settled(marks: Iterable[Mark | None], since_ns: int) -> bool:
     return all(mark is None or mark[0] < since_ns - _SETTLING_NS for mark in marks)
 
 

@@ -36,13 +36,22 @@ class Database:
     async def run(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """One transaction. Once begun it is never cancelled."""
+        """One transaction, on the disk when this returns. Once begun it is never cancelled."""
+        return await self._transact("FULL", lambda: work(self._connection, *args, **kwargs))
 
+    async def run_unsynced(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Without waiting for the disk. A power cut may undo it, along with all that follows it."""
+        return await self._transact("NORMAL", lambda: work(self._connection, *args, **kwargs))
+
+    async def _transact(self, durability: str, work: Callable[[], T]) -> T:
         def transact() -> T:
             try:
+                self._connection.execute(f"PRAGMA synchronous = {durability}")
                 with self._connection:
                     self._connection.execute("BEGIN")
-                    return work(self._connection, *args, **kwargs)
+                    return work()
             except sqlite3.Error as error:
                 raise StoreFailure(str(error)) from None
 

@@ -39,6 +39,13 @@ def _mirror(row: sqlite3.Row) -> Mirror:
     )
 
 
+def get_with_company(db: Connection, mirror_id: int) -> tuple[Mirror | None, bool]:
+    """Also whether its repository has another enabled mirror."""
+    mirror = get(db, mirror_id)
+    others = "SELECT 1 FROM push_mirror WHERE repository_id = ? AND id != ? AND enabled"
+    return mirror, bool(mirror and db.execute(others, (mirror.repo.id, mirror_id)).fetchone())
+
+
 def load_all(db: Connection, limit: int = -1) -> list[Mirror]:
     """Newest first."""
     return list(map(_mirror, db.execute(f"{_SELECT} ORDER BY m.id DESC LIMIT ?", (limit,))))

@@ -21,6 +21,9 @@ class Job(Struct, frozen=True):
     requests: int
     # Seconds until it is due.
     delay: float
+    url: str
+    # The last attempt went well, so this one is likely to be short.
+    routine: bool
 
 
 def request(
@@ -67,8 +70,10 @@ def waiting_mirrors(db: Connection) -> list[int]:
 
 def next_job(db: Connection, mirror_id: int, now: float) -> Job | None:
     row = db.execute(
-        """SELECT id, mirror_id, attempts, requests, max(0, min(next_attempt_at - ?, wait_seconds))
-           FROM mirror_sync
+        """SELECT s.id, mirror_id, attempts, requests,
+                  max(0, min(next_attempt_at - ?, wait_seconds)), remote_url,
+                  last_result IS 'synced' OR last_result IS 'partial'
+           FROM mirror_sync s JOIN push_mirror m ON m.id = mirror_id
            WHERE mirror_id = ? AND state = 'PENDING' AND next_attempt_at IS NOT NULL""",
         (now, mirror_id),
     ).fetchone()

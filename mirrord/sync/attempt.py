@@ -4,17 +4,19 @@ So the verdict always comes from the target's own list of refs, never from its r
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import trio
 from msgspec.structs import replace
 
-from mirrord.errors import CredentialRefused, Failure, StoreFailure
+from mirrord.errors import ConnectionLost, CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.model import Entry, Mirror, Outcome, Refusal, Snapshot, Step
 from mirrord.policy import ledger, report
 from mirrord.repo.objects import Objects
 from mirrord.sync.delivery import Delivery
+from mirrord.sync.seat import Seat
 from mirrord.sync.survey import Link, Survey
 
 # The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
@@ -23,7 +25,7 @@ MAX_ROUNDS = 10
 
 
 class Surroundings(Protocol):
-    """What the daemon does for an attempt. Each write is durable when it returns."""
+    """What the daemon does for an attempt."""
 
     async def record(self, entry: Entry) -> None: ...
 
@@ -39,6 +41,7 @@ class Attempt:
         link: Link,
         objects: Objects,
         around: Surroundings,
+        seat: Seat,
         now: float,
         standing: dict[bytes, Refusal],
     ) -> None:
@@ -48,7 +51,7 @@ class Attempt:
         self._around = around
         self._logged_in = False
         self._survey = Survey(link, objects, mirror.options, now)
-        self._delivery = Delivery(link, objects, now, standing)
+        self._delivery = Delivery(link, objects, seat, now, standing)
 
     async def run(self, source: Snapshot) -> Outcome:
         try:
@@ -60,9 +63,13 @@ class Attempt:
         finally:
             await self._link.remote.rest()
         changes = tuple(map(report.describe, self._delivery.accepted))
-        return replace(outcome, changes=changes, bytes_sent=self._delivery.bytes_sent)
+        return replace(outcome, changes=changes, bytes_sent=self._delivery.courier.bytes_sent)
 
     async def _converge(self, source: Snapshot) -> Outcome:
+        remembered, self._link.seen = self._link.seen, None
+        if remembered and self._link.remote.stateless and self._link.brisk:
+            with suppress(ConnectionLost):
+                await self._take_shortcut(source, remembered)
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             seen = await self._read_target()
             plan, at = await self._survey.plan(source, seen.refs, self._delivery.refused)
@@ -77,7 +84,22 @@ class Attempt:
             await self._delivery.send(steps, seen)
             refusals = self._delivery.lasting_refusals
             await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
+        self._link.seen = seen
         return await trio.to_thread.run_sync(report.summarise, plan, at, self._mirror)
+
+    async def _take_shortcut(self, source: Snapshot, remembered: Advertisement) -> None:
+        """Push by the last reading, if that can lose nothing even when the reading is stale."""
+        notes = self._link.ledger.notes
+        plan, at = await self._survey.plan(source, remembered.refs, self._delivery.refused)
+        steps = [step for step in plan.next_round(at) if step.update.name not in notes.refusals]
+        # With drops ahead, the holds must first judge the target as it is without the new refs.
+        if (
+            steps
+            and notes.contacted
+            and not any(s.drops and s.verdict in ("send", "rescue", "hold") for s in plan.steps)
+        ):
+            await self._record(ledger.before_sending(steps, at))
+            await self._delivery.try_unseen(steps, remembered)
 
     async def _read_target(self) -> Advertisement:
         if self._logged_in:

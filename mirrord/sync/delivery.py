@@ -3,14 +3,16 @@
 import random
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 
 from mirrord.errors import ConnectionLost, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
-from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
-from mirrord.model import Body, Refusal, Step, Update
+from mirrord.gitwire.push import ReportReader
+from mirrord.model import Refusal, Step, Update
 from mirrord.policy import narrowing, rescue
 from mirrord.repo.objects import Objects
+from mirrord.sync.courier import Courier
+from mirrord.sync.seat import Seat
 from mirrord.sync.survey import Link
 
 # Refusals that say nothing lasting about the target.
@@ -27,18 +29,18 @@ class Delivery:
     """Lasts for one attempt, so that its bounds hold across all of its rounds."""
 
     def __init__(
-        self, link: Link, objects: Objects, now: float, standing: dict[bytes, Refusal]
+        self, link: Link, objects: Objects, seat: Seat, now: float, standing: dict[bytes, Refusal]
     ) -> None:
         self.refused = dict(standing)
         self.accepted: dict[Update, None] = {}
-        self.bytes_sent = 0
+        self.courier = Courier(link, objects, seat)
         self._link = link
-        self._objects = objects
         self._now = now
         self._extra_pushes = 0
         self._refused_bytes = 0
         self._unanswered: dict[Update, ConnectionLost] = {}
         self._steps: dict[Update, Step] = {}
+        self._unseen_push: tuple[Sequence[Update], Advertisement, ReportReader] | None = None
         self._seen = Advertisement()
         self._haves: set[bytes] = set()
 
@@ -48,6 +50,18 @@ class Delivery:
         lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
         arrived = {update.name for update in self.accepted}
         return {name: r for name, r in earlier.items() if name not in arrived} | lasting
+
+    async def try_unseen(self, steps: Sequence[Step], remembered: Advertisement) -> None:
+        """One push with no reading before it. What it does not deliver is planned again."""
+        updates, haves = (
+            [step.update for step in steps],
+            {*remembered.refs.values(), *remembered.haves},
+        )
+        with suppress(SourceDamaged):
+            report = await self.courier.push(updates, haves, remembered, unseen=True)
+            refused = report.refusals()
+            self.accepted.update(dict.fromkeys(u for u in updates if u.name not in refused))
+            self._unseen_push = updates, remembered, report
 
     async def send(self, steps: Sequence[Step], seen: Advertisement) -> None:
         self._seen = seen
@@ -84,7 +98,7 @@ class Delivery:
         groups = deque([updates] if updates else [])
         while groups:
             group = groups.pop() if depth_first else groups.popleft()
-            before, code = self.bytes_sent, "ref_rejected"
+            before, code = self.courier.bytes_sent, "ref_rejected"
             try:
                 reasons, words = await self._push(group)
             except SourceDamaged as damage:
@@ -92,7 +106,7 @@ class Delivery:
                 reasons = {update.name: damage.problem.message for update in group}
             whole = narrowing.refused_as_a_whole(group, reasons)
             if whole:
-                self._refused_bytes += self.bytes_sent - before
+                self._refused_bytes += self.courier.bytes_sent - before
             if whole and self._may_narrow():
                 self._extra_pushes += 2
                 groups.extend(narrowing.split(group, words))
@@ -114,44 +128,23 @@ class Delivery:
 
     async def _push(self, group: Sequence[Update]) -> tuple[dict[bytes, str], str]:
         """The reason for each refused ref, and the target's words."""
-        offered, aliases = self._seen.capabilities, self._link.aliases
+        aliases = self._link.aliases
         drops = [update for update in group if update.old and self._steps[update].drops]
         pushed = [*group, *aliases.tripwires(drops, group, self._seen.refs)]
-        report = ReportReader(pushed, offered)
-        async with AsyncExitStack() as stack:
-            pack = Body(b"")
-            if needs_pack(pushed):
-                wants = {update.new for update in group if update.new}
-                pack = await stack.enter_async_context(
-                    self._objects.pack(wants, self._haves, offered)
-                )
-            lost = ConnectionLost("it sent no report")
-            try:
-                await self._link.remote.push(
-                    self._counted(encode_commands(pushed, offered), pack), report
-                )
-            except ConnectionLost as error:
-                lost = error
-        if not report.complete:
-            if report.words:
-                lost = ConnectionLost(f"its last words were: {report.words}")
+        earlier, self._unseen_push = self._unseen_push, None
+        try:
+            if earlier and earlier[:2] == (pushed, self._seen):
+                report = earlier[2]  # the memory was right, so the target has answered this already
+            else:
+                report = await self.courier.push(pushed, self._haves, self._seen)
+        except ConnectionLost as lost:
             self._unanswered.update(dict.fromkeys(group, lost))
-            raise _PlanOutdated
+            raise _PlanOutdated from None
         reasons = report.refusals()
         if reasons and aliases.learn_from(report.words, pushed):
             self.accepted.update(dict.fromkeys(u for u in group if u.name not in reasons))
             raise _PlanOutdated
         return reasons, report.words
-
-    def _counted(self, commands: bytes, pack: Body) -> Body:
-        async def more() -> bytes:
-            assert pack.more
-            piece = await pack.more()
-            self.bytes_sent += len(piece)
-            return piece
-
-        self.bytes_sent += len(commands) + len(pack.start)
-        return Body(commands + pack.start, more if pack.more else None)
 
     def _refuse(
         self, update: Update, reason: str, code: str = "ref_rejected", *, singled_out: bool = True

@@ -22,6 +22,10 @@ class Link(Struct):
     remote: Remote
     ledger: Ledger
     aliases: Aliases
+    # The last reading of an attempt that ran to its end.
+    seen: Advertisement | None = None
+    # Whether the last push was answered soon enough for a round trip to matter.
+    brisk: bool = True
 
 
 class Survey:

@@ -29,6 +29,7 @@ _MAX_REDIRECTS = 5
 
 class HttpRemote:
     host_key: str | None = None
+    stateless = True
 
     def __init__(
         self, url: Url, username: str, token: bytes, dialer: Dialer, tls: ssl.SSLContext

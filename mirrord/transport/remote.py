@@ -14,6 +14,8 @@ class Remote(Protocol):
 
     # The SSH host key that the target proved.
     host_key: str | None
+    # Whether a push can go out without an advertisement before it.
+    stateless: bool
 
     async def advertise(self) -> Advertisement: ...
 

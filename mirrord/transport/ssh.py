@@ -26,6 +26,8 @@ def shell_quoted(path: str) -> str:
 
 
 class SshRemote:
+    stateless = False
+
     def __init__(
         self, url: Url, private_key: bytes, host_key: str | None, dialer: Dialer, bridge: Bridge
     ) -> None:
