@@ -1,9 +1,12 @@
 """The values that every layer shares. Ref names are bytes; object ids are hex, as bytes."""
 
-from collections.abc import Awaitable, Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Literal, TypeVar
 
 from msgspec import Struct
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 Refs = dict[bytes, bytes]
 Divergent = Literal["rescue", "keep", "overwrite"]
@@ -61,6 +64,8 @@ class Snapshot(Struct, frozen=True):
     # What could not be read, and why. A key that ends in "/" stands for all refs below it.
     damage: dict[bytes, str] = {}
     has_packed_refs: bool = False
+    # How often that file has been seen to vanish.
+    packed_refs_losses: int = 0
 
 
 class Update(Struct, frozen=True):
@@ -107,15 +112,17 @@ class Step(Struct, frozen=True):
 
 class Hold(Struct, frozen=True):
     code: str
-    # The hold lasts while any of these refs is still to be dropped.
-    triggers: frozenset[bytes]
+    # (code, ref) for each sign of loss. The hold lasts while any of these refs is to be dropped.
+    causes: frozenset[tuple[str, bytes]]
     steps: tuple[Step, ...] = ()
 
 
 class Approval(Struct, frozen=True):
     updates: dict[bytes, Update]
+    # The signs of loss that were known when it was given.
+    causes: frozenset[tuple[str, bytes]]
     first_contact: bool
-    rescue: bool
+    not_to_rescue: frozenset[bytes]
 
 
 class Refusal(Struct, frozen=True):
@@ -131,7 +138,7 @@ class Notes(Struct, frozen=True):
     """What the safety rules remember about one target. Stored, so fields are only ever added."""
 
     contacted: bool = False
-    had_packed_refs: bool = False
+    packed_refs_losses: int = 0
     hold: Hold | None = None
     approval: Approval | None = None
     refusals: dict[bytes, Refusal] = {}
@@ -143,6 +150,7 @@ class Entry(Struct, frozen=True):
 
     confirmed: dict[bytes, bytes | None] = {}
     sent: dict[tuple[bytes, bytes], float | None] = {}
+    former: dict[tuple[bytes, bytes], float | None] = {}
     notes: Notes | None = None
 
 
@@ -153,25 +161,29 @@ class Ledger(Struct):
     confirmed: Refs = {}
     # (name, id) recorded before a push and not seen on the target since, with the time.
     sent: dict[tuple[bytes, bytes], float] = {}
+    # (name, id) that were confirmed and have been replaced since, with the time, oldest first.
+    former: dict[tuple[bytes, bytes], float] = {}
     notes: Notes = Notes()
 
     def owns(self, name: bytes, value: bytes | None) -> bool:
         return value is not None and (
-            self.confirmed.get(name) == value or (name, value) in self.sent
+            self.confirmed.get(name) == value
+            or (name, value) in self.sent
+            or (name, value) in self.former
         )
 
     def apply(self, entry: Entry) -> None:
-        for name, value in entry.confirmed.items():
-            if value is None:
-                del self.confirmed[name]
-            else:
-                self.confirmed[name] = value
-        for key, at in entry.sent.items():
-            if at is None:
-                del self.sent[key]
-            else:
-                self.sent[key] = at
+        _merge(self.confirmed, entry.confirmed)
+        _merge(self.sent, entry.sent)
+        _merge(self.former, entry.former)
         self.notes = entry.notes or self.notes
+
+
+def _merge(table: dict[K, V], changes: Mapping[K, V | None]) -> None:
+    for key, value in changes.items():
+        table.pop(key, None)
+        if value is not None:
+            table[key] = value
 
 
 class Behind(Struct, frozen=True):
@@ -206,3 +218,5 @@ class Outcome(Struct, frozen=True):
     bytes_sent: int = 0
     retry_after: float = 0
     credential_refused: bool = False
+    # Seconds until a retry that is due for its own reasons. This attempt then counts as none.
+    retest_in: float | None = None

@@ -153,3 +153,15 @@ def test_no_reading_is_fooled_while_git_packs_refs_and_objects(mirror, source):
     os.close(git_dir)
     assert mirror.sync()["state"] == "synced"
     assert {attempt["result"] for attempt in mirror.history()} == {"synced"}
+
+
+def test_a_packed_refs_that_came_and_went_between_two_syncs_is_held(new_daemon, source, https):
+    source.set({"refs/tags/v1": source.tip()})
+    daemon = new_daemon(sweep_interval="50ms").start()
+    mirror = daemon.add(source, https).settled()
+    source.git("pack-refs")
+    daemon.wait(lambda: daemon.sql("SELECT has_packed_refs FROM repository") == [(1,)])
+    daemon.stop()
+    (source.path / "packed-refs").unlink()
+    daemon.start()
+    assert (code(mirror.until("held")), len(mirror.target.refs())) == ("packed_refs_lost", 2)

@@ -2,6 +2,7 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from mirrord.model import Ledger, Notes, Options, Snapshot
 from mirrord.policy import ledger, rescue
@@ -37,10 +38,10 @@ class World:
         self.source, self.target = dict(mirrored), dict(mirrored)
         self.ledger = Ledger(dict(mirrored), notes=Notes(contacted=bool(mirrored)))
         self.divergent, self.unknown, self.damage, self.now = divergent, set(), {}, 1.8e9
-        self.options, self.has_packed_refs = Options(), False
+        self.options = Options()
 
     def plan(self):
-        snapshot = Snapshot(self.source, damage=self.damage, has_packed_refs=self.has_packed_refs)
+        snapshot = Snapshot(self.source, damage=self.damage)
         scope = Scope(self.options, snapshot)
         approval = self.ledger.notes.approval
         shown = [update.new for update in approval.updates.values()] if approval else []
@@ -256,3 +257,94 @@ def test_a_third_rescue_in_a_day_waits_for_the_next_day():
     world.now += 22 * HOUR
     world.sync()
     assert (world.mirrored(), len(world.rescued())) == (refs(main="a"), 3)
+
+
+def test_a_hold_lifts_although_another_ref_was_rewritten_meanwhile():
+    world = World(many("heads", range(14)))
+    world.source = many("heads", [0, 1])
+    world.sync()
+    world.source |= many("heads", [1], "b")
+    assert world.sync() == "mass_removal"
+    world.source |= many("heads", range(2, 14))
+    assert (world.sync(), world.target) == (None, world.source)
+
+
+def test_an_approved_deletion_is_held_again_if_the_commit_is_then_lost():
+    world = World(refs(main="a") | many("heads", range(12), "b"))
+    world.source = refs(main="a")
+    world.sync()
+    world.approve()
+    world.unknown = {commit("b")}
+    assert (world.sync(), len(world.target)) == ("source_lost_work", 13)
+    world.approve()
+    assert (world.sync(), world.target) == (None, refs(main="a"))
+
+
+def test_an_approved_deletion_is_held_again_if_it_would_then_leave_no_branch():
+    world = World({})
+    world.source, world.target = refs(main="a"), refs(old="a")
+    world.sync()
+    world.approve()
+    world.source = {}
+    assert (world.sync(), world.target) == ("no_branch_left", refs(old="a"))
+
+
+def test_no_rescue_applies_only_to_the_plan_that_it_was_given_for():
+    world = World({})
+    world.source, world.target = refs(main="a"), refs(main="a", first="e")
+    world.sync()
+    world.approve()
+    world.target |= refs(second="f")
+    world.sync()
+    world.ledger.notes = replace(
+        world.ledger.notes,
+        hold=replace(world.ledger.notes.hold, steps=world.ledger.notes.hold.steps[1:]),
+    )
+    world.approve(rescue=False)
+    world.sync()
+    assert world.rescued() == set(refs(first="e").items())
+
+
+def test_the_last_branch_does_not_make_room_for_one_that_may_be_refused():
+    world = World(refs(main="a"))
+    world.source = {b"refs/heads/main/v2": commit("a")}
+    assert (world.sync(), world.target) == ("no_branch_left", refs(main="a"))
+
+
+def test_a_purged_value_that_comes_back_is_not_rescued():
+    world = World(refs(main="ab"))
+    world.source = refs(main="aa")
+    world.sync()
+    world.target = refs(main="ab")
+    assert (world.sync(), world.target) == (None, refs(main="aa"))
+
+
+def test_a_purge_during_a_first_contact_hold_is_not_rescued():
+    world = World({})
+    world.source, world.target = refs(main="ab"), refs(main="ab", theirs="e")
+    world.sync()
+    world.source = refs(main="aa")
+    world.sync()
+    world.approve()
+    world.sync()
+    assert world.rescued() == set(refs(theirs="e").items())
+
+
+def test_damage_does_not_let_a_first_contact_slip_past_its_hold():
+    world = World({})
+    world.source, world.target = refs(main="ab"), refs(main="a", theirs="e")
+    world.damage = {b"refs/": "packed-refs is empty"}
+    world.sync()
+    world.damage = {}
+    assert world.sync() == "first_contact"
+
+
+def test_former_values_stay_bounded():
+    world = World(many("tags", range(700)) | refs(main="a"))
+    for value in ("b", "c"):
+        world.source |= many("tags", range(700), value)
+        world.sync()
+        world.approve()
+        world.sync()
+    assert len(world.ledger.former) == ledger.MAX_FORMER
+    assert all(world.ledger.owns(*pair) for pair in many("tags", range(700), "b").items())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mirrord.policy.narrowing import MAX_EXTRA_PUSHES
+from mirrord.policy.narrowing import MAX_FRUITLESS_PUSHES
 from tests.support.daemon import behind, code
 
 
@@ -61,7 +61,7 @@ def test_a_target_that_refuses_everything_is_not_hammered(mirror, source):
     pushes = refuse_pushes(mirror.target, ".")
     add_branches(source, 300)
     assert mirror.sync()["refs"]["behind"] == 300
-    assert len(pushes()) <= MAX_EXTRA_PUSHES + 1
+    assert len(pushes()) <= MAX_FRUITLESS_PUSHES + 1
     attempts = len(mirror.history())
     source.push_commit()
     mirror.daemon.wait(lambda: len(mirror.history()) > attempts)
@@ -135,5 +135,52 @@ def test_the_old_branch_stays_if_the_only_new_one_is_refused(mirror, source):
     mirror.target.git("config", "receive.denyDeleteCurrent", "ignore")
     refuse_pushes(mirror.target, "trunk")
     source.git("branch", "-m", "main", "trunk")
-    assert code(mirror.sync()) == "no_branch_left"
-    assert list(mirror.target.refs()) == ["refs/heads/main"]
+    source.commit("trunk")
+    assert (mirror.sync()["state"], list(mirror.target.refs())) == ("partial", ["refs/heads/main"])
+    (mirror.target.path / "hooks/pre-receive").unlink()
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_a_renamed_branch_stays_while_its_new_name_is_refused(mirror, source):
+    work = source.commit("work")
+    mirror.sync()
+    refuse_pushes(mirror.target, "WORK")
+    source.git("branch", "-m", "work", "WORK")
+    assert (mirror.sync()["state"], mirror.target.tip("work")) == ("partial", work)
+
+
+def test_a_ref_with_a_verdict_of_its_own_does_not_stop_the_narrowing(mirror, source):
+    refuse_pushes(mirror.target, "bad")
+    mirror.target.git("config", "receive.hideRefs", "refs/heads/hidden")
+    for name in ("bad", "good", "hidden", "main"):
+        source.commit(name)
+    assert sorted(behind(mirror.sync())) == ["refs/heads/bad", "refs/heads/hidden"]
+
+
+def test_pushes_neither_use_up_nor_put_off_a_refused_refs_retry(mirror, source):
+    refuse_pushes(mirror.target, "release")
+    source.commit("release")
+    first = mirror.sync()
+    for _ in range(9):
+        commit = source.push_commit()
+        mirror.daemon.wait(lambda commit=commit: mirror.target.tip() == commit)
+        assert mirror.until("partial")["attempts"] == first["attempts"] == 1
+
+
+def test_a_passing_fault_beside_a_hold_is_retried(new_daemon, source, https):
+    source.set({f"refs/tags/v{n}": source.tip() for n in range(10)})
+    mirror = new_daemon(retry_base="50ms", max_attempts=1).start().add(source, https).settled()
+    lock = mirror.target.path / "refs/heads/main.lock"
+    lock.touch()
+    source.set({f"refs/tags/v{n}": None for n in range(10)})
+    commit = source.push_commit()
+    assert "refs/heads/main" in behind(mirror.until("held"))
+    lock.unlink()
+    mirror.daemon.wait(lambda: mirror.target.tip() == commit)
+    assert mirror.until("held")["next_attempt_at"] is None
+
+
+def test_a_branch_whose_name_is_an_alias_on_the_target_is_not_called_synced(mirror, source):
+    mirror.target.git("symbolic-ref", "refs/heads/master", "refs/heads/main")
+    source.commit("master")
+    assert (code(mirror.sync()), mirror.target.tip()) == ("alias_on_target", source.tip())

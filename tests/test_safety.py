@@ -182,7 +182,7 @@ def test_a_restored_source_is_held_and_the_hint_gets_the_work_back(
     )
     subprocess.run(shlex.split(fetch), env=ENV, check=True, capture_output=True)
     assert mirror.sync()["state"] == "held"
-    source.set({"main": source.tip("recovered/main")})
+    source.set({"main": source.tip("refs/mirrord/recovered/heads/main")})
     assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", today)
 
 

@@ -57,7 +57,7 @@ async def open_daemon(
             scheduler = Scheduler(db, settings, nursery)
             watcher = Watcher(db, scheduler, nursery)
             links = Links(db, vault, network, settings.concurrency_per_host)
-            runner = Runner(db, settings, scheduler, watcher, links, workshop)
+            runner = Runner(db, scheduler, watcher, links, workshop)
             management = Management(db, vault, dialer, scheduler, watcher, links)
             commands = Commands(db, scheduler, watcher, links, runner, management)
             remove = partial(management.remove, Peer(os.geteuid(), is_admin=True))

@@ -196,7 +196,9 @@ def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
         raise Failure("not_held", f"mirror {mirror.id} has nothing that waits for approval")
     problem = views.addressed(report.explain_hold(hold, mirror), mirror.id)
     losses = [step for step in hold.steps if step.drops]
-    digest = hashlib.sha256(msgspec.msgpack.encode((mirror.url, hold.code, losses))).hexdigest()
+    digest = hashlib.sha256(
+        msgspec.msgpack.encode((mirror.url, hold.code, sorted(hold.causes), losses))
+    ).hexdigest()
     return m.PlanView(
         mirror.id, mirror.url, False, tuple(map(_step_view, hold.steps)), problem, digest
     )

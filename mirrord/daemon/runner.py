@@ -3,7 +3,6 @@
 import structlog
 import trio
 
-from mirrord.config import Settings
 from mirrord.daemon import links
 from mirrord.daemon.scheduler import Scheduler, Turn
 from mirrord.daemon.watcher import Watcher
@@ -28,14 +27,12 @@ class Runner:
     def __init__(
         self,
         db: Database,
-        settings: Settings,
         scheduler: Scheduler,
         watcher: Watcher,
         kept: links.Links,
         workshop: Workshop,
     ) -> None:
         self._db = db
-        self._settings = settings
         self._clock = scheduler.clock
         self._watcher = watcher
         self._links = kept
@@ -64,7 +61,7 @@ class Runner:
             self._links.using(mirror, temporary=True) as link,
         ):
             # Not through the watcher: it would queue the change, and this is to write nothing.
-            source = (await watched.source.read(thorough=True)).snapshot
+            source = watched.with_history((await watched.source.read(thorough=True)).snapshot)
             with self._workshop.objects(watched.source.repo, shared=False) as objects:
                 try:
                     return await upkeep.compare(mirror, link, objects, source, self._clock())
@@ -76,16 +73,10 @@ class Runner:
         since = max(trio.current_time() - _FRESH_ENOUGH, turn.distrust_before or float("-inf"))
         source = await self._watcher.look(watched, since, mirror.id, thorough=thorough)
         async with self._links.using(mirror) as link:
-            now = self._clock()
-            # A push is not slowed by what the target refused before; a retry tests it again.
-            standing = {
-                name: refusal
-                for name, refusal in link.ledger.notes.refusals.items()
-                if not thorough and abs(now - refusal.at) < self._settings.retry_cap
-            }
+            now, patience = self._clock(), 0 if thorough else turn.backoff
             around = _Surroundings(self._db, self._watcher, mirror)
             with self._workshop.objects(watched.source.repo, shared=has_company) as objects:
-                attempt = Attempt(mirror, link, objects, around, turn.seat, now, standing)
+                attempt = Attempt(mirror, link, objects, around, turn.seat, now, patience)
                 return await attempt.run(source)
 
 

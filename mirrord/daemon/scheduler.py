@@ -35,6 +35,8 @@ class Turn(Struct, frozen=True):
     # Set when a person, a timer or the audit asked: trust nothing read before this trio time.
     distrust_before: float | None
     seat: Seat
+    # The wait that the last failure earned.
+    backoff: float
 
 
 class Ticket:
@@ -181,7 +183,12 @@ class Scheduler:
 
     async def _run(self, job: queue.Job, seat: Seat, tickets: list[Ticket]) -> None:
         mirror_id, started = job.mirror_id, self.clock()
-        turn = Turn(mirror_id, self._distrust_before.get(mirror_id), seat)
+        turn = Turn(
+            mirror_id,
+            self._distrust_before.get(mirror_id),
+            seat,
+            self._policy.backoff(job.attempts),
+        )
         self.running[mirror_id] = seat.progress
         try:
             outcome = await self._attempt(turn)
@@ -228,7 +235,7 @@ def _log_attempt(mirror_id: int, outcome: Outcome, decision: Decision, seconds: 
     entry = entry.bind(code=outcome.problem.code, error=outcome.problem.message)
     if decision.state == "FAILED":
         entry.warning("sync_failed", attempts=decision.attempts)
-    elif decision.wait is None:
+    elif decision.wait is None or outcome.result == "held":
         entry.warning("sync_held")
     else:
         entry.info("sync_retrying", attempts=decision.attempts, retry_in=round(decision.wait, 1))

@@ -28,22 +28,29 @@ log = structlog.get_logger()
 # After a notification that brought no news, the next waits this many times the reading's length.
 _IDLE_PACING = 4
 _MAX_IDLE_PAUSE = 0.25
+_STAMP = msgspec.msgpack.Decoder(Stamp)
 
 
 class Watched:
-    __slots__ = ("digest", "lock", "notified", "read_at", "recent", "source", "stamp")
+    __slots__ = ("digest", "lock", "notified", "packed", "read_at", "recent", "source", "stamp")
 
-    def __init__(self, repo: Repository, digest: bytes | None, stamp: Stamp | None) -> None:
-        self.source = Source(repo)
+    def __init__(self, seen: repositories.Seen) -> None:
+        self.source = Source(seen.repo)
         # Of the refs that were last queued; for a source that could not be read, the error's code.
-        self.digest = digest
-        self.stamp = stamp
+        self.digest = seen.digest
+        self.stamp = _STAMP.decode(seen.stamp) if seen.stamp else None
+        # Whether there is a packed-refs file, and how often it has vanished.
+        self.packed = (bool(seen.has_packed_refs), seen.packed_refs_losses)
         self.lock = trio.Lock()
         # The last reading, for this repository's mirrors to share, and the trio time it began.
         self.recent: Snapshot | None = None
         self.read_at = -math.inf
         # None: no task serves notifications. True: one more has come since it last looked.
         self.notified: bool | None = None
+
+    def with_history(self, snapshot: Snapshot) -> Snapshot:
+        had, losses = self.packed
+        return replace(snapshot, packed_refs_losses=losses + (had and not snapshot.has_packed_refs))
 
     def free_memory(self, unused_since: float) -> None:
         self.recent = None
@@ -67,15 +74,13 @@ class Watcher:
         self._nursery = nursery
 
     async def start(self) -> None:
-        decoder = msgspec.msgpack.Decoder(Stamp)
         for seen in await self._db.run(repositories.load_all):
-            stamp = decoder.decode(seen.stamp) if seen.stamp else None
-            self.repos[seen.repo.path] = Watched(seen.repo, seen.digest, stamp)
+            self.repos[seen.repo.path] = Watched(seen)
 
     def track(self, repo: Repository) -> Watched:
         known = self.repos.get(repo.path)
         if known is None or known.source.repo.id != repo.id:
-            known = self.repos[repo.path] = Watched(repo, None, None)
+            known = self.repos[repo.path] = Watched(repositories.Seen(repo))
         return known
 
     def forget(self, repo: Repository) -> None:
@@ -114,6 +119,12 @@ class Watcher:
                 raise
             if await self._record(watched, digest, asking) or asking is not None:
                 watched.recent, watched.read_at = snapshot, began
+            # Packing changes no ref and queues nothing, but the holds must know of the file.
+            if (
+                packed := (snapshot.has_packed_refs, snapshot.packed_refs_losses)
+            ) != watched.packed:
+                await self._db.run(repositories.note_packed_refs, watched.source.repo.id, *packed)
+                watched.packed = packed
             watched.stamp = stamp
             return snapshot
 
@@ -135,7 +146,7 @@ class Watcher:
                 raise
             await self.accept_owner(watched, owner, repo.inode)
             reading = await watched.source.read()
-        return reading.snapshot, reading.digest, reading.stamp
+        return watched.with_history(reading.snapshot), reading.digest, reading.stamp
 
     async def _record(self, watched: Watched, digest: bytes, asking: int | None) -> bool:
         """Whether the source has changed."""

@@ -1,6 +1,7 @@
 """What each reading of the target, and each push, adds to the ledger."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -11,37 +12,42 @@ from mirrord.policy.situation import Situation
 
 # A push whose connection was cut can still land, once the target's hooks finish.
 _LATE_ARRIVAL = 86400.0
+MAX_FORMER = 1000
 
 
 def after_reading(plan: Plan, at: Situation) -> Entry:
     ledger = at.ledger
-    if plan.hold and plan.hold.code == holds.FIRST_CONTACT:
-        return Entry(notes=replace(ledger.notes, hold=plan.hold))
-
     confirmed: dict[bytes, bytes | None] = dict.fromkeys(ledger.confirmed.keys() - at.target.keys())
     for name, value in at.target.items() - ledger.confirmed.items():
-        if (name, value) in ledger.sent or (
+        if ledger.owns(name, value) or (
             at.source.refs.get(name) == value and at.scope.covers(name)
         ):
             confirmed[name] = value
     arrived = {key for key in ledger.sent if at.target.get(key[0]) == key[1]}
     expired = {key for key, when in ledger.sent.items() if at.now - when > _LATE_ARRIVAL}
 
+    # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
+    replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
+    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(replaced[:MAX_FORMER], at.now)
+    surplus = max(0, len(ledger.former) + len(former) - MAX_FORMER)
+    former = dict.fromkeys(islice(ledger.former, surplus)) | former
+
     notes = ledger.notes
     open_names = {step.update.name for step in plan.steps}
-    in_sync = all(step.verdict == "ignore" for step in plan.steps)
+    # A target is a stranger until it has taken something, and damage hides nothing to be held.
+    acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
+    undecided = any(step.drops and step.code == "source_damaged" for step in plan.steps)
+    stranger = plan.hold is not None and plan.hold.code == holds.FIRST_CONTACT
     notes = replace(
         notes,
-        # A target that has taken nothing yet is still a stranger, however often it was read.
-        contacted=notes.contacted or bool(arrived) or in_sync,
-        had_packed_refs=at.source.has_packed_refs
-        or (notes.had_packed_refs and bool(at.source.damage)),
+        contacted=notes.contacted or (acquainted and not undecided and not stranger),
+        packed_refs_losses=notes.packed_refs_losses if undecided else at.source.packed_refs_losses,
         hold=plan.hold,
         approval=_still_needed(notes.approval, open_names),
         refusals={name: r for name, r in notes.refusals.items() if name in open_names},
         dropped_at=holds.recently_dropped(notes.dropped_at, at.now),
     )
-    return Entry(confirmed, dict.fromkeys(arrived | expired), notes)
+    return Entry(confirmed, dict.fromkeys(arrived | expired), former, notes)
 
 
 def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
@@ -58,12 +64,13 @@ def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
 def approving(notes: Notes, *, rescue: bool) -> Notes:
     """Let through exactly what the present hold lists."""
     assert notes.hold is not None
-    earlier = notes.approval
+    earlier = notes.approval or Approval({}, frozenset(), False, frozenset())
+    shown = {step.update.name: step.update for step in notes.hold.steps}
     approval = Approval(
-        updates=(earlier.updates if earlier else {})
-        | {step.update.name: step.update for step in notes.hold.steps},
-        first_contact=notes.hold.code == holds.FIRST_CONTACT,
-        rescue=rescue,
+        updates=earlier.updates | shown,
+        causes=earlier.causes | notes.hold.causes,
+        first_contact=earlier.first_contact or notes.hold.code == holds.FIRST_CONTACT,
+        not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
     )
     return replace(notes, hold=None, approval=approval, dropped_at={})
 
@@ -72,4 +79,5 @@ def _still_needed(approval: Approval | None, open_names: set[bytes]) -> Approval
     if approval is None:
         return None
     updates = {name: update for name, update in approval.updates.items() if name in open_names}
-    return replace(approval, updates=updates) if updates else None
+    causes = frozenset(cause for cause in approval.causes if cause[1] in updates)
+    return replace(approval, updates=updates, causes=causes) if updates else None

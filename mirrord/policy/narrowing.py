@@ -8,6 +8,10 @@ from mirrord.text import readable
 
 # Halving finds one ref among 100,000 in 34 pushes.
 MAX_EXTRA_PUSHES = 40
+# Until the target takes something, it may be refusing everything.
+MAX_FRUITLESS_PUSHES = 20
+# Of the refs that were each refused alone, a retry tests this many alone again.
+MAX_RETESTS = 5
 # Narrowing also ends once this much has been uploaded in vain.
 MAX_REFUSED_BYTES = 256 * 2**20
 
@@ -19,12 +23,14 @@ _OWN_VERDICTS = re.compile(
 _LOCK_TROUBLE = re.compile(r"failed to (update ref|lock|delete)|(cannot|unable to) lock")
 
 
-def refused_as_a_whole(group: Sequence[Update], refusals: dict[bytes, str]) -> bool:
-    reasons = {refusals.get(update.name) for update in group}
-    if len(group) == 1 or len(reasons) > 1:
-        return False
-    reason = reasons.pop()
-    return reason is not None and not _OWN_VERDICTS.fullmatch(reason) and not is_passing(reason)
+def in_doubt(group: Sequence[Update], refusals: dict[bytes, str]) -> list[Update]:
+    """The refs that may have been refused only for their company."""
+    if len(group) == 1 or any(update.name not in refusals for update in group):
+        return []
+    reasons = ((update, refusals[update.name]) for update in group)
+    return [
+        u for u, reason in reasons if not (_OWN_VERDICTS.fullmatch(reason) or is_passing(reason))
+    ]
 
 
 def is_passing(reason: str) -> bool:

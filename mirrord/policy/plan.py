@@ -43,22 +43,24 @@ class Plan(Struct, frozen=True):
 
 
 def make_plan(updates: Iterable[Update], at: Situation) -> Plan:
-    steps = [_classify(update, at) for update in updates]
+    steps = list(_make_room([_classify(update, at) for update in updates]))
     hold = holds.judge(steps, at)
+    steps = list(_await_replacements(steps, at))
     saved = defaultdict(list)
     if any(step.drops for step in steps):
         for copy in rescue.rescued_refs(at.target):
             saved[copy.original].append(copy)
     steps = [_protect(step, saved[step.update.name], at) for step in steps]
     if hold:
-        held = [step for step in steps if _is_held(step, hold, at)]
+        causing = {name for _, name in hold.causes}
+        held = [step for step in steps if _is_held(step, hold, causing, at)]
         hold = replace(hold, steps=tuple(held))
         names = {step.update.name for step in held}
         steps = [
             replace(step, verdict="hold", code=hold.code) if step.update.name in names else step
             for step in steps
         ]
-    return Plan(tuple(_make_room(steps)), hold)
+    return Plan(tuple(steps), hold)
 
 
 def folders_above(name: bytes) -> Iterator[bytes]:
@@ -114,7 +116,7 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], at: Situation) -> Ste
         if update.old in at.facts.present:
             return step
         return replace(step, reason="the source has lost this commit; no copy is kept")
-    waived = approval and not approval.rescue and holds.is_approved(step, at)
+    waived = approval and update.name in approval.not_to_rescue and holds.is_approved(step, at)
     if at.divergent == "overwrite" or waived:
         return replace(step, reason=f"{step.reason}; no copy is kept")
     if any(copy.value == update.old for copy in copies):
@@ -124,10 +126,31 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], at: Situation) -> Ste
     return replace(step, verdict="rescue", reason=f"{step.reason}; it is rescued first")
 
 
-def _is_held(step: Step, hold: Hold, at: Situation) -> bool:
-    if step.verdict not in ("send", "rescue"):
-        return False
-    return hold.code == holds.FIRST_CONTACT or (step.drops and not holds.is_approved(step, at))
+def _is_held(step: Step, hold: Hold, causing: set[bytes], at: Situation) -> bool:
+    if hold.code == holds.FIRST_CONTACT:
+        return step.verdict in ("send", "rescue", "wait")
+    doubted = step.update.name in causing or not holds.is_approved(step, at)
+    return step.verdict in ("send", "rescue") and step.drops and doubted
+
+
+def _await_replacements(steps: Sequence[Step], at: Situation) -> Iterator[Step]:
+    """While a new ref has failed to arrive, keep the one that it renames, and the last branches."""
+    failed = [s.update for s in steps if s.action == "create" and s.verdict == "leave"]
+    renamed = {update.new for update in failed}
+    deleted = {s.update.name for s in steps if s.action == "delete" and s.verdict == "send"}
+    last = any(u.name.startswith(BRANCHES) for u in failed) and not holds.keeps_a_branch(
+        deleted, at
+    )
+    if failed and deleted:
+        # A ref that stays holds those commits anyway.
+        renamed -= {value for name, value in at.target.items() if name not in deleted}
+    for step in steps:
+        name = step.update.name
+        if name in deleted and (step.update.old in renamed or (last and name.startswith(BRANCHES))):
+            reason = "it stays until the ref that replaces it has arrived"
+            yield replace(step, verdict="wait", code="not_replaced", reason=reason)
+        else:
+            yield step
 
 
 def _make_room(steps: Sequence[Step]) -> Iterator[Step]:

@@ -30,6 +30,8 @@ _HINTS = {
     "diverged": "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
     "source_damaged": "Mend the source. Until then, the target keeps these refs as they are.",
     "name_conflict": "Remove or rename one of the two refs.",
+    "not_replaced": "Let the target accept the new ref.",
+    "alias_on_target": "Remove the symbolic ref on the target, or rename the ref in the source.",
     "target_busy": "Stop whatever else pushes to the target.",
 }
 
@@ -46,6 +48,9 @@ def summarise(plan: Plan, at: Situation, mirror: Mirror) -> Outcome:
     for name, cause in at.source.damage.items():
         if at.scope.may_cover_below(name) if name.endswith(b"/") else at.scope.covers(name):
             behind.setdefault(name, ("source_damaged", cause))
+    for name in at.scope.aliases:
+        if at.scope.wants(name) and at.source.refs.get(name) not in (None, at.target.get(name)):
+            behind[name] = "alias_on_target", "on the target, that name is a symbolic ref"
     coverage = _coverage(at, len(behind))
     listed = tuple(
         Behind(readable(name), reason) for name, (_, reason) in list(behind.items())[:MAX_LISTED]
@@ -80,10 +85,10 @@ def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
         readable(mirror.repo.path),
         "fetch",
         mirror.url,
-        "refs/heads/*:refs/heads/recovered/*",
+        "refs/*:refs/mirrord/recovered/*",
     ]
     hint = (
-        f"To get the work back, run `{shlex.join(fetch)}` and restore the refs from there. "
+        f"To get the work back, run `{shlex.join(fetch)}` and move each ref back from there. "
         f"If the change is meant, {_APPROVE}"
     )
     return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)

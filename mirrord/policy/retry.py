@@ -28,18 +28,24 @@ class RetryPolicy(Struct, frozen=True):
     def decide(self, outcome: Outcome, earlier_attempts: int, chance: float) -> Decision:
         """`chance`, from 0 to 1, spreads out mirrors that failed together."""
         if outcome.result == "held":
-            return Decision("PENDING", earlier_attempts)
+            wait = (
+                None
+                if outcome.retest_in is None
+                else min(max(outcome.retest_in, self.base), self.cap)
+            )
+            return Decision("PENDING", earlier_attempts, wait)
         attempts = earlier_attempts + 1
         if outcome.result == "synced":
             return Decision("SYNCED", attempts)
+        if outcome.retest_in is not None and self.max_attempts > 1:
+            return Decision("PENDING", max(1, earlier_attempts), outcome.retest_in)
         if attempts >= self.max_attempts:
             return Decision("FAILED", attempts)
-        backoff = min(self.base * 2.0 ** min(earlier_attempts, 64), self.cap) * (
-            1 - JITTER * chance
-        )
-        return Decision(
-            "PENDING", attempts, max(backoff, min(outcome.retry_after, MAX_RETRY_AFTER))
-        )
+        wait = self.backoff(attempts) * (1 - JITTER * chance)
+        return Decision("PENDING", attempts, max(wait, min(outcome.retry_after, MAX_RETRY_AFTER)))
+
+    def backoff(self, attempts: int) -> float:
+        return min(self.base * 2.0 ** min(max(0, attempts - 1), 64), self.cap)
 
     def quiet_time(self, outcome: Outcome, refused_logins: int) -> float:
         """For how long a new push may not cause another attempt."""

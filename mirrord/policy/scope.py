@@ -27,10 +27,15 @@ class Scope:
         self._exclude = _compile(options.exclude)
         self._has_includes = bool(options.include)
         self._hide_rules = source.hide_rules
-        self.symbolic = source.symbolic.union(aliases)
+        self.aliases = frozenset(aliases)
+        self.symbolic = source.symbolic | self.aliases
 
     def covers(self, name: bytes) -> bool:
-        if name in self.symbolic or self._barred(name):
+        return name not in self.symbolic and self.wants(name)
+
+    def wants(self, name: bytes) -> bool:
+        """Whether it would be covered if it were an ordinary ref."""
+        if self._barred(name):
             return False
         if self._include.match(name):
             return True

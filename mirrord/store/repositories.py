@@ -11,13 +11,16 @@ from mirrord.store.database import Connection
 
 class Seen(Struct, frozen=True):
     repo: Repository
-    digest: bytes | None
-    stamp: bytes | None
+    digest: bytes | None = None
+    stamp: bytes | None = None
+    has_packed_refs: bool = False
+    packed_refs_losses: int = 0
 
 
 def load_all(db: Connection) -> list[Seen]:
     rows = db.execute(
-        "SELECT id, CAST(path AS BLOB), owner_uid, inode, refs_digest, stamp FROM repository"
+        """SELECT id, CAST(path AS BLOB), owner_uid, inode, refs_digest, stamp, has_packed_refs,
+                  packed_refs_losses FROM repository"""
     )
     return [Seen(Repository(*row[:4]), *row[4:]) for row in rows]
 
@@ -39,6 +42,13 @@ def set_owner(db: Connection, repo: Repository) -> None:
     db.execute(
         "UPDATE repository SET owner_uid = ?, inode = ? WHERE id = ?",
         (repo.owner, repo.inode, repo.id),
+    )
+
+
+def note_packed_refs(db: Connection, repo_id: int, present: bool, losses: int) -> None:
+    db.execute(
+        "UPDATE repository SET has_packed_refs = ?, packed_refs_losses = ? WHERE id = ?",
+        (present, losses, repo_id),
     )
 
 

@@ -21,7 +21,8 @@ _PROBLEM = msgspec.json.Decoder(Problem | None)
 
 def mirrors(db: Connection, mirror_ids: Collection[int], now: float) -> list[MirrorView]:
     rows = db.execute(
-        """SELECT m.*, CAST(r.path AS BLOB) AS path, s.state, s.attempts, s.next_attempt_at
+        """SELECT m.*, CAST(r.path AS BLOB) AS path, s.state, s.attempts, s.next_attempt_at,
+                  s.wait_seconds
            FROM push_mirror m JOIN repository r ON r.id = m.repository_id
            LEFT JOIN mirror_sync s
                ON s.id = (SELECT max(id) FROM mirror_sync WHERE mirror_id = m.id)
@@ -93,7 +94,7 @@ def _state(row: sqlite3.Row) -> State:
         return "disabled"
     if row["state"] != "PENDING":
         return "synced" if row["state"] == "SYNCED" else "failed"
-    if row["next_attempt_at"] is None:
+    if row["next_attempt_at"] is None or (row["last_result"] == "held" and row["wait_seconds"]):
         return "held"
     if row["attempts"] == 0 or row["last_result"] == "held":
         return "pending"

@@ -3,6 +3,7 @@
 So the verdict always comes from the target's own list of refs, never from its report alone.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -12,8 +13,10 @@ from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
-from mirrord.model import Entry, Mirror, Outcome, Refusal, Snapshot, Step
+from mirrord.model import Entry, Mirror, Outcome, Snapshot, Step
 from mirrord.policy import ledger, report
+from mirrord.policy.plan import Plan
+from mirrord.policy.situation import Situation
 from mirrord.repo.objects import Objects
 from mirrord.sync.delivery import Delivery
 from mirrord.sync.seat import Seat
@@ -43,9 +46,12 @@ class Attempt:
         around: Surroundings,
         seat: Seat,
         now: float,
-        standing: dict[bytes, Refusal],
+        patience: float,
     ) -> None:
-        """`standing` are the earlier refusals that this attempt does not test again."""
+        """A refusal is not tested again until it is `patience` seconds old."""
+        refusals = link.ledger.notes.refusals
+        standing = {name: r for name, r in refusals.items() if abs(now - r.at) < patience}
+        self._retest_in = {r: r.at + patience - now for r in standing.values()}
         self._mirror = mirror
         self._link = link
         self._around = around
@@ -85,7 +91,20 @@ class Attempt:
             refusals = self._delivery.lasting_refusals
             await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
         self._link.seen = seen
-        return await trio.to_thread.run_sync(report.summarise, plan, at, self._mirror)
+        outcome = await trio.to_thread.run_sync(report.summarise, plan, at, self._mirror)
+        return replace(outcome, retest_in=self._when_to_retest(plan, at))
+
+    def _when_to_retest(self, plan: Plan, at: Situation) -> float | None:
+        left = [step for step in plan.steps if step.verdict == "leave"]
+        if plan.hold:
+            # A hold sets no timer, but what failed beside it must not wait for the next push.
+            passing = plan.next_round(at) or any(step.code == "ref_locked" for step in left)
+            return 0 if passing else math.inf if left else None
+        # If all that is left was skipped as refused, its retry has been neither used nor put off.
+        refusals = [at.refused.get(step.update.name) for step in left]
+        waits = [self._retest_in[r] for r in refusals if r in self._retest_in]
+        skipped = waits and len(waits) == len(left) and not plan.next_round(at)
+        return min(waits) if skipped else None
 
     async def _take_shortcut(self, source: Snapshot, remembered: Advertisement) -> None:
         """Push by the last reading, if that can lose nothing even when the reading is stale."""

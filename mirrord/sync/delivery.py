@@ -36,6 +36,7 @@ class Delivery:
         self.courier = Courier(link, objects, seat)
         self._link = link
         self._now = now
+        self._words = ""
         self._extra_pushes = 0
         self._refused_bytes = 0
         self._unanswered: dict[Update, ConnectionLost] = {}
@@ -88,43 +89,58 @@ class Delivery:
                 )
         with suppress(_PlanOutdated):
             await self._narrow(fresh, depth_first=False)
-            for group in (suspects, culprits):
-                # From another place each time, so that bounded attempts get round to every ref.
-                start = random.randrange(len(group) or 1)
-                await self._narrow(group[start:] + group[:start], depth_first=True)
+            # In another order each time, so that bounded attempts get round to every ref.
+            start = random.randrange(len(suspects) or 1)
+            await self._narrow(suspects[start:] + suspects[:start], depth_first=True)
+            doubtful = await self._try(culprits)
+            for update in random.sample(doubtful, min(len(doubtful), narrowing.MAX_RETESTS)):
+                await self._try([update])
 
     async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
         """Breadth first delivers the most refs soonest; depth first always settles some."""
-        groups = deque([updates] if updates else [])
+        groups, accepted_before = deque([updates]), len(self.accepted)
         while groups:
             group = groups.pop() if depth_first else groups.popleft()
-            before, code = self.courier.bytes_sent, "ref_rejected"
-            try:
-                reasons, words = await self._push(group)
-            except SourceDamaged as damage:
-                code, words = "source_damaged", ""
-                reasons = {update.name: damage.problem.message for update in group}
-            whole = narrowing.refused_as_a_whole(group, reasons)
-            if whole:
-                self._refused_bytes += self.courier.bytes_sent - before
-            if whole and self._may_narrow():
-                self._extra_pushes += 2
-                groups.extend(narrowing.split(group, words))
-                continue
-            words = words if len(reasons) <= _FEW else words[-_SHORT_WORDS:]
-            for update in group:
-                if reason := reasons.get(update.name):
-                    said = f"{reason}: {words}" if words else reason
-                    self._refuse(update, said, code, singled_out=not whole)
-                else:
-                    self.accepted[update] = None
-                    self._haves.update(filter(None, [update.new]))
+            doubtful = await self._try(group)
+            fruitful = len(self.accepted) > accepted_before
+            most = narrowing.MAX_EXTRA_PUSHES if fruitful else narrowing.MAX_FRUITLESS_PUSHES
+            if (
+                doubtful
+                and self._extra_pushes < most
+                and self._refused_bytes < narrowing.MAX_REFUSED_BYTES
+            ):
+                parts = (
+                    narrowing.split(group, self._words)
+                    if len(doubtful) == len(group)
+                    else [doubtful]
+                )
+                self._extra_pushes += len(parts)
+                groups.extend(parts)
 
-    def _may_narrow(self) -> bool:
-        return (
-            self._extra_pushes < narrowing.MAX_EXTRA_PUSHES
-            and self._refused_bytes < narrowing.MAX_REFUSED_BYTES
-        )
+    async def _try(self, group: Sequence[Update]) -> list[Update]:
+        """Push it, and note each ref's fate. Returns those whose refusal may not be their own."""
+        if not group:
+            return []
+        before, code = self.courier.bytes_sent, "ref_rejected"
+        try:
+            reasons, self._words = await self._push(group)
+        except SourceDamaged as damage:
+            code, self._words = "source_damaged", ""
+            reasons = {update.name: damage.problem.message for update in group}
+        doubtful = narrowing.in_doubt(group, reasons)
+        if doubtful:
+            self._refused_bytes += self.courier.bytes_sent - before
+        words = self._words if len(reasons) <= _FEW else self._words[-_SHORT_WORDS:]
+        unsure = set(doubtful)
+        for update in group:
+            if reason := reasons.get(update.name):
+                said = f"{reason}: {words}" if words else reason
+                self._refuse(update, said, code, singled_out=update not in unsure)
+            else:
+                self.refused.pop(self._steps[update].update.name, None)
+                self.accepted[update] = None
+                self._haves.update(filter(None, [update.new]))
+        return doubtful
 
     async def _push(self, group: Sequence[Update]) -> tuple[dict[bytes, str], str]:
         """The reason for each refused ref, and the target's words."""

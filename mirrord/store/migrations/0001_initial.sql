@@ -8,6 +8,8 @@ CREATE TABLE repository (
     -- The state that was last queued, and what stat said of it.
     refs_digest     BLOB,
     stamp           BLOB,
+    has_packed_refs    INTEGER NOT NULL DEFAULT 0,
+    packed_refs_losses INTEGER NOT NULL DEFAULT 0,
     -- Counted while the daemon runs, so that neither downtime nor a wrong clock adds to it.
     missing_seconds REAL NOT NULL DEFAULT 0
 );
@@ -83,6 +85,14 @@ CREATE TABLE sent_ref (
     name      BLOB NOT NULL,
     object_id BLOB NOT NULL,
     sent_at   REAL NOT NULL,
+    PRIMARY KEY (mirror_id, name, object_id)
+) WITHOUT ROWID;
+
+CREATE TABLE former_ref (
+    mirror_id   INTEGER NOT NULL REFERENCES push_mirror ON DELETE CASCADE,
+    name        BLOB NOT NULL,
+    object_id   BLOB NOT NULL,
+    replaced_at REAL NOT NULL,
     PRIMARY KEY (mirror_id, name, object_id)
 ) WITHOUT ROWID;
 
