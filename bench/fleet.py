@@ -1,9 +1,8 @@
 """Many repositories, and the cost of asking about them."""
 
-import os
 import subprocess
-import sys
 import time
+import venv
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.delay import measure
@@ -95,9 +94,11 @@ def show(lab):
     with lab.daemon() as daemon:
         _, [mirror] = _populate(lab, daemon, lab.https, 1)
 
+        # With no package installed, since their start-up files would flatter us.
+        venv.create(bare := lab.new_path(), symlinks=True)
+
         def python():
-            # Outside the virtual environment, whose own start-up would flatter us.
-            subprocess.run([os.path.realpath(sys.executable), "-c", ""], env=daemon.env, check=True)
+            subprocess.run([bare / "bin/python", "-c", ""], env=daemon.env, check=True)
 
         samples = measure(lab, lambda: timed(mirror.ctl, "show"), lambda: timed(python))
         compare("`mirrorctl show`, and a bare Python start", *samples, "10")

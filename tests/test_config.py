@@ -4,6 +4,7 @@ import pytest
 
 from mirrord.config import SYSTEM_SOCKET, load_settings, parse_duration
 from mirrord.errors import BadInput
+from mirrord.policy.pacing import rate_for
 
 
 def load(folder, text="", **env):
@@ -68,3 +69,15 @@ def test_a_bad_value_is_named(folder, line):
     with pytest.raises(BadInput, match=line.split()[0]) as refusal:
         load(folder, line)
     assert "hunter2" not in repr(refusal.value.problem)
+
+
+def test_push_rates_add_to_githubs_and_can_lift_it(folder):
+    def rates(**how):
+        settings = load(folder, **how)
+        return [rate_for(host, settings.pushes_per_minute) for host in ("github.com", "a.b.test")]
+
+    assert rates() == [6, 0]
+    assert rates(text='pushes_per_minute = { "*.B.test" = 30 }') == [6, 30]
+    assert rates(MIRRORD_PUSHES_PER_MINUTE="github.com=0, *=10") == [0, 10]
+    with pytest.raises(BadInput, match="in quotes"):
+        rates(text="pushes_per_minute = { github.com = 6 }")

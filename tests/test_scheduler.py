@@ -57,6 +57,7 @@ class Rig:
         self.turns.append(turn)
         if turn.mirror_id in self.gates:
             await self.gates[turn.mirror_id].wait()
+        turn.seat.pace.count_push()
         return self.outcome
 
     async def settle(self):
@@ -71,9 +72,9 @@ class Rig:
         await self.settle()
         return len(self.turns) - before
 
-    async def add(self):
+    async def add(self, host="git.test"):
         def build(number, repo):
-            url = f"https://git.test/{number}"
+            url = f"https://{host}/{number}"
             return Mirror(
                 number, repo, url, "token", "", "enc1:", None, None, True, False, Options()
             )
@@ -285,3 +286,28 @@ async def test_a_bug_in_one_lane_ends_neither_it_nor_the_scheduler(rig, mock_clo
     rig.outcome = SYNCED
     assert await rig.elapse(10) == 1
     assert (rig.scheduler.unrecorded, await rig.rows()) == ({}, [("SYNCED", 1)])
+
+
+async def test_github_gets_six_pushes_a_minute_and_the_first_at_once(rig, mock_clock):
+    await rig.add("github.com")
+    await rig.elapse(10)
+    for _ in range(20):
+        await rig.push()
+    assert (len(rig.turns), (await rig.view()).state) == (6, "pending")
+    await rig.add("github.com")
+    assert len(rig.turns) == 7
+    assert (await rig.elapse(49), await rig.elapse(2)) == (0, 1)
+    assert await rig.elapse(600) == 0
+    await rig.push()
+    assert len(rig.turns) == 9
+
+
+async def test_first_syncs_leave_a_quarter_of_a_hosts_seats_free(rig, mock_clock):
+    healthy = await rig.add()
+    for number in range(2, 70):
+        rig.gates[number] = trio.Event()
+        await rig.add()
+    assert len(rig.scheduler.running) == 48
+    await rig.push(healthy)
+    assert (await rig.view(healthy)).state == "synced"
+    assert (await rig.view(await rig.add("other.test"))).state == "synced"

@@ -32,7 +32,17 @@ _STAMP = msgspec.msgpack.Decoder(Stamp)
 
 
 class Watched:
-    __slots__ = ("digest", "lock", "notified", "packed", "read_at", "recent", "source", "stamp")
+    __slots__ = (
+        "asking",
+        "digest",
+        "lock",
+        "notified",
+        "packed",
+        "read_at",
+        "recent",
+        "source",
+        "stamp",
+    )
 
     def __init__(self, seen: repositories.Seen) -> None:
         self.source = Source(seen.repo)
@@ -42,6 +52,8 @@ class Watched:
         # Whether there is a packed-refs file, and how often it has vanished.
         self.packed = (bool(seen.has_packed_refs), seen.packed_refs_losses)
         self.lock = trio.Lock()
+        # Mirrors that wait for a reading in order to push it, and so need not be queued for it.
+        self.asking: tuple[int, ...] = ()
         # The last reading, for this repository's mirrors to share, and the trio time it began.
         self.recent: Snapshot | None = None
         self.read_at = -math.inf
@@ -100,33 +112,36 @@ class Watcher:
     async def look(
         self, watched: Watched, since: float, asking: int | None = None, *, thorough: bool = False
     ) -> Snapshot:
-        """A reading that began at trio time `since` or later.
+        """A reading that began at trio time `since` or later, for mirror `asking` to push."""
+        watched.asking += () if asking is None else (asking,)
+        try:
+            async with watched.lock:
+                if watched.recent and watched.read_at >= since:
+                    return watched.recent
+                return await self._look(watched, thorough)
+        finally:
+            watched.asking = tuple(other for other in watched.asking if other != asking)
 
-        `asking` is a mirror that is about to push this very reading, and so is not queued for it.
-        """
-        async with watched.lock:
-            if watched.recent and watched.read_at >= since:
-                return watched.recent
-            began, watched.recent, watched.stamp = trio.current_time(), None, None
-            try:
-                snapshot, digest, stamp = await self._read(watched, thorough)
-            except StoreFailure:
-                raise
-            except Failure as failure:
-                code = failure.problem.code
-                if await self._record(watched, code.encode(), asking):
-                    log.warning(code, repo=readable(watched.source.repo.path), error=str(failure))
-                raise
-            if await self._record(watched, digest, asking) or asking is not None:
-                watched.recent, watched.read_at = snapshot, began
-            # Packing changes no ref and queues nothing, but the holds must know of the file.
-            if (
-                packed := (snapshot.has_packed_refs, snapshot.packed_refs_losses)
-            ) != watched.packed:
-                await self._db.run(repositories.note_packed_refs, watched.source.repo.id, *packed)
-                watched.packed = packed
-            watched.stamp = stamp
-            return snapshot
+    async def _look(self, watched: Watched, thorough: bool) -> Snapshot:
+        began, watched.recent, watched.stamp = trio.current_time(), None, None
+        try:
+            snapshot, digest, stamp = await self._read(watched, thorough)
+        except StoreFailure:
+            raise
+        except Failure as failure:
+            code = failure.problem.code
+            if await self._record(watched, code.encode()):
+                log.warning(code, repo=readable(watched.source.repo.path), error=str(failure))
+            raise
+        if await self._record(watched, digest) or watched.asking:
+            watched.recent, watched.read_at = snapshot, began
+        # Packing changes no ref and queues nothing, but the holds must know of the file.
+        packed = snapshot.has_packed_refs, snapshot.packed_refs_losses
+        if packed != watched.packed:
+            await self._db.run(repositories.note_packed_refs, watched.source.repo.id, *packed)
+            watched.packed = packed
+        watched.stamp = stamp
+        return snapshot
 
     async def accept_owner(self, watched: Watched, owner: int, inode: int) -> None:
         repo = replace(watched.source.repo, owner=owner, inode=inode)
@@ -148,7 +163,7 @@ class Watcher:
             reading = await watched.source.read()
         return watched.with_history(reading.snapshot), reading.digest, reading.stamp
 
-    async def _record(self, watched: Watched, digest: bytes, asking: int | None) -> bool:
+    async def _record(self, watched: Watched, digest: bytes) -> bool:
         """Whether the source has changed."""
         repo, scheduler = watched.source.repo, self._scheduler
         changed = digest != watched.digest
@@ -161,7 +176,7 @@ class Watcher:
                     digest,
                     scheduler.clock(),
                     scheduler.quiet_times(),
-                    asking,
+                    watched.asking,
                 )
             except StoreFailure as failure:
                 self.unrecorded[readable(repo.path)] = failure.problem

@@ -1,6 +1,6 @@
 """The repositories that have mirrors, and the state in which each was last seen."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -58,17 +58,15 @@ def record_change(
     digest: bytes,
     now: float,
     waits: Mapping[int, float],
-    except_for: int | None,
+    except_for: Collection[int],
 ) -> list[int]:
     """Queue its mirrors in the transaction that marks the change as seen. Returns their ids."""
     db.execute(
         "UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0 WHERE id = ?",
         (digest, repo_id),
     )
-    rows = db.execute(
-        "SELECT id FROM push_mirror WHERE repository_id = ? AND id IS NOT ?", (repo_id, except_for)
-    )
-    return queue.request(db, [row["id"] for row in rows], now, waits=waits)
+    rows = db.execute("SELECT id FROM push_mirror WHERE repository_id = ?", (repo_id,))
+    return queue.request(db, [row[0] for row in rows if row[0] not in except_for], now, waits=waits)
 
 
 def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]) -> None:

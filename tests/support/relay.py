@@ -22,6 +22,10 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
+    @property
+    def open_connections(self):
+        return len(self._open)
+
     def cut(self):
         for connection in list(self._open):
             with contextlib.suppress(OSError):
