@@ -1,6 +1,7 @@
 """Measures mirrord against `git push --mirror`, and prints a Markdown table."""
 
 import contextlib
+import signal
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,8 @@ MEASURES = {
 )
 @click.option("--runs", default=15, show_default=True, help="Samples of each delay.")
 def main(names, repo, runs):
+    # So that the servers are stopped then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         folder.chmod(0o755)

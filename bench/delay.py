@@ -170,7 +170,8 @@ def crowded(lab):
         for mirror in hung:
             mirror.settled()
 
-        huge = [data.large_blobs(lab.new_path(), 16, 32 * 2**20) for _ in range(2)]
+        huge = [data.large_blobs(lab.new_path(), 16, 32 * 2**20)]
+        huge.append(lab.copy(huge[0]))
         beside = []
         while len(beside) < lab.runs:
             pairs = zip(huge, lab.transports.values(), strict=True)

@@ -42,7 +42,12 @@ async def carry(reader, writer, delay):
 
 
 async def serve(to_port, round_trip):
+    joined = set()
+
     async def join(near_reader, near_writer):
+        # asyncio holds tasks only weakly.
+        joined.add(task := asyncio.current_task())
+        task.add_done_callback(joined.discard)
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", to_port)
         await asyncio.gather(
             carry(near_reader, far_writer, round_trip / 2),

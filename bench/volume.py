@@ -67,13 +67,13 @@ def _first_sync(lab, source, what=None, runs=3):
 
 def fan_out(lab):
     """The tests count the readings and the packs; this shows what that is worth."""
-    for count in (20, 200):
+    for count, runs in ((20, 3), (200, 1)):
         source = lab.source()
         with lab.daemon() as daemon:
             targets = [lab.target_like(source, lab.https) for _ in range(2 * count)]
             mirrors = [lab.add(daemon, source, lab.https, target) for target in targets[:count]]
             ours, peers = [], []
-            for _ in range(3):
+            for _ in range(runs):
                 for mirror in mirrors:
                     mirror.until("synced")
                 source.commit(files={"large": base64.encodebytes(random.randbytes(3_000_000))})

@@ -202,7 +202,7 @@ class RefFiles:
         self._damage[key] = f"{what} in the source cannot be read: {cause}"
 
 
-def read_file(folder: int, name: str, limit: int, flags: int) -> bytes:
+def read_file(folder: int | None, name: str | bytes, limit: int, flags: int) -> bytes:
     """Never blocks on a pipe, and never reads more than `limit` bytes."""
     descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=folder)
     try:

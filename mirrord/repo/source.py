@@ -3,6 +3,8 @@
 import hashlib
 import os
 import pwd
+import re
+import shutil
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,7 +16,7 @@ from mirrord.model import Repository, Snapshot
 from mirrord.repo import disk, stamp
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.process import start_git
-from mirrord.repo.refs import Memory, RefFiles
+from mirrord.repo.refs import Memory, RefFiles, read_file
 from mirrord.text import quote, readable
 
 T = TypeVar("T")
@@ -22,6 +24,9 @@ T = TypeVar("T")
 MISSING = "source_missing"
 OWNER_CHANGED = "source_owner_changed"
 _CONFIG_PATIENCE = 20.0
+_MAX_PLAIN_CONFIG = 64 * 1024
+# A git from elsewhere has its system-wide config elsewhere too.
+_SYSTEM_GIT = os.path.realpath(shutil.which("git") or "") == "/usr/bin/git"
 _KEYS = (
     r"^((transfer|uploadpack)\.hiderefs|extensions\.(objectformat|refstorage)"
     r"|core\.repositoryformatversion|include(if)?\..*)$"
@@ -82,6 +87,9 @@ class Source:
         if self._config_marks == hash(tuple(self._mark_config())):
             return self._read_refs(began)
         os.close(self._open())
+        if _SYSTEM_GIT and all(map(_is_plain_config, self._config_files())):
+            self._hide_rules, self._config_marks = (), None
+            return self._read_refs(began)
         return None
 
     def _read_refs(self, began: int) -> Reading:
@@ -151,9 +159,12 @@ class Source:
         return output
 
     def _mark_config(self) -> list[stamp.Mark | None]:
+        return stamp.file_marks(self._config_files())
+
+    def _config_files(self) -> list[bytes]:
         home = os.fsencode(self._home())
         shared = (b"/etc/gitconfig", home + b"/.gitconfig", home + b"/.config/git/config")
-        return stamp.file_marks([self.repo.path + b"/config", *shared])
+        return [self.repo.path + b"/config", *shared]
 
     def _home(self) -> str:
         """The owner's, since clones are served under the owner's global config."""
@@ -163,6 +174,15 @@ class Source:
             return pwd.getpwuid(self.repo.owner).pw_dir
         except KeyError:
             return "/nonexistent"
+
+
+def _is_plain_config(path: bytes) -> bool:
+    """Whether the file surely says nothing that we would start git to hear."""
+    try:
+        content = read_file(None, path, _MAX_PLAIN_CONFIG, 0)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return not re.search(rb"hiderefs|include|extensions", content, re.IGNORECASE)
 
 
 def _digest(snapshot: Snapshot) -> bytes:

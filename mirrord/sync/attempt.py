@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
-import trio
 from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, CredentialRefused, Failure, StoreFailure
@@ -19,6 +18,7 @@ from mirrord.policy.plan import Plan
 from mirrord.policy.situation import Situation
 from mirrord.repo.objects import Objects
 from mirrord.sync.delivery import Delivery
+from mirrord.sync.effort import compute
 from mirrord.sync.seat import Seat
 from mirrord.sync.survey import Link, Survey
 
@@ -79,7 +79,8 @@ class Attempt:
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             seen = await self._read_target()
             plan, at = await self._survey.plan(source, seen.refs, self._delivery.refused)
-            await self._record(await trio.to_thread.run_sync(ledger.after_reading, plan, at))
+            size = len(source.refs) + len(seen.refs)
+            await self._record(await compute(size, ledger.after_reading, plan, at))
             steps = plan.next_round(at)
             if not steps or not rounds_left:
                 break
@@ -91,7 +92,7 @@ class Attempt:
             refusals = self._delivery.lasting_refusals
             await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
         self._link.seen = seen
-        outcome = await trio.to_thread.run_sync(report.summarise, plan, at, self._mirror)
+        outcome = await compute(size, report.summarise, plan, at, self._mirror)
         return replace(outcome, retest_in=self._when_to_retest(plan, at))
 
     def _when_to_retest(self, plan: Plan, at: Situation) -> float | None:

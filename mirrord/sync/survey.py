@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure, SourceDamaged
@@ -13,6 +12,7 @@ from mirrord.policy.scope import Scope
 from mirrord.policy.situation import Facts, Situation, differences
 from mirrord.repo.objects import Objects
 from mirrord.sync.aliases import Aliases
+from mirrord.sync.effort import compute
 from mirrord.transport.remote import Remote
 
 
@@ -54,10 +54,10 @@ class Survey:
     async def plan(
         self, source: Snapshot, target: Refs, refused: dict[bytes, Refusal]
     ) -> tuple[Plan, Situation]:
-        link = self._link
+        link, size = self._link, len(source.refs) + len(target)
         while True:
             scope = Scope(self._options, source, link.aliases.among(target))
-            updates = await trio.to_thread.run_sync(differences, source, target, scope)
+            updates = await compute(size, differences, source, target, scope)
             await self._learn_facts(updates, target)
             at = Situation(
                 source,
@@ -69,7 +69,7 @@ class Survey:
                 self._now,
                 refused,
             )
-            plan = await trio.to_thread.run_sync(make_plan, updates, at)
+            plan = await compute(size, make_plan, updates, at)
             doubtful = link.aliases.in_doubt(plan.steps, target)
             if not doubtful or not await link.aliases.ask(link.remote, doubtful):
                 return plan, at

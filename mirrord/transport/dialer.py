@@ -19,7 +19,7 @@ CONNECT_TIMEOUT = 20.0
 # A kept connection that is silent for longer was probably dropped by a firewall.
 STALE_AFTER = 8.0
 # OpenSSH starts to drop connections at 10 unauthenticated ones.
-MAX_HANDSHAKES_PER_HOST = 8
+MAX_HANDSHAKES_PER_HOST = 9
 # RFC 8305's wait before trying the next address beside a slow one.
 _NEXT_ADDRESS_DELAY = 0.25
 _CHECK_TIMEOUT = 5.0

@@ -89,6 +89,8 @@ class Session(asyncssh.SSHClient):
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
+        # asyncssh has no option for skipping the round trip that asks which methods there are.
+        conn._auth_methods = [b"publickey"]
 
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
