@@ -41,7 +41,7 @@ def _wait_until_idle(daemon):
 def changed(lab, count=500):
     """Each has one new commit and no kept connection, as after the daemon was down."""
     for name, server in lab.transports.items():
-        for where, port in (("50 ms", lab.far[server]), ("loopback", None)):
+        for where, port, runs in (("50 ms", lab.far[server], 3), ("loopback", None, 1)):
             with lab.daemon() as daemon:
                 original, mirrors = _populate(lab, daemon, server, count, port)
                 pushes = [
@@ -52,7 +52,7 @@ def changed(lab, count=500):
                 def catch_up(daemon=daemon):
                     daemon.ask(messages.Sync(None, wait=True))
 
-                for _ in range(3):
+                for _ in range(runs):
                     daemon.restart()
                     for mirror in mirrors:
                         mirror.source.commit()
@@ -72,7 +72,8 @@ def idle(lab, counts=(1_000, 10_000)):
     for count in counts:
         with lab.daemon() as daemon:
             _populate(lab, daemon, lab.https, count)
-            starts = []
+            starts, busy_peak = [], memory_mib(daemon)
+            time.sleep(2)  # until then, a folder's time cannot vouch for it
             for _ in range(3):
                 daemon.stop()
                 starts.append(timed(lambda: daemon.start().ask(messages.Status(1))))
@@ -84,7 +85,7 @@ def idle(lab, counts=(1_000, 10_000)):
             time.sleep(seconds)
             share = (cpu_seconds(daemon) - before) / seconds
             goals = ("150 MiB, 2%", "2 s", "1 s") if count == 10_000 else ("", "", "")
-            usage = f"{memory_mib(daemon):.0f} MiB at its peak, {share:.2%} of a core"
+            usage = f"{memory_mib(daemon):.0f} MiB at its peak ({busy_peak:.0f} MiB while all synced at once), {share:.2%} of a core"
             report(f"{count:,} repositories, idle", usage, goal=goals[0])
             report("from its start to its first answer", spread(starts), goal=goals[1])
             report("`mirrorctl status`", spread(statuses), goal=goals[2])

@@ -130,7 +130,7 @@ def spread(samples, unit="ms"):
     low, middle, high = (
         f"{scale * pick(samples):,.{digits}f}" for pick in (min, statistics.median, max)
     )
-    return f"{middle} {unit} ({low} to {high})"
+    return f"{middle} {unit}" + (f" ({low} to {high})" if len(samples) > 1 else ", one run")
 
 
 def report(measure, ours, peers="", figure="", goal=""):

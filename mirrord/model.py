@@ -143,6 +143,8 @@ class Notes(Struct, frozen=True):
     approval: Approval | None = None
     refusals: dict[bytes, Refusal] = {}
     dropped_at: dict[bytes, float] = {}
+    # The target's capabilities, if the confirmed refs can stand in for a reading of it.
+    capabilities: frozenset[bytes] | None = None
 
 
 class Entry(Struct, frozen=True):

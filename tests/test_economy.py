@@ -14,7 +14,7 @@ from mirrord.cli.client import Client
 from mirrord.config import load_settings
 from mirrord.daemon.app import open_daemon
 from mirrord.repo import nearby, objects, packs, refs, stamp
-from tests.support.daemon import BIN
+from tests.support.daemon import BIN, code
 from tests.support.repos import Source
 from tests.support.waiting import wait_for
 
@@ -42,6 +42,27 @@ def test_an_everyday_push_goes_out_first_and_is_confirmed_after(mirror, source, 
     source.push_commit()
     mirror.settled()
     assert requests_since(https) == [PUSH, READ]
+
+
+def test_so_does_the_first_push_after_a_restart(new_daemon, source, https):
+    mirror = new_daemon().start().add(source, https).settled()
+    mirror.daemon.restart()
+    requests_since(https)
+    source.push_commit()
+    mirror.settled()
+    assert requests_since(https) == [PUSH, READ]
+
+
+def test_a_push_from_memory_never_goes_through_an_alias(new_daemon, source, https):
+    target = https.new_repo()
+    before = source.tip()
+    source.git("push", "-q", target, "main:trunk")
+    target.git("symbolic-ref", "refs/heads/main", "refs/heads/trunk")
+    mirror = new_daemon().start().add(source, https, "--only", "refs/heads/main", target=target)
+    mirror.until("synced")
+    mirror.daemon.restart()
+    source.commit()
+    assert (code(mirror.sync()), target.tip("trunk")) == ("alias_on_target", before)
 
 
 def test_a_drop_is_never_sent_from_memory(mirror, source, https):

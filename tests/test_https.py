@@ -30,11 +30,20 @@ def test_a_wrong_token_is_named_and_can_be_replaced_in_place(mirror, source, htt
 
 def test_a_redirect_to_another_path_is_followed(daemon, source, https):
     target = https.new_repo("new.git")
-    https.fault = lambda request: (
-        request.path.startswith("/old/")
-        and request.answer(301, b"moved", {"Location": request.path.replace("/old/", "/new.git/")})
-    )
-    daemon.add(source, https, target=target, url=f"https://127.0.0.1:{https.port}/old").settled()
+
+    def redirect(request):
+        if request.path.startswith("/old/"):
+            request.read_body()
+            moved = {"Location": request.path.replace("/old/", "/new.git/")}
+            return request.answer(301, b"moved", moved)
+        return False
+
+    https.fault = redirect
+    mirror = daemon.add(source, https, target=target, url=f"https://127.0.0.1:{https.port}/old")
+    mirror.settled().ctl("disable")
+    source.commit()
+    mirror.ctl("enable")
+    mirror.settled()
 
 
 def test_a_redirect_to_another_port_is_explained_and_not_followed(mirror, https, new_relay):

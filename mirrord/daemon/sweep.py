@@ -94,12 +94,14 @@ class Sweep:
         async with trio.open_nursery() as readers:
             for _ in range(min(_READERS, len(doubtful))):
                 readers.start_soon(read_some)
-        if stamps := {
-            watched.source.repo.id: (watched.digest, msgspec.msgpack.encode(watched.stamp))
-            for watched in doubtful
-            if watched.stamp
-        }:
-            await self._db.run(repositories.save_stamps, stamps)
+        # So that the next start-up need not read these.
+        if unsaved := [watched for watched in batch if watched.stamp and not watched.stamp_saved]:
+            stamps = {
+                w.source.repo.id: (w.digest, msgspec.msgpack.encode(w.stamp)) for w in unsaved
+            }
+            for watched in unsaved:
+                watched.stamp_saved = True
+            await self._db.run_unsynced(repositories.save_stamps, stamps)
 
 
 async def _repeat(work: Callable[[], Awaitable[None]], interval: float) -> None:

@@ -42,6 +42,7 @@ class Watched:
         "recent",
         "source",
         "stamp",
+        "stamp_saved",
     )
 
     def __init__(self, seen: repositories.Seen) -> None:
@@ -49,6 +50,7 @@ class Watched:
         # Of the refs that were last queued; for a source that could not be read, the error's code.
         self.digest = seen.digest
         self.stamp = _STAMP.decode(seen.stamp) if seen.stamp else None
+        self.stamp_saved = True
         # Whether there is a packed-refs file, and how often it has vanished.
         self.packed = (bool(seen.has_packed_refs), seen.packed_refs_losses)
         self.lock = trio.Lock()
@@ -140,7 +142,7 @@ class Watcher:
         if packed != watched.packed:
             await self._db.run(repositories.note_packed_refs, watched.source.repo.id, *packed)
             watched.packed = packed
-        watched.stamp = stamp
+        watched.stamp, watched.stamp_saved = stamp, False
         return snapshot
 
     async def accept_owner(self, watched: Watched, owner: int, inode: int) -> None:

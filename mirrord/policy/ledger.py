@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from mirrord.model import Approval, Entry, Notes, Step
+from mirrord.model import Approval, Entry, Notes, Refs, Step
 from mirrord.policy import holds
 from mirrord.policy.plan import Plan
 from mirrord.policy.situation import Situation
@@ -59,6 +59,12 @@ def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
         sent={(s.update.name, s.update.new): at.now for s in sending if s.update.new},
         notes=replace(notes, dropped_at=notes.dropped_at | dropped),
     )
+
+
+def can_stand_in(confirmed: Refs, target: Refs) -> bool:
+    """Not if a ref outside them shares an id with one of them: that one could be its alias."""
+    others = {target[name] for name in target.keys() - confirmed.keys()}
+    return not others or others.isdisjoint(confirmed.values())
 
 
 def approving(notes: Notes, *, rescue: bool) -> Notes:

@@ -5,12 +5,11 @@ So the verdict always comes from the target's own list of refs, never from its r
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from mirrord.errors import ConnectionLost, CredentialRefused, Failure, StoreFailure
+from mirrord.errors import CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.model import Entry, Mirror, Outcome, Snapshot, Step
 from mirrord.policy import ledger, report
@@ -25,6 +24,9 @@ from mirrord.sync.survey import Link, Survey
 # The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
 # drops, and creations that waited for them. The others are for races.
 MAX_ROUNDS = 10
+# After these, a push from memory is followed by a reading: it may only need a new connection, or
+# the redirect that a reading follows. After the others, asking again would be hammering.
+_MAY_BE_STALE = ("connection_lost", "target_error", "target_not_found", "bad_response")
 
 
 class Surroundings(Protocol):
@@ -72,10 +74,12 @@ class Attempt:
         return replace(outcome, changes=changes, bytes_sent=self._delivery.courier.bytes_sent)
 
     async def _converge(self, source: Snapshot) -> Outcome:
-        remembered, self._link.seen = self._link.seen, None
-        if remembered and self._link.remote.stateless and self._link.brisk:
-            with suppress(ConnectionLost):
+        if remembered := self._recall_target():
+            try:
                 await self._take_shortcut(source, remembered)
+            except Failure as failure:
+                if failure.problem.code not in _MAY_BE_STALE:
+                    raise
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             seen = await self._read_target()
             plan, at = await self._survey.plan(source, seen.refs, self._delivery.refused)
@@ -91,7 +95,7 @@ class Attempt:
             await self._delivery.send(steps, seen)
             refusals = self._delivery.lasting_refusals
             await self._record(Entry(notes=replace(self._link.ledger.notes, refusals=refusals)))
-        self._link.seen = seen
+        await self._remember_target(seen)
         outcome = await compute(size, report.summarise, plan, at, self._mirror)
         return replace(outcome, retest_in=self._when_to_retest(plan, at))
 
@@ -106,6 +110,24 @@ class Attempt:
         waits = [self._retest_in[r] for r in refusals if r in self._retest_in]
         skipped = waits and len(waits) == len(left) and not plan.next_round(at)
         return min(waits) if skipped else None
+
+    def _recall_target(self) -> Advertisement | None:
+        link, kept = self._link, self._link.ledger
+        remembered, link.seen = link.seen, None
+        if remembered is None and kept.notes.capabilities is not None:
+            remembered = Advertisement(dict(kept.confirmed), set(), kept.notes.capabilities)
+        return remembered if link.remote.stateless and link.brisk else None
+
+    async def _remember_target(self, seen: Advertisement) -> None:
+        link, kept = self._link, self._link.ledger
+        link.seen = seen
+        if link.remote.stateless:
+            enough = await compute(len(seen.refs), ledger.can_stand_in, kept.confirmed, seen.refs)
+            # Some servers put a new session id among them each time.
+            offered = frozenset(c for c in seen.capabilities if not c.startswith(b"session-id="))
+            await self._record(
+                Entry(notes=replace(kept.notes, capabilities=offered if enough else None))
+            )
 
     async def _take_shortcut(self, source: Snapshot, remembered: Advertisement) -> None:
         """Push by the last reading, if that can lose nothing even when the reading is stale."""

@@ -47,7 +47,7 @@ class Courier:
                 if pack.more:
                     self._seat.run_long()
                     # A round trip is nothing beside a large upload in vain.
-                    if unseen and await remote.advertise() != seen:
+                    if unseen and not seen.refs.items() <= (await remote.advertise()).refs.items():
                         raise ConnectionLost("the target has changed")
                 return await self._send(updates, pack, seen.capabilities)
         finally:

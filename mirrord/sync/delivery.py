@@ -8,7 +8,7 @@ from contextlib import suppress
 from mirrord.errors import ConnectionLost, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader
-from mirrord.model import Refusal, Step, Update
+from mirrord.model import Refs, Refusal, Step, Update
 from mirrord.policy import narrowing, rescue
 from mirrord.repo.objects import Objects
 from mirrord.sync.courier import Courier
@@ -41,7 +41,7 @@ class Delivery:
         self._refused_bytes = 0
         self._unanswered: dict[Update, ConnectionLost] = {}
         self._steps: dict[Update, Step] = {}
-        self._unseen_push: tuple[Sequence[Update], Advertisement, ReportReader] | None = None
+        self._unseen_push: tuple[Sequence[Update], Refs, ReportReader] | None = None
         self._seen = Advertisement()
         self._haves: set[bytes] = set()
 
@@ -62,7 +62,7 @@ class Delivery:
             report = await self.courier.push(updates, haves, remembered, unseen=True)
             refused = report.refusals()
             self.accepted.update(dict.fromkeys(u for u in updates if u.name not in refused))
-            self._unseen_push = updates, remembered, report
+            self._unseen_push = updates, remembered.refs, report
 
     async def send(self, steps: Sequence[Step], seen: Advertisement) -> None:
         self._seen = seen
@@ -149,7 +149,7 @@ class Delivery:
         pushed = [*group, *aliases.tripwires(drops, group, self._seen.refs)]
         earlier, self._unseen_push = self._unseen_push, None
         try:
-            if earlier and earlier[:2] == (pushed, self._seen):
+            if earlier and earlier[:2] == (pushed, self._seen.refs):
                 report = earlier[2]  # the memory was right, so the target has answered this already
             else:
                 report = await self.courier.push(pushed, self._haves, self._seen)
