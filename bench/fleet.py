@@ -85,7 +85,8 @@ def idle(lab, counts=(1_000, 10_000)):
             time.sleep(seconds)
             share = (cpu_seconds(daemon) - before) / seconds
             goals = ("150 MiB, 2%", "2 s", "1 s") if count == 10_000 else ("", "", "")
-            usage = f"{memory_mib(daemon):.0f} MiB at its peak ({busy_peak:.0f} MiB while all synced at once), {share:.2%} of a core"
+            peaks = f"{memory_mib(daemon):.0f} MiB ({busy_peak:.0f} MiB while all synced at once)"
+            usage = f"{peaks}, {share:.2%} of a core"
             report(f"{count:,} repositories, idle", usage, goal=goals[0])
             report("from its start to its first answer", spread(starts), goal=goals[1])
             report("`mirrorctl status`", spread(statuses), goal=goals[2])

@@ -38,7 +38,7 @@ def first(lab):
 
 
 def tenfold(lab):
-    _first_sync(lab, lab.source(commits=210_000), runs=1)
+    _first_sync(lab, data.history(lab.new_path(), 210_000), runs=1)
 
 
 def _first_sync(lab, source, what=None, runs=3):

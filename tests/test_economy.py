@@ -13,6 +13,7 @@ import trio
 from mirrord.cli.client import Client
 from mirrord.config import load_settings
 from mirrord.daemon.app import open_daemon
+from mirrord.policy import pacing
 from mirrord.repo import nearby, objects, packs, refs, stamp
 from tests.support.daemon import BIN, code
 from tests.support.repos import Source
@@ -183,12 +184,42 @@ def test_large_pushes_leave_a_seat_for_a_small_one(new_daemon, source, https, fo
         assert {attempt["result"] for attempt in mirror.settled().history()} == {"synced"}
 
 
-def test_pushes_within_one_attempt_keep_to_the_hosts_rate(new_daemon, source, https):
-    source.commit("second")
-    mirror = new_daemon(pushes_per_minute="127.*=1").start().add(source, https)
-    mirror.daemon.wait(lambda: (mirror.view()["progress"] or {}).get("phase") == "pacing")
-    assert list(mirror.target.refs()) == ["refs/heads/main"]
-    assert "pushes_per_minute" in mirror.ctl("status").stdout
+async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it_is(
+    new_daemon, source, https, folder, monkeypatch
+):
+    daemon, minute_passed = new_daemon(pushes_per_minute="127.*=1", concurrency=1), trio.Event()
+    sleep = trio.sleep
+
+    async def virtual_minute(seconds):
+        if not 30 < seconds <= pacing.WINDOW:
+            return await sleep(seconds)
+        await minute_passed.wait()
+        return monkeypatch.setattr(pacing, "WINDOW", 0)
+
+    def scenario():
+        source.commit("secret")
+        paced = daemon.add(source, https)
+        daemon.wait(lambda: "pushes_per_minute" in paced.ctl("status").stdout)
+        assert list(paced.target.refs()) == ["refs/heads/main"]
+        other = Source(folder / "other.git")
+        other.commit()
+        daemon.add(other, https).settled()
+        source.git("config", "transfer.hideRefs", "refs/heads/secret")
+        commit = source.commit()
+        trio.from_thread.run_sync(minute_passed.set)
+        paced.until("synced")
+        assert paced.target.refs() == {"refs/heads/main": commit}
+
+    monkeypatch.setattr(trio, "sleep", virtual_minute)
+    async with open_daemon(load_settings(env=daemon.env), "key"):
+        await trio.to_thread.run_sync(scenario)
+
+
+def test_retry_after_on_a_push_from_memory_ends_the_attempt(mirror, source, https):
+    https.fault = lambda request: request.answer(408, headers={"Retry-After": "600"})
+    source.commit()
+    requests_since(https)
+    assert (mirror.sync()["state"], requests_since(https)) == ("retrying", [PUSH])
 
 
 def test_a_long_sync_shows_its_progress(mirror, source, folder):

@@ -26,6 +26,7 @@ class Rig:
         self.settings = Settings(folder, folder, folder, max_attempts=10)
         self.db = Database(folder / "mirrord.db")
         self.outcome, self.gates, self.turns, self.transactions = SYNCED, {}, [], 0
+        self.pushed_at = []
         run = self.db._transact
 
         async def counted(*args, **kwargs):
@@ -57,7 +58,10 @@ class Rig:
         self.turns.append(turn)
         if turn.mirror_id in self.gates:
             await self.gates[turn.mirror_id].wait()
-        turn.seat.pace.count_push()
+        if not turn.seat.may_push:
+            await turn.seat.wait_for_pace()
+        turn.seat.count_push()
+        self.pushed_at.append(trio.current_time())
         return self.outcome
 
     async def settle(self):
@@ -257,6 +261,8 @@ async def test_retry_after_is_honoured_even_against_a_push(rig, mock_clock):
     rig.outcome = Outcome("error", Problem("rate_limited", "slow down"), retry_after=300)
     await rig.add()
     await rig.push()
+    await rig.restart()
+    await rig.push()
     assert (len(rig.turns), await rig.elapse(299), await rig.elapse(2)) == (1, 0, 1)
 
 
@@ -293,13 +299,12 @@ async def test_github_gets_six_pushes_a_minute_and_the_first_at_once(rig, mock_c
     await rig.elapse(10)
     for _ in range(20):
         await rig.push()
-    assert (len(rig.turns), (await rig.view()).state) == (6, "pending")
     await rig.add("github.com")
-    assert len(rig.turns) == 7
-    assert (await rig.elapse(49), await rig.elapse(2)) == (0, 1)
-    assert await rig.elapse(600) == 0
+    assert rig.pushed_at == [0, 10, 10, 10, 10, 10, 10]
+    for seconds in (49, 1, 10, 600):
+        await rig.elapse(seconds)
     await rig.push()
-    assert len(rig.turns) == 9
+    assert rig.pushed_at[7:] == [60, 70, 670]
 
 
 async def test_first_syncs_leave_a_quarter_of_a_hosts_seats_free(rig, mock_clock):

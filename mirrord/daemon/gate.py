@@ -1,19 +1,19 @@
-"""Decides when an attempt may start: within its host's pace, and the bounds on concurrency.
+"""Decides when an attempt may run, within the bounds on concurrency.
 
 Attempts that may take long (first syncs, large packs, mirrors in trouble) get only three quarters
-of the seats, on each host and overall. The rest are always there for everyday pushes.
+of the seats, on each host and overall. The rest are there for everyday pushes.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 import trio
 
 from mirrord.config import Settings
-from mirrord.policy.pacing import rate_for
+from mirrord.policy.pacing import Pace, rate_for
 from mirrord.policy.url import Url
-from mirrord.sync.seat import NoRoomToRunLong, Pace, Seat
+from mirrord.sync.seat import Seat
 
 
 class _Room:
@@ -29,29 +29,15 @@ class Gate:
         self._hosts: WeakValueDictionary[str, _Room] = WeakValueDictionary()
         self._paces: dict[str, Pace] = {}
 
-    def pace(self, url: Url) -> Pace:
-        rate = rate_for(url.host, self._settings.pushes_per_minute)
-        return self._paces.setdefault(url.identity, Pace(rate)) if rate else Pace(0)
-
     @asynccontextmanager
     async def seat(self, url: Url, *, long: bool) -> AsyncIterator[Seat]:
         """First come, first served."""
         host = self._hosts.setdefault(url.authority, _Room(self._settings.concurrency_per_host))
-        long_shares = [host.long, self._overall.long]
-
-        def run_long() -> None:
-            nonlocal long
-            if long:
-                return
-            if not all(share.value for share in long_shares):
-                raise NoRoomToRunLong
-            for share in long_shares:
-                share.acquire_nowait()
-                taken.callback(share.release)
-            long = True
-
-        with ExitStack() as taken:
-            for share in [*(long_shares if long else []), host.any, self._overall.any]:
-                await share.acquire()
-                taken.callback(share.release)
-            yield Seat(self.pace(url), run_long)
+        rate = rate_for(url.host, self._settings.pushes_per_minute)
+        pace = self._paces.setdefault(url.identity, Pace(rate)) if rate else Pace(0)
+        seat = Seat(pace, [host.any, self._overall.any], [host.long, self._overall.long], long=long)
+        try:
+            await seat.take()
+            yield seat
+        finally:
+            seat.leave()

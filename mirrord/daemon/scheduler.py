@@ -82,6 +82,8 @@ class Scheduler:
     async def start(self, attempt: Callable[[Turn], Awaitable[Outcome]]) -> None:
         """Take up what was queued when the daemon last stopped."""
         self._attempt = attempt
+        quiet = await self._db.run(queue.quiet_times, self.clock())
+        self._quiet_until = {mirror: trio.current_time() + left for mirror, left in quiet.items()}
         self.wake(await self._db.run(queue.waiting_mirrors))
 
     def wake(self, mirror_ids: Iterable[int], *, thorough: bool = False) -> None:
@@ -169,7 +171,6 @@ class Scheduler:
         url = parse_url(job.url)
         # Pushes that come while it waits share this attempt, so the job is read again after.
         queued_at = trio.current_time()
-        await trio.sleep(self.gate.pace(url).delay())
         async with self.gate.seat(url, long=lane.needs_long_seat or not job.routine) as seat:
             if trio.current_time() - queued_at > _NO_WAIT:
                 tickets = list(self._tickets.get(mirror_id, ()))

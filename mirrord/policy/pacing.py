@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from msgspec import Struct
+
 WINDOW = 60.0
 
 
@@ -11,6 +13,15 @@ def rate_for(host: str, rates: Sequence[tuple[str, int]]) -> int:
     return next((rate for pattern, rate in rates if fnmatchcase(host, pattern)), 0)
 
 
-def delay(earlier: Sequence[float], rate: int, now: float) -> float:
-    """Seconds until one more push fits. `earlier` are the times of the last ones, oldest first."""
-    return max(0, earlier[-rate] + WINDOW - now) if 0 < rate <= len(earlier) else 0
+class Pace(Struct):
+    rate: int
+    # When the last ones went out, oldest first.
+    pushes: list[float] = []
+
+    def delay(self, now: float) -> float:
+        """Seconds until one more push fits."""
+        return max(0, self.pushes[0] + WINDOW - now) if 0 < self.rate == len(self.pushes) else 0
+
+    def count_push(self, now: float) -> None:
+        if self.rate:
+            self.pushes = [*self.pushes, now][-self.rate :]

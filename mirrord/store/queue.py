@@ -68,6 +68,15 @@ def waiting_mirrors(db: Connection) -> list[int]:
     return [row[0] for row in rows]
 
 
+def quiet_times(db: Connection, now: float) -> dict[int, float]:
+    rows = db.execute(
+        """SELECT id, min(quiet_seconds, quiet_from + quiet_seconds - ?1) FROM push_mirror
+           WHERE quiet_seconds AND quiet_from + quiet_seconds > ?1""",
+        (now,),
+    )
+    return dict(rows)
+
+
 def next_job(db: Connection, mirror_id: int, now: float) -> Job | None:
     row = db.execute(
         """SELECT s.id, mirror_id, attempts, requests,
@@ -105,7 +114,7 @@ def finish(
             job.id,
         ),
     )
-    _record_on_mirror(db, job.mirror_id, outcome, started, now)
+    _record_on_mirror(db, job.mirror_id, outcome, started, now, quiet)
     if requests != job.requests:
         # The request came at some time after `started`, so the lag is not understated.
         request(db, [job.mirror_id], started if not quiet else now, waits={job.mirror_id: quiet})
@@ -129,12 +138,13 @@ def due_for_audit(db: Connection, now: float, interval: float) -> list[int]:
 
 
 def _record_on_mirror(
-    db: Connection, mirror_id: int, outcome: Outcome, started: float, now: float
+    db: Connection, mirror_id: int, outcome: Outcome, started: float, now: float, quiet: float
 ) -> None:
     problem = outcome.problem
     db.execute(
         """UPDATE push_mirror SET last_attempt_at = :started, last_result = :result,
                last_error = :message, last_error_code = :code, last_error_hint = :hint,
+               quiet_from = :now, quiet_seconds = :quiet,
                refs_behind = :behind, coverage = coalesce(:coverage, coverage),
                last_success_at = CASE :result WHEN 'synced' THEN :now ELSE last_success_at END,
                behind_since = CASE :result WHEN 'synced' THEN NULL ELSE behind_since END
@@ -143,6 +153,7 @@ def _record_on_mirror(
             "id": mirror_id,
             "started": started,
             "now": now,
+            "quiet": quiet,
             "result": outcome.result,
             "message": problem and problem.message,
             "code": problem and problem.code,

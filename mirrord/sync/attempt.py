@@ -22,7 +22,7 @@ from mirrord.sync.seat import Seat
 from mirrord.sync.survey import Link, Survey
 
 # The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
-# drops, and creations that waited for them. The others are for races.
+# drops, and creations that waited for them. The others are for races and for pacing.
 MAX_ROUNDS = 10
 # After these, a push from memory is followed by a reading: it may only need a new connection, or
 # the redirect that a reading follows. After the others, asking again would be hammering.
@@ -57,6 +57,7 @@ class Attempt:
         self._mirror = mirror
         self._link = link
         self._around = around
+        self._seat = seat
         self._logged_in = False
         self._survey = Survey(link, objects, mirror.options, now)
         self._delivery = Delivery(link, objects, seat, now, standing)
@@ -78,7 +79,7 @@ class Attempt:
             try:
                 await self._take_shortcut(source, remembered)
             except Failure as failure:
-                if failure.problem.code not in _MAY_BE_STALE:
+                if failure.retry_after or failure.problem.code not in _MAY_BE_STALE:
                     raise
         for rounds_left in range(MAX_ROUNDS, -1, -1):
             seen = await self._read_target()
@@ -88,6 +89,11 @@ class Attempt:
             steps = plan.next_round(at)
             if not steps or not rounds_left:
                 break
+            if not self._seat.may_push:
+                await self._link.remote.rest()
+                await self._seat.wait_for_pace()
+                source = await self._around.reread_source()
+                continue
             if corrected := await self._doubt_source(steps, source):
                 source = corrected
                 continue
@@ -116,7 +122,7 @@ class Attempt:
         remembered, link.seen = link.seen, None
         if remembered is None and kept.notes.capabilities is not None:
             remembered = Advertisement(dict(kept.confirmed), set(), kept.notes.capabilities)
-        return remembered if link.remote.stateless and link.brisk else None
+        return remembered if link.remote.stateless and link.brisk and self._seat.may_push else None
 
     async def _remember_target(self, seen: Advertisement) -> None:
         link, kept = self._link, self._link.ledger

@@ -1,4 +1,4 @@
-"""Makes one push: waits its turn, packs, sends, and counts."""
+"""Makes one push: packs, sends, and counts."""
 
 from collections.abc import Sequence, Set
 from contextlib import AsyncExitStack
@@ -35,7 +35,6 @@ class Courier:
     ) -> ReportReader:
         """Gives a complete report, or raises ConnectionLost. `unseen`: `seen` is a memory."""
         remote, progress = self._link.remote, self._seat.progress
-        await self._keep_pace()
         try:
             async with AsyncExitStack() as stack:
                 pack, progress.phase = Body(b""), "packing"
@@ -52,12 +51,6 @@ class Courier:
                 return await self._send(updates, pack, seen.capabilities)
         finally:
             progress.phase = "comparing"
-
-    async def _keep_pace(self) -> None:
-        if delay := self._seat.pace.delay():
-            self._seat.progress.phase = "pacing"
-            await self._link.remote.rest()
-            await trio.sleep(delay)
 
     async def _send(
         self, updates: Sequence[Update], pack: Body, offered: frozenset[bytes]
@@ -81,7 +74,7 @@ class Courier:
             counted(encode_commands(updates, offered) + pack.start), more if pack.more else None
         )
         report, lost = ReportReader(updates, offered), ConnectionLost("it sent no report")
-        self._seat.pace.count_push()
+        self._seat.count_push()
         try:
             await self._link.remote.push(request, report)
         except ConnectionLost as error:

@@ -35,6 +35,7 @@ class Delivery:
         self.accepted: dict[Update, None] = {}
         self.courier = Courier(link, objects, seat)
         self._link = link
+        self._seat = seat
         self._now = now
         self._words = ""
         self._extra_pushes = 0
@@ -151,6 +152,8 @@ class Delivery:
         try:
             if earlier and earlier[:2] == (pushed, self._seen.refs):
                 report = earlier[2]  # the memory was right, so the target has answered this already
+            elif not self._seat.may_push:
+                raise _PlanOutdated
             else:
                 report = await self.courier.push(pushed, self._haves, self._seen)
         except ConnectionLost as lost:

@@ -1,32 +1,63 @@
-"""An attempt's place among the others: its pace, its right to run long, and its progress."""
+"""An attempt's place among the others: its share of the limits, its pace, and its progress."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import trio
-from msgspec import Struct, field
 
 from mirrord.model import Progress
-from mirrord.policy import pacing
+from mirrord.policy.pacing import Pace
 
 
 class NoRoomToRunLong(Exception):
     """The attempt has a large transfer ahead, and must queue again for a seat that allows it."""
 
 
-class Pace(Struct):
-    rate: int
-    pushes: list[float] = []
+class Seat:
+    def __init__(
+        self,
+        pace: Pace,
+        limits: Sequence[trio.Semaphore],
+        limits_if_long: Sequence[trio.Semaphore],
+        *,
+        long: bool,
+    ) -> None:
+        self.progress = Progress()
+        self._pace = pace
+        self._limits = limits
+        self._limits_if_long = limits_if_long
+        self._long = long
+        self._taken: list[trio.Semaphore] = []
 
-    def delay(self) -> float:
-        return pacing.delay(self.pushes, self.rate, trio.current_time())
+    async def take(self) -> None:
+        for limit in [*(self._limits_if_long if self._long else ()), *self._limits]:
+            await limit.acquire()
+            self._taken.append(limit)
+
+    def leave(self) -> None:
+        while self._taken:
+            self._taken.pop().release()
+
+    def run_long(self) -> None:
+        if self._long:
+            return
+        if not all(limit.value for limit in self._limits_if_long):
+            raise NoRoomToRunLong
+        for limit in self._limits_if_long:
+            limit.acquire_nowait()
+            self._taken.append(limit)
+        self._long = True
+
+    @property
+    def may_push(self) -> bool:
+        return not self._pace.delay(trio.current_time())
 
     def count_push(self) -> None:
-        if self.rate:
-            self.pushes = [*self.pushes, trio.current_time()][-self.rate :]
+        self._pace.count_push(trio.current_time())
 
-
-class Seat(Struct):
-    pace: Pace
-    # Raises NoRoomToRunLong.
-    run_long: Callable[[], None]
-    progress: Progress = field(default_factory=Progress)
+    async def wait_for_pace(self) -> None:
+        """Others can have the seat meanwhile."""
+        self.leave()
+        self.progress.phase = "pacing"
+        await trio.sleep(self._pace.delay(trio.current_time()))
+        await self.take()
+        self.progress.phase = "comparing"

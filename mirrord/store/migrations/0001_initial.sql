@@ -33,6 +33,9 @@ CREATE TABLE push_mirror (
     audited_at        REAL NOT NULL,
     last_attempt_at   REAL,
     last_success_at   REAL,
+    -- After the last attempt, pushes cause no other for this long.
+    quiet_from        REAL,
+    quiet_seconds     REAL NOT NULL DEFAULT 0,
     last_result       TEXT,
     last_error        TEXT,
     last_error_code   TEXT,
