@@ -9,7 +9,6 @@ from bench.delay import measure
 from bench.lab import compare, cpu_seconds, memory_mib, report, spread, timed
 from mirrord.control import messages
 from tests.support.repos import Repo
-from tests.support.waiting import wait_for
 
 
 def _small_repo(lab):
@@ -72,21 +71,22 @@ def idle(lab, counts=(1_000, 10_000)):
     for count in counts:
         with lab.daemon() as daemon:
             _populate(lab, daemon, lab.https, count)
-            starts, busy_peak = [], memory_mib(daemon)
-            time.sleep(2)  # until then, a folder's time cannot vouch for it
-            for _ in range(3):
-                daemon.stop()
-                starts.append(timed(lambda: daemon.start().ask(messages.Status(1))))
-                unstamped = "SELECT 1 FROM repository WHERE stamp IS NULL LIMIT 1"
-                wait_for(lambda query=unstamped: not daemon.sql(query), timeout=600)
-            statuses = [timed(daemon.ctl, "status") for _ in range(5)]
+            busy_peak = memory_mib(daemon)
+            unstamped = "SELECT 1 FROM repository WHERE stamp IS NULL LIMIT 1"
+            while daemon.sql(unstamped):
+                time.sleep(1)
             # Two sweeps, and the audits that fall among them.
             before, seconds = cpu_seconds(daemon), 120
             time.sleep(seconds)
             share = (cpu_seconds(daemon) - before) / seconds
+            sizes = f"{memory_mib(daemon, 'VmRSS'):.0f} MiB ({busy_peak:.0f} MiB while all synced)"
+            statuses = [timed(daemon.ctl, "status") for _ in range(5)]
+            starts = []
+            for _ in range(3):
+                daemon.stop()
+                starts.append(timed(lambda: daemon.start().ask(messages.Status(1))))
             goals = ("150 MiB, 2%", "2 s", "1 s") if count == 10_000 else ("", "", "")
-            peaks = f"{memory_mib(daemon):.0f} MiB ({busy_peak:.0f} MiB while all synced at once)"
-            usage = f"{peaks}, {share:.2%} of a core"
+            usage = f"{sizes}, {share:.2%} of a core"
             report(f"{count:,} repositories, idle", usage, goal=goals[0])
             report("from its start to its first answer", spread(starts), goal=goals[1])
             report("`mirrorctl status`", spread(statuses), goal=goals[2])

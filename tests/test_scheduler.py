@@ -9,6 +9,7 @@ import trio
 import trio.testing
 
 from mirrord.config import Settings
+from mirrord.daemon import scheduler
 from mirrord.daemon.scheduler import Scheduler
 from mirrord.model import Mirror, Options, Outcome, Problem, Repository
 from mirrord.store import mirrors, queue, views
@@ -316,3 +317,18 @@ async def test_first_syncs_leave_a_quarter_of_a_hosts_seats_free(rig, mock_clock
     await rig.push(healthy)
     assert (await rig.view(healthy)).state == "synced"
     assert (await rig.view(await rig.add("other.test"))).state == "synced"
+
+
+async def test_a_crowd_waits_without_a_task_each_and_holds_up_no_other_host(
+    rig, mock_clock, monkeypatch
+):
+    monkeypatch.setattr(scheduler, "CROWDED", 4)
+    gate = trio.Event()
+    for number in range(1, 101):
+        rig.gates[number] = gate
+        await rig.add("hung.test")
+    assert len(rig.scheduler._lanes) == 4 + rig.settings.concurrency_per_host
+    assert (await rig.view(await rig.add())).state == "synced"
+    gate.set()
+    await rig.settle()
+    assert await rig.rows() == [("SYNCED", 1)] * 101

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from mirrord.config import Settings
 from mirrord.control.messages import AttemptView
+from mirrord.daemon.backlog import Backlog
 from mirrord.daemon.gate import Gate
 from mirrord.errors import Failure, internal_error
 from mirrord.model import Outcome, Problem, Progress
@@ -28,6 +29,8 @@ log = structlog.get_logger()
 # How soon a database that failed, most likely for lack of space, is tried again.
 STORE_RETRY = 5.0
 _NO_WAIT = 0.02
+# With this many lanes, further mirrors come by way of the backlog.
+CROWDED = 512
 
 
 class Turn(Struct, frozen=True):
@@ -52,6 +55,8 @@ class _Lane:
     def __init__(self) -> None:
         self.woken = trio.Event()
         self.ended = trio.Event()
+        # Set once it has made an attempt, or found none due.
+        self.served = trio.Event()
         self.scope = trio.CancelScope()
         self.needs_long_seat = False
 
@@ -73,6 +78,7 @@ class Scheduler:
         self._nursery = nursery
         self._policy = RetryPolicy(settings.max_attempts, settings.retry_base, settings.retry_cap)
         self._lanes: dict[int, _Lane] = {}
+        self._backlog = Backlog(db, nursery, settings.concurrency_per_host, self._serve)
         self._pauses: WeakValueDictionary[int, trio.Lock] = WeakValueDictionary()
         self._tickets: dict[int, list[Ticket]] = {}
         self._distrust_before: dict[int, float] = {}
@@ -91,11 +97,23 @@ class Scheduler:
         for mirror_id in mirror_ids:
             if thorough:
                 self._distrust_before[mirror_id] = trio.current_time()
-            if lane := self._lanes.get(mirror_id):
-                lane.woken.set()
-            elif not (mirror_id in self._pauses and self._pauses[mirror_id].locked()):
-                self._lanes[mirror_id] = lane = _Lane()
-                self._nursery.start_soon(self._drive, mirror_id, lane)
+            if mirror_id in self._lanes or len(self._lanes) < CROWDED:
+                self._rouse(mirror_id)
+            else:
+                self._backlog.add(mirror_id)
+
+    def _rouse(self, mirror_id: int) -> _Lane | None:
+        """None while the mirror is paused; the pause wakes it when it ends."""
+        if lane := self._lanes.get(mirror_id):
+            lane.woken.set()
+        elif not (mirror_id in self._pauses and self._pauses[mirror_id].locked()):
+            self._lanes[mirror_id] = lane = _Lane()
+            self._nursery.start_soon(self._drive, mirror_id, lane)
+        return lane
+
+    async def _serve(self, mirror_id: int) -> None:
+        if lane := self._rouse(mirror_id):
+            await lane.served.wait()
 
     async def request(self, mirror_ids: list[int]) -> dict[int, Ticket]:
         """A person's request: it ignores backoff. Disabled mirrors get no ticket."""
@@ -139,7 +157,9 @@ class Scheduler:
                 try:
                     worked = await self._take_next(mirror_id, lane)
                     self.unrecorded.pop(mirror_id, None)
+                    lane.served.set()
                 except Exception as error:
+                    lane.served.set()
                     self._note_trouble(mirror_id, error)
                     with trio.move_on_after(min(STORE_RETRY, self._policy.base)):
                         await lane.woken.wait()
@@ -147,6 +167,7 @@ class Scheduler:
                 if not worked and not lane.woken.is_set():
                     break
         del self._lanes[mirror_id]
+        lane.served.set()
         lane.ended.set()
 
     def _note_trouble(self, mirror_id: int, error: Exception) -> None:
@@ -164,6 +185,7 @@ class Scheduler:
             self._hand_back(mirror_id, tickets, None)
             return False
         if job.delay:
+            lane.served.set()
             with trio.move_on_after(job.delay):
                 await lane.woken.wait()
                 return True

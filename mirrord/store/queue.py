@@ -12,6 +12,7 @@ from mirrord.store.database import Connection
 KEPT_FINISHED_ROWS = 20
 KEPT_ATTEMPTS = 50
 KEPT_CHANGES = 100
+_ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
 
 
 class Job(Struct, frozen=True):
@@ -68,6 +69,16 @@ def waiting_mirrors(db: Connection) -> list[int]:
     return [row[0] for row in rows]
 
 
+def kinds_of_work(db: Connection, mirror_ids: list[int]) -> dict[int, tuple[str, bool]]:
+    """Each mirror's host and port, and whether its next attempt is routine."""
+    rows = db.execute(
+        f"""SELECT id, substr(target, 1, instr(target, '/')), {_ROUTINE} FROM push_mirror
+            WHERE id IN (SELECT value FROM json_each(?))""",
+        (_json(mirror_ids),),
+    )
+    return {mirror_id: (host, routine) for mirror_id, host, routine in rows}
+
+
 def quiet_times(db: Connection, now: float) -> dict[int, float]:
     rows = db.execute(
         """SELECT id, min(quiet_seconds, quiet_from + quiet_seconds - ?1) FROM push_mirror
@@ -79,9 +90,8 @@ def quiet_times(db: Connection, now: float) -> dict[int, float]:
 
 def next_job(db: Connection, mirror_id: int, now: float) -> Job | None:
     row = db.execute(
-        """SELECT s.id, mirror_id, attempts, requests,
-                  max(0, min(next_attempt_at - ?, wait_seconds)), remote_url,
-                  last_result IS 'synced' OR last_result IS 'partial'
+        f"""SELECT s.id, mirror_id, attempts, requests,
+                  max(0, min(next_attempt_at - ?, wait_seconds)), remote_url, {_ROUTINE}
            FROM mirror_sync s JOIN push_mirror m ON m.id = mirror_id
            WHERE mirror_id = ? AND state = 'PENDING' AND next_attempt_at IS NOT NULL""",
         (now, mirror_id),
