@@ -177,7 +177,7 @@ def test_a_passing_fault_beside_a_hold_is_retried(new_daemon, source, https):
     assert "refs/heads/main" in behind(mirror.until("held"))
     lock.unlink()
     mirror.daemon.wait(lambda: mirror.target.tip() == commit)
-    assert mirror.until("held")["next_attempt_at"] is None
+    mirror.daemon.wait(lambda: mirror.until("held")["next_attempt_at"] is None)
 
 
 def test_a_branch_whose_name_is_an_alias_on_the_target_is_not_called_synced(mirror, source):
