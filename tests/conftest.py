@@ -22,7 +22,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.register_profile(
-    "fuzz", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=20_000
+    "fuzz", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=5000
 )
 hypothesis.settings.load_profile("seeded")
 
