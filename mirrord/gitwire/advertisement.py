@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from mirrord.errors import ProtocolViolation
-from mirrord.gitwire.reader import MAX_REFS, Reader, too_large
+from mirrord.gitwire.reader import MAX_REFS, GreetingReader, too_large
 from mirrord.model import Refs
 
 # PATH_MAX: the files backend cannot hold a longer name.
@@ -19,23 +19,15 @@ class Advertisement(Struct):
     capabilities: frozenset[bytes] = frozenset()
 
 
-class AdvertisementReader(Reader):
+class AdvertisementReader(GreetingReader):
     def __init__(self) -> None:
         super().__init__()
         self.advertisement = Advertisement()
-        self._in_http_banner = False
         self._started = False
 
-    def take(self, packet: bytes | None) -> None:
-        if packet is None:
-            self.done = not self._in_http_banner
-            self._in_http_banner = False
-        elif not self._started and packet.startswith(b"# service="):
-            self._in_http_banner = True
-        elif not (self._in_http_banner or packet.startswith((b"version 1", b"shallow "))):
-            self._take_ref(packet)
-
-    def _take_ref(self, line: bytes) -> None:
+    def take_line(self, line: bytes) -> None:
+        if line.startswith((b"version 1", b"shallow ")):
+            return
         found = self.advertisement
         if not self._started:
             self._started = True

@@ -6,7 +6,7 @@ from mirrord.errors import Failure
 from mirrord.gitwire import pktline
 from mirrord.text import quote
 
-# A million refs with names of ordinary length. Gerrit's largest public projects are near that.
+# A million refs with names of ordinary length.
 MAX_ANSWER_BYTES = 96 * 2**20
 MAX_REFS = 1_000_000
 # Far more than quote() shows, so that a secret cut in two at this edge is never shown.
@@ -55,3 +55,25 @@ class Reader(ABC):
 
     @abstractmethod
     def take(self, packet: bytes | None) -> None: ...
+
+
+class GreetingReader(Reader):
+    """Reads what a service says first, which over HTTP comes after a banner and its flush."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_banner = False
+        self._past_banner = False
+
+    def take(self, packet: bytes | None) -> None:
+        if packet is None:
+            self.done = not self._in_banner
+            self._in_banner = False
+        elif not self._past_banner and packet.startswith(b"# service="):
+            self._in_banner = True
+        elif not self._in_banner:
+            self._past_banner = True
+            self.take_line(packet)
+
+    @abstractmethod
+    def take_line(self, line: bytes) -> None: ...

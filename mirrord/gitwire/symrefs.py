@@ -4,28 +4,22 @@ import re
 from collections.abc import Collection
 
 from mirrord.gitwire import pktline
-from mirrord.gitwire.reader import Reader
+from mirrord.gitwire.reader import GreetingReader, Reader
 
 # Past this, listing everything costs the target less than matching each prefix.
 _MAX_PREFIXES = 200
 _CLASH = re.compile(r"inconsistent update between symref '(\S+)' \(\S+\) and its target '(\S+)'")
 
 
-class VersionReader(Reader):
+class VersionReader(GreetingReader):
     """Reads upload-pack's greeting, to learn whether it speaks protocol v2's `ls-refs`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.lists_refs = False
-        self._in_http_banner = False
 
-    def take(self, packet: bytes | None) -> None:
-        if packet is None:
-            self.done = not self._in_http_banner
-            self._in_http_banner = False
-        elif packet.startswith(b"# service="):
-            self._in_http_banner = True
-        elif packet.startswith(b"ls-refs"):
+    def take_line(self, line: bytes) -> None:
+        if line.startswith(b"ls-refs"):
             self.lists_refs = True
 
 
