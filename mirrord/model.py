@@ -14,9 +14,13 @@ KeyType = Literal["ed25519", "rsa"]
 Hash = Literal["sha1", "sha256"]
 Action = Literal["create", "forward", "rewind", "delete"]
 Result = Literal["synced", "partial", "held", "error"]
+# private: it lacks git-daemon-export-ok, on a server that gives that file to public repositories.
+PublicMark = Literal["public", "private", "unmarked"]
 
 BRANCHES = b"refs/heads/"
 TAGS = b"refs/tags/"
+# Ends the id of a folder whose file system offers no birth time and no file handle.
+BY_INODE_ALONE = "inode"
 
 
 class Problem(Struct, frozen=True):
@@ -101,6 +105,9 @@ class Snapshot(Struct, frozen=True):
     # How often that file has been seen to vanish.
     packed_refs_losses: int = 0
     hash: Hash = "sha1"
+    # The id of the folder that was read.
+    folder: str = ""
+    mark: PublicMark = "unmarked"
 
 
 class Update(Struct, frozen=True):

@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True):
     max_attempts: int = 8
     retry_base: float = 60
     retry_cap: float = 3600
+    outage_probe: float = 300
     allow_insecure: bool = False
     allow_networks: tuple[str, ...] = ()
     allow_hosts: tuple[str, ...] = ()
@@ -64,6 +65,8 @@ class Settings(Struct, frozen=True):
     rules: tuple[Rule, ...] = ()
     # Where they were read from.
     file: Path | None = None
+    # There is no file, or it sets nothing.
+    blank: bool = False
 
     def __repr__(self) -> str:
         return "Settings(...)"
@@ -80,6 +83,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "max_attempts": values.count,
     "retry_base": values.interval,
     "retry_cap": values.interval,
+    "outage_probe": values.interval,
     "allow_insecure": values.switch,
     "allow_networks": values.networks,
     "allow_hosts": values.hosts,
@@ -171,7 +175,7 @@ def _assemble(path: Path | None, content: dict[str, Any], env: Mapping[str, str]
         # The Kubernetes tool of the same name shares the prefix, so only a near miss is a typo.
         if key in _READERS or values.nearest(key, [*_READERS, "secret_key"], 0.8):
             given[key] = _read(key, value, readable(name), Path())
-    return Settings(**_places(given, env) | given, file=path)
+    return Settings(**_places(given, env) | given, file=path, blank=not content)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

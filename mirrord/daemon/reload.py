@@ -97,7 +97,9 @@ class Reloader:
                 hint = f"{fault.problem.hint} The daemon keeps its settings.".strip()
                 raise BadInput("bad_setting", fault.problem.message, hint) from None
             names = (
-                name for name in old.__struct_fields__ if name not in ("file", "client_sockets")
+                name
+                for name in old.__struct_fields__
+                if name not in ("file", "blank", "client_sockets")
             )
             differing = [n for n in names if getattr(old, n) != getattr(new.settings, n)]
             later = tuple(name for name in differing if name in _NEED_RESTART)

@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from mirrord.errors import Failure
 from mirrord.model import Hash, Repository, Snapshot
 from mirrord.repo import disk, stamp
+from mirrord.repo.identity import folder_id
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.process import start_git
+from mirrord.repo.public_mark import read_mark
 from mirrord.repo.refs import Memory, RefFiles, read_file
 from mirrord.repo.reftable import Reftables
 from mirrord.text import quote, readable
@@ -116,7 +118,12 @@ class Source:
                 if config.reftable
                 else RefFiles(git_dir, self.memory, config.hash, follow_links=trusted)
             )
-            snapshot = replace(files.read(config.hide_rules), hash=config.hash)
+            snapshot = replace(
+                files.read(config.hide_rules),
+                hash=config.hash,
+                folder=folder_id(git_dir),
+                mark=read_mark(self.repo.path),
+            )
             self.memory = None if files.memory == Memory() else files.memory
         finally:
             os.close(git_dir)
@@ -226,7 +233,7 @@ def _digest(snapshot: Snapshot) -> bytes:
     digest = hashlib.sha256(b"\0".join(names))
     digest.update(b"".join(map(refs.__getitem__, names)))
     rest = sorted(snapshot.symbolic), snapshot.hide_rules, sorted(snapshot.damage)
-    digest.update(repr(rest).encode())
+    digest.update(repr((*rest, snapshot.folder, snapshot.mark)).encode())
     return digest.digest()
 
 

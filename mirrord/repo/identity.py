@@ -1,0 +1,53 @@
+"""Tells one repository folder from another, whatever their paths.
+
+A folder's id survives `mv`, and changes with `cp -a` or a new `git init`. The inode number alone
+would not do, since ext4 gives a deleted folder's number to the next one. The device number is
+left out, since it changes across reboots.
+"""
+
+import ctypes
+import os
+import struct
+
+from mirrord.model import BY_INODE_ALONE
+
+# From linux/fcntl.h and linux/stat.h.
+_AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET, _MAX_HANDLE = 0x1000, 0x800, 256, 80, 128
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def folder_id(folder: int) -> str:
+    """The id of an open folder: its inode number with its birth time, or else its file handle."""
+    inode = os.fstat(folder).st_ino
+    return f"{inode} {_birth_time(folder) or _file_handle(folder) or BY_INODE_ALONE}"
+
+
+def folder_id_at(path: bytes) -> str | None:
+    """None if no folder can be opened there."""
+    try:
+        folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    except (OSError, ValueError):
+        return None
+    try:
+        return folder_id(folder)
+    finally:
+        os.close(folder)
+
+
+def _birth_time(folder: int) -> str | None:
+    status = ctypes.create_string_buffer(_STATX_BYTES)
+    if _libc.statx(folder, b"", _AT_EMPTY_PATH, _STATX_BTIME, status) != 0:
+        return None
+    [known] = struct.unpack_from("I", status)
+    seconds, nanoseconds = struct.unpack_from("qI", status, _BTIME_OFFSET)
+    return f"born {seconds}.{nanoseconds:09}" if known & _STATX_BTIME and seconds else None
+
+
+def _file_handle(folder: int) -> str | None:
+    """A handle holds the inode's generation, which changes when the number is used again."""
+    handle = ctypes.create_string_buffer(struct.pack("Ii", _MAX_HANDLE, 0), 8 + _MAX_HANDLE)
+    mount = ctypes.c_int()
+    if _libc.name_to_handle_at(folder, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH) != 0:
+        return None
+    [length] = struct.unpack_from("I", handle)
+    return f"handle {handle.raw[8 : 8 + length].hex()}"
