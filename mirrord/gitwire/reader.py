@@ -30,6 +30,14 @@ def too_large(limit: str) -> Failure:
     )
 
 
+class TargetError(Failure):
+    """The target sent an error packet."""
+
+    def __init__(self, words: str) -> None:
+        super().__init__("target_error", f"the target says: {words}")
+        self.words = words
+
+
 class Reader(ABC):
     """Feed it until `done`. The transport sets `secrets` before the first byte."""
 
@@ -48,7 +56,7 @@ class Reader(ABC):
             if self.done:
                 return
             if packet is not None and packet.startswith(b"ERR "):
-                raise Failure("target_error", f"the target says: {self.show(packet[4:])}")
+                raise TargetError(self.show(packet[4:]))
             self.take(packet)
 
     def show(self, said: bytes) -> str:

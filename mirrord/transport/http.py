@@ -2,8 +2,10 @@
 
 import base64
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
+from typing import TypeVar
 from urllib.parse import urljoin
 
 import httpcore2
@@ -12,14 +14,16 @@ from msgspec.structs import replace
 from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire import symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
-from mirrord.gitwire.push import AGENT, ReportReader
+from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader, redacted
 from mirrord.model import Body
 from mirrord.policy.url import Url, parse_url
-from mirrord.transport import refusals, web
+from mirrord.transport import refusals, visibility, web
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.lfs_http import Endpoint, HttpLfs
 from mirrord.transport.remote import LfsServer
+
+R = TypeVar("R", bound=Reader)
 
 _RECEIVE, _UPLOAD = "git-receive-pack", "git-upload-pack"
 
@@ -41,18 +45,18 @@ class HttpRemote:
         self._greeting: symrefs.VersionReader | None = None
         self._origin = web.Origin(url, dialer, tls)
 
-    async def advertise(self) -> Advertisement:
-        kept = self._origin.resting
-        reader = AdvertisementReader()
+    async def is_public(self) -> bool | None:
+        ask = partial(visibility.ask, self._origin, self._url, self._dialer, self._tls)
+        return await self._origin.read_afresh_if_lost(ask)
+
+    async def check_exists(self) -> None:
         try:
-            await self._discover(_RECEIVE, reader)
-        except ConnectionLost:
-            if not kept:
-                raise
-            # The target closed the kept connection just as we used it.
-            reader = AdvertisementReader()
-            await self._discover(_RECEIVE, reader)
-        return reader.advertisement
+            self._greeting = await self._greet(_UPLOAD, symrefs.VersionReader)
+        except Failure as failure:
+            raise refusals.about_reading(failure) from None
+
+    async def advertise(self) -> Advertisement:
+        return (await self._greet(_RECEIVE, AdvertisementReader)).advertisement
 
     async def push(self, request: Body, report: ReportReader) -> None:
         await self._call(_RECEIVE, request, report)
@@ -61,8 +65,7 @@ class HttpRemote:
         listing = symrefs.SymrefReader(names)
         try:
             if self._greeting is None:
-                await self._discover(_UPLOAD, greeting := symrefs.VersionReader())
-                self._greeting = greeting
+                self._greeting = await self._greet(_UPLOAD, symrefs.VersionReader)
             if self._greeting.lists_refs:
                 request = symrefs.encode_request(names, self._greeting.object_format)
                 await self._call(_UPLOAD, Body(request), listing)
@@ -85,14 +88,17 @@ class HttpRemote:
     async def aclose(self) -> None:
         await self._origin.aclose()
 
-    async def _discover(self, service: str, reader: Reader) -> None:
+    async def _greet(self, service: str, new_reader: Callable[[], R]) -> R:
+        return await self._origin.read_afresh_if_lost(lambda: self._discover(service, new_reader()))
+
+    async def _discover(self, service: str, reader: R) -> R:
         path = self._url.path
         for _ in range(web.MAX_REDIRECTS + 1):
             async with self._request(f"{path}/info/refs?service={service}", service) as response:
                 if response.status not in web.REDIRECTS:
                     await self._read(response, f"{service}-advertisement", reader)
                     self._path = path
-                    return
+                    return reader
                 await web.start_of(response)
                 path = self._redirected(path, web.header(response, b"location"))
         raise Failure("redirected", "the target redirects in a circle", "Check the URL.")
@@ -126,12 +132,7 @@ class HttpRemote:
     def _request(
         self, target: str, service: str, body: Body | None = None
     ) -> AbstractAsyncContextManager[httpcore2.Response]:
-        headers = [
-            # Some forges serve git's protocol only to an agent that starts so.
-            (b"User-Agent", b"git/2.0 (%s)" % AGENT),
-            (b"Authorization", self._authorization),
-            (b"Cache-Control", b"no-cache"),
-        ]
+        headers = [*web.GIT_HEADERS, (b"Authorization", self._authorization)]
         if service == _UPLOAD:
             headers.append((b"Git-Protocol", b"version=2"))
         if body:
@@ -142,12 +143,7 @@ class HttpRemote:
     async def _read(self, response: httpcore2.Response, kind: str, reader: Reader) -> None:
         content_type = web.media_type(response)
         if response.status != 200:
-            said = await web.start_of(response)
-            raise refusals.from_http(
-                response.status,
-                "" if content_type == b"text/html" else redacted(said, self._secrets),
-                web.header(response, b"retry-after").decode("latin-1"),
-            )
+            raise await web.refusal(response, self._secrets)
         if content_type != f"application/x-{kind}".encode():
             shown = redacted(content_type, self._secrets)
             raise ProtocolViolation(f"its content type is '{shown}'")

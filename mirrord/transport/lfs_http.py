@@ -8,13 +8,12 @@ import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from urllib.parse import urljoin
 
 import msgspec
 import trio
 from msgspec import Struct
 
-from mirrord.errors import Failure, ProtocolViolation
+from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import lfs
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import redacted
@@ -139,16 +138,8 @@ class HttpLfs:
                 )
                 wait = web.header(response, b"retry-after").decode("latin-1")
                 raise refusals.from_lfs(response.status, words, wait, batch=batch)
-            there = _follow(url, web.header(response, b"location"))
+            there = web.follow(url, response)
             if there.origin != url.origin:
                 headers = {k: v for k, v in headers.items() if k in ("user-agent", *_JSON)}
             url = there
         raise ProtocolViolation("its LFS server redirects in a circle")
-
-
-def _follow(url: Url, location: bytes) -> Url:
-    try:
-        here = f"{url.scheme}://{url.authority}{url.path}"
-        return parse_link(urljoin(here, location.decode("latin-1")))
-    except ValueError:
-        raise Failure("redirected", "the LFS server redirects to an unusable address") from None

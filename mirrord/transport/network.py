@@ -6,8 +6,9 @@ from pathlib import Path
 from mirrord.config import Settings
 from mirrord.errors import BadInput
 from mirrord.model import Mirror
-from mirrord.policy.url import parse_url
+from mirrord.policy.url import Url, parse_url
 from mirrord.text import readable
+from mirrord.transport import visibility
 from mirrord.transport.bridge import Bridge
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
@@ -39,6 +40,10 @@ class Network:
         if url.scheme == "ssh":
             return SshRemote(url, secret, mirror.host_key, self.dialer, self._bridge, self._tls)
         return HttpRemote(url, mirror.username, secret, self.dialer, self._tls)
+
+    async def is_public(self, url: Url) -> bool | None:
+        """As `Remote.is_public`, for a URL that has no mirror yet."""
+        return await visibility.is_public(url, self.dialer, self._tls)
 
     def close(self) -> None:
         self._bridge.close()

@@ -12,6 +12,7 @@ from mirrord.errors import (
     LengthRequired,
     TooLarge,
 )
+from mirrord.gitwire.reader import TargetError
 
 _DENIED = re.compile(
     r"read.only|denied|not allowed|permission|write access|(un|not )authori[sz]ed", re.I
@@ -31,6 +32,14 @@ _CREATE_IT = "Check the URL. The repository must exist, and this credential must
 
 class DeniedOrAbsent(Failure):
     """gitolite says the same of a repository that is missing and of one that is closed."""
+
+
+class AccessDenied(CredentialRefused):
+    """The target knows the credential, and does not let it do this."""
+
+    def __init__(self, cause: str, said: str, hint: str) -> None:
+        super().__init__("access_denied", cause, hint)
+        self.said = said
 
 
 class LfsExpired(Failure):
@@ -62,9 +71,9 @@ def from_http(status: int, words: str, retry_after: str) -> Failure:
             "`mirrorctl set <id> --username USER --token-file FILE`.",
         )
     if status == 403 and "push to create" not in words.lower():
-        return CredentialRefused(
-            "access_denied",
+        return AccessDenied(
             f"the target does not let this token push ({said})",
+            said,
             "Give the token write access to the repository.",
         )
     if status in (403, 404, 410):
@@ -100,25 +109,44 @@ def from_ssh(words: str) -> Failure:
     if _GITOLITES_NO in words:
         return DeniedOrAbsent("access_denied", words)
     if _ABSENT.search(words):
-        return _absent(words)
+        return absent(words)
     if _DENIED.search(words):
         return _read_only(words)
-    return Failure("target_error", f"the target says: {words}")
+    return TargetError(words)
 
 
 def settled(doubt: DeniedOrAbsent, *, readable: bool) -> Failure:
-    return (_read_only if readable else _absent)(doubt.problem.message)
+    return (_read_only if readable else absent)(doubt.problem.message)
 
 
-def _absent(words: str) -> Failure:
+def absent(words: str) -> Failure:
     return Failure("target_not_found", f"the target has no such repository: {words}", _CREATE_IT)
 
 
 def _read_only(words: str) -> Failure:
-    return CredentialRefused(
-        "access_denied",
+    return AccessDenied(
         f"the target does not let the deploy key push: {words}",
+        words,
         "Give the key write access to the repository; `mirrorctl show <id>` prints it.",
+    )
+
+
+def about_reading(failure: Failure) -> Failure:
+    """Rewords a failure of upload-pack, since the others here take it that a push was refused."""
+    if isinstance(failure, TargetError):
+        words, failure = failure.words, from_ssh(failure.words)
+        if isinstance(failure, TargetError):
+            return unreadable(words)
+    if isinstance(failure, DeniedOrAbsent):
+        return absent(failure.problem.message)
+    return unreadable(failure.said) if isinstance(failure, AccessDenied) else failure
+
+
+def unreadable(said: str) -> Failure:
+    return AccessDenied(
+        f"the target does not let this credential read ({said})",
+        said,
+        "Give it read and write access to the repository.",
     )
 
 

@@ -31,7 +31,17 @@ class Remote(Protocol):
     # Whether a push can go out without an advertisement before it.
     stateless: bool
 
-    async def advertise(self) -> Advertisement: ...
+    async def is_public(self) -> bool | None:
+        """Whether the target can be read with no credential; None if there is no way to ask."""
+
+    async def check_exists(self) -> None:
+        """Raises target_not_found for a missing target, and never creates it.
+
+        A target that does not let the credential read raises access_denied.
+        """
+
+    async def advertise(self) -> Advertisement:
+        """Some servers create a missing repository when they are asked for this."""
 
     async def push(self, request: Body, report: ReportReader) -> None:
         """Feeds `report` as far as the answer goes."""

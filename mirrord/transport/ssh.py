@@ -10,21 +10,25 @@ import msgspec
 import trio
 
 from mirrord.errors import ConnectionLost, Failure
-from mirrord.gitwire import pktline, symrefs
+from mirrord.gitwire import gitolite, pktline, symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
 from mirrord.gitwire.lfs import Action
 from mirrord.gitwire.push import ReportReader
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, Reader
+from mirrord.gitwire.reader import Reader
 from mirrord.model import Body
 from mirrord.policy.url import Url
 from mirrord.text import quote
-from mirrord.transport import refusals
+from mirrord.transport import refusals, visibility
 from mirrord.transport.bridge import Bridge
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.lfs_http import Endpoint, HttpLfs, endpoint_of
 from mirrord.transport.lfs_ssh import SshLfs
 from mirrord.transport.remote import LfsServer, timed_out
 from mirrord.transport.ssh_session import Command, Session
+
+_VERSION_2 = {"GIT_PROTOCOL": "version=2"}
+# Of a command that prints a login or a short list.
+_MAX_OUTPUT = 4 * 2**20
 
 
 def shell_quoted(path: str) -> str:
@@ -57,6 +61,27 @@ class SshRemote:
         self._waiting_since = 0.0
         self._lists_refs = True
 
+    async def is_public(self) -> bool | None:
+        return await visibility.is_public(self._url, self._dialer, self._tls)
+
+    async def check_exists(self) -> None:
+        await self.rest()
+        may_reconnect = True
+        try:
+            await self._check_with_gitolite()
+        except ConnectionLost:
+            if self._session is None:
+                raise
+            # A server that refuses to start `info` is not gitolite. If it was the connection that
+            # broke, the next command must fail too.
+            may_reconnect = False
+        line, greeting = self._git("upload-pack"), symrefs.VersionReader()
+        try:
+            command = await self._start(line, _VERSION_2, greeting, may_reconnect)
+        except Failure as failure:
+            raise refusals.about_reading(failure) from None
+        command.close(pktline.FLUSH)
+
     async def advertise(self) -> Advertisement:
         await self.rest()
         reader = AdvertisementReader()
@@ -85,9 +110,7 @@ class SshRemote:
             return {}
         greeting, listing = symrefs.VersionReader(), symrefs.SymrefReader(names)
         try:
-            command = await self._start(
-                self._git("upload-pack"), {"GIT_PROTOCOL": "version=2"}, greeting
-            )
+            command = await self._start(self._git("upload-pack"), _VERSION_2, greeting)
         except Failure as failure:
             if not refusals.bars_reading(failure):
                 raise
@@ -126,6 +149,27 @@ class SshRemote:
             self._session.close()
             self._session = None
 
+    async def _check_with_gitolite(self) -> None:
+        """Raises if the server is gitolite, unless it lists the repository."""
+        said, complaint = await self._output_of(gitolite.info_command(self._url.path))
+        if gitolite.UNKNOWN_COMMAND in complaint:
+            raise refusals.unreadable("gitolite's info command is turned off")
+        if gitolite.lists(said, self._url.path) is False:
+            raise refusals.absent("gitolite does not list it for this key")
+
+    async def _output_of(self, line: str) -> tuple[bytes, bytes]:
+        """Runs a command with no input, and gives its stdout and stderr."""
+        command, said = await self._run(line, {}), b""
+        try:
+            with self._watchdog():
+                with suppress(ConnectionLost):  # it has ended already
+                    await command.write(b"", last=True)
+                while len(said) < _MAX_OUTPUT and (data := await command.read()):
+                    said += data
+        finally:
+            command.close()
+        return said, command.stderr
+
     async def _may_read(self) -> bool:
         try:
             command = await self._start(self._git("upload-pack"), {}, symrefs.VersionReader())
@@ -144,17 +188,11 @@ class SshRemote:
         return f"git-lfs-{service} {path if plain else shell_quoted(path)} upload"
 
     async def _log_in_to_lfs(self) -> Endpoint:
-        command, said = await self._run(self._git_lfs("authenticate"), {}), b""
-        try:
-            with self._watchdog():
-                while len(said) < MAX_KEPT_WORDS and (data := await command.read()):
-                    said += data
-        finally:
-            command.close()
+        said, complaint = await self._output_of(self._git_lfs("authenticate"))
         try:
             action = msgspec.json.decode(said, type=Action)
         except ValueError:
-            words = quote(command.stderr) or "git-lfs-authenticate gave no address"
+            words = quote(complaint) or "git-lfs-authenticate gave no address"
             raise refusals.no_lfs(words) from None
         host = f"[{self._url.host}]" if ":" in self._url.host else self._url.host
         usual = f"https://{host}/{self._url.path.lstrip('/').removesuffix('.git')}.git/info/lfs"

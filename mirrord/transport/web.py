@@ -2,20 +2,28 @@
 
 import math
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from typing import TypeVar
+from urllib.parse import urljoin
 
 import httpcore2
 import trio
 
-from mirrord.errors import ConnectionLost, ProtocolViolation
+from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
+from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
 from mirrord.model import Body
-from mirrord.policy.url import Url
+from mirrord.policy.url import Url, parse_link
+from mirrord.transport import refusals
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.remote import timed_out
 from mirrord.transport.wire import GuardedBackend
 
+T = TypeVar("T")
+
+# Some forges serve git's protocol only to an agent that starts so.
+GIT_HEADERS = ((b"User-Agent", b"git/2.0 (%s)" % AGENT), (b"Cache-Control", b"no-cache"))
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
 # A little longer than a connection is kept between attempts; packing can take far longer.
@@ -74,8 +82,16 @@ class Origin:
             # Its text would show the header, which may be a credential.
             raise ProtocolViolation("it asks for a header that HTTP does not allow") from None
 
+    async def read_afresh_if_lost(self, read: Callable[[], Awaitable[T]]) -> T:
+        """Runs `read`, and once more if the kept connection turns out to be dead."""
+        if self.resting:
+            with suppress(ConnectionLost):
+                return await read()
+        return await read()
+
     async def aclose(self) -> None:
-        await self._pool.aclose()
+        with trio.CancelScope(shield=True):
+            await self._pool.aclose()
 
 
 async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_WORDS) -> bytes:
@@ -92,12 +108,34 @@ async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_WORDS) ->
     return said[:limit].rpartition(b"\n")[0]
 
 
+async def refusal(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> Failure:
+    """What a git server means by a status other than 200."""
+    said = await start_of(response)
+    return refusals.from_http(
+        response.status,
+        "" if is_html(response) else redacted(said, secrets),
+        header(response, b"retry-after").decode("latin-1"),
+    )
+
+
+def follow(url: Url, redirect: httpcore2.Response) -> Url:
+    here = f"{url.scheme}://{url.authority}{url.path}"
+    try:
+        return parse_link(urljoin(here, header(redirect, b"location").decode("latin-1")))
+    except (BadInput, ValueError):
+        raise Failure("redirected", "the target redirects to an unusable address") from None
+
+
 def header(response: httpcore2.Response, name: bytes) -> bytes:
     return next((value for key, value in response.headers if key.lower() == name), b"")
 
 
 def media_type(response: httpcore2.Response) -> bytes:
     return header(response, b"content-type").partition(b";")[0].strip().lower()
+
+
+def is_html(response: httpcore2.Response) -> bool:
+    return media_type(response) in (b"text/html", b"application/xhtml+xml")
 
 
 async def _pieces(body: Body) -> AsyncGenerator[bytes]:

@@ -1,0 +1,30 @@
+"""gitolite's `info` command, which lists the repositories that exist and that a key may use.
+
+gitolite creates a missing wild repository for any git command, even a fetch, but not for `info`.
+"""
+
+import re
+
+# Its answer to a command that the administrator has turned off.
+UNKNOWN_COMMAND = b"unknown git/gitolite command"
+_GREETING = re.compile(rb"^hello.* running gitolite", re.MULTILINE)
+
+
+def info_command(path: str) -> str:
+    """The argument shortens the list. It is the longest part of the name that is plain text to a
+    shell and in a regular expression, because gitolite allows no quoting.
+    """
+    plain = re.findall(r"[0-9A-Za-z][0-9A-Za-z_-]*", _name(path))
+    return f"info {max(plain, key=len, default='')}".strip()
+
+
+def lists(answer: bytes, path: str) -> bool | None:
+    """Whether the answer to `info` has the repository. None if the answer is not gitolite's."""
+    if not _GREETING.search(answer):
+        return None
+    entry = rb"^[ RW]+\t%s$" % re.escape(_name(path).encode())
+    return bool(re.search(entry, answer, re.MULTILINE))
+
+
+def _name(path: str) -> str:
+    return path.removeprefix("/").removesuffix("/").removesuffix(".git")

@@ -1,0 +1,193 @@
+"""Looking at a target changes nothing there, and reports only what the target has said."""
+
+import errno
+import subprocess
+from contextlib import aclosing
+
+import pytest
+
+from mirrord.config import load_settings
+from mirrord.errors import Failure
+from mirrord.gitwire import gitolite
+from mirrord.policy.forges import https_address
+from mirrord.policy.url import parse_url
+from mirrord.transport import keys
+from mirrord.transport.bridge import Bridge
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.http import HttpRemote
+from mirrord.transport.network import Network, tls_context
+from mirrord.transport.ssh import SshRemote
+from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps
+
+SMART = {"Content-Type": "application/x-git-upload-pack-advertisement"}
+HTML = {"Content-Type": "text/html; charset=utf-8"}
+SETTINGS = {
+    "MIRRORD_CONFIG": "/dev/null",
+    "MIRRORD_OWN_HOSTS": "self.test",
+    "MIRRORD_ALLOW_NETWORKS": "127.0.0.1/32",
+}
+
+
+class WildGitolite(Gitolite):
+    RULES = """
+        repo wild[a-z+]*
+            C = mirror
+            RW+ = CREATOR
+    """
+
+
+@pytest.fixture
+def network(authority):
+    made = Network()
+    made.apply(load_settings(env=SETTINGS), tls_context(authority.ca_file))
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def connect(network, authority):
+    """Gives a Remote that the server lets in."""
+    bridge, tls = Bridge(), tls_context(authority.ca_file)
+
+    def remote(server, url):
+        if not server.is_ssh:
+            made = HttpRemote(parse_url(url), USERNAME, TOKEN.encode(), network.dialer, tls)
+        else:
+            private, public = keys.generate_key("ed25519")
+            server.authorize(public)
+            made = SshRemote(parse_url(url), private, None, network.dialer, bridge, tls)
+        return aclosing(made)
+
+    yield remote
+    bridge.close()
+
+
+async def result_of(question):
+    try:
+        return await question
+    except Failure as failure:
+        return failure.problem.code
+
+
+def open_to_all(request):
+    return request.answer(*request.run_git(request.read_body()))
+
+
+async def test_a_target_is_asked_with_no_credential_on_the_kept_connection(https, connect):
+    logins = []
+    async with connect(https, https.url(https.new_repo())) as remote:
+        await remote.advertise()
+        assert await remote.is_public() is False
+        https.fault = lambda r: logins.append(r.headers["Authorization"]) or open_to_all(r)
+        assert await remote.is_public() is True
+    assert (logins, len({port for *_, port in https.requests})) == ([None], 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ((200, b"", {"Content-Type": "text/plain"}), True),
+        ((200, b"0008abc\n" * 50_000, SMART | {"Content-Length": 10**9}), True),
+        ((200, b"Sign in", HTML), False),
+        ((200, b"<!DOCTYPE html>"), False),
+        ((203, b"Sign in", HTML), False),
+        ((200, b"0022ERR R any x DENIED by fallthru", SMART), False),
+        ((302, b"", {"Location": "/login?then=/x.git/info/refs"}), False),
+        *(((status,), False) for status in (401, 403, 404, 410)),
+        ((200, b"000cERR busy", SMART), "target_error"),
+        ((200, b"000eversion 2\n", SMART), "connection_lost"),
+        ((302, b"", {"Location": "/x.git/info/refs"}), "redirected"),
+        ((302, b"", {"Location": "https://self.test/x.git/info/refs"}), "target_not_allowed"),
+        ((403, b"", {"Retry-After": "60"}), "rate_limited"),
+        ((429,), "rate_limited"),
+        ((503, b"Down", HTML), "target_unavailable"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+async def test_only_a_clear_answer_says_whether_a_target_is_public(
+    https, network, answer, expected
+):
+    https.fault = lambda request: request.answer(*answer)
+    url = parse_url(f"https://127.0.0.1:{https.port}/x.git")
+    assert await result_of(network.is_public(url)) == expected
+
+
+async def test_a_target_that_has_moved_is_asked_at_its_new_address(
+    https, network, new_server, authority
+):
+    other = new_server(PythonHttps, authority)
+    moved = {"Location": f"{other.url(other.new_repo())}/info/refs"}
+    https.fault = lambda request: request.answer(301, b"", moved)
+    url = parse_url(https.url(https.new_repo()))
+    assert await network.is_public(url) is False
+    other.fault = open_to_all
+    assert await network.is_public(url) is True
+
+
+@pytest.mark.parametrize(
+    ("ssh_url", "expected"),
+    [
+        ("git@github.com:acme/app.git", "https://github.com/acme/app.git"),
+        ("ssh://git@altssh.gitlab.com:443/a/b/c.git", "https://gitlab.com/a/b/c.git"),
+        ("git@git.sr.ht:~me/app", "https://git.sr.ht/~me/app"),
+        ("git@ssh.dev.azure.com:v3/o/My%20P/r", "https://dev.azure.com/o/My%20P/_git/r"),
+        ("git@ssh.dev.azure.com:other", None),
+        ("git@github.com.example.org:acme/app.git", None),
+    ],
+)
+def test_a_well_known_forges_ssh_url_has_an_https_address(ssh_url, expected):
+    assert https_address(parse_url(ssh_url)) == (expected and parse_url(expected))
+
+
+async def test_an_ssh_target_is_asked_over_https_and_only_on_a_well_known_forge():
+    asked = []
+
+    async def resolve(host):
+        asked.append(host)
+        return ["127.0.0.1"]
+
+    async def refuse(address, port):
+        asked.append(port)
+        raise OSError(errno.ECONNREFUSED, "refused")
+
+    dialer = Dialer(load_settings(env=SETTINGS), resolve, refuse)
+    results = [
+        await result_of(
+            SshRemote(parse_url(url), b"", None, dialer, None, tls_context(None)).is_public()
+        )
+        for url in ("git@git.test:a/b", "git@ssh.github.com:a/b")
+    ]
+    assert (results, asked) == ([None, "connect_failed"], ["github.com", 443])
+
+
+async def test_a_missing_target_is_told_from_one_that_exists(any_server, connect):
+    url = any_server.url(any_server.new_repo())
+    async with connect(any_server, url) as remote:
+        await remote.check_exists()
+        assert (await remote.advertise()).refs == {}
+    async with connect(any_server, url.replace(".git", "-typo.git")) as remote:
+        assert await result_of(remote.check_exists()) == "target_not_found"
+
+
+async def test_asking_gitolite_creates_no_wild_repository(new_server, connect):
+    server = new_server(WildGitolite)
+    base = server.url(server.new_repo("wildcat.git")).removesuffix("wildcat.git")
+    for name in ("wild", "wildc++"):
+        async with connect(server, base + name) as remote:
+            assert await result_of(remote.check_exists()) == "target_not_found"
+            assert not (server.root / f"{name}.git").exists()
+            await remote.advertise()
+            await remote.check_exists()
+
+    with open(server.folder / ".gitolite.rc", "a") as settings:
+        settings.write("@{$RC{ENABLE}} = grep { $_ ne 'info' } @{$RC{ENABLE}};\n1;\n")
+    async with connect(server, base + "wilder") as remote:
+        assert await result_of(remote.check_exists()) == "access_denied"
+    assert not (server.root / "wilder.git").exists()
+
+
+@pytest.mark.parametrize("path", ["a; echo b", "/$(echo a)", "/--help", "'a\"", "é"])
+def test_a_name_stays_text_in_the_info_command(path):
+    script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
+    printed = subprocess.check_output(["sh", "-c", script], text=True)
+    assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
