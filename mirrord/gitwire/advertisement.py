@@ -10,6 +10,7 @@ from mirrord.model import Hash, Refs
 
 # PATH_MAX: the files backend cannot hold a longer name.
 _REF = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([^\x00-\x20\x7f]{1,4096})\n?")
+_OTHER_HASH = re.compile(rb"object-format=(?!sha1$|sha256$)")
 
 
 class Advertisement(Struct):
@@ -29,18 +30,28 @@ class AdvertisementReader(GreetingReader):
         self.advertisement = Advertisement()
         self._started = False
 
+    def take(self, packet: bytes | None) -> None:
+        super().take(packet)
+        # Even an empty repository sends one line, for its capabilities.
+        if self.done and not self._started:
+            raise ProtocolViolation("it lists neither refs nor capabilities")
+
     def take_line(self, line: bytes) -> None:
-        if line.startswith((b"version 1", b"shallow ")):
+        if line.rstrip() == b"version 1" or line.startswith(b"shallow "):
             return
         found = self.advertisement
         if not self._started:
             self._started = True
             line, _, capabilities = line.partition(b"\0")
             found.capabilities = frozenset(capabilities.split())
+            if any(_OTHER_HASH.match(capability) for capability in found.capabilities):
+                raise ProtocolViolation("its object format is neither SHA-1 nor SHA-256")
         match = _REF.fullmatch(line)
         if not match:
             raise ProtocolViolation(f"expected a ref, got '{self.show(line)}'")
         value, name = match.groups()
+        if found.refs.get(name, value) != value:
+            raise ProtocolViolation(f"it lists '{self.show(name)}' with two values")
         if name == b".have":
             found.haves.add(value)
         elif name.startswith(b"refs/") and not name.endswith(b"^{}"):

@@ -84,7 +84,8 @@ class ReportReader(Reader):
         word, _, rest = line.removesuffix(b"\n").partition(b" ")
         name, _, reason = rest.partition(b" ")
         if word == b"unpack":
-            self._unpack = rest
+            # A failure stands, whatever follows it.
+            self._unpack = rest if self._unpack in (None, b"ok") else self._unpack
         elif word not in (b"ok", b"ng"):
             raise ProtocolViolation(f"expected a ref's status, got '{self.show(line)}'")
         elif name in self._expected and word == b"ng":

@@ -8,6 +8,7 @@ from mirrord.gitwire.reader import GreetingReader, Reader
 
 # Past this, listing everything costs the target less than matching each prefix.
 _MAX_PREFIXES = 200
+_LISTED = re.compile(rb"[0-9a-f]{40,64} (\S+)(?: symref-target:(\S+))?(?: peeled:\S+)?\n?")
 _CLASH = re.compile(r"inconsistent update between symref '(\S+)' \(\S+\) and its target '(\S+)'")
 
 
@@ -53,10 +54,9 @@ class SymrefReader(Reader):
         if packet is None:
             self.done = True
             return
-        fields = packet.split()
-        if len(fields) > 1 and fields[1] in self._names:
-            targets = (f.partition(b":")[2] for f in fields[2:] if f.startswith(b"symref-target:"))
-            self.found[fields[1]] = next(targets, None)
+        # A line that is not understood leaves its name out, so the name stays in doubt.
+        if (match := _LISTED.fullmatch(packet)) and match[1] in self._names:
+            self.found[match[1]] = match[2]
 
 
 def named_in_refusal(words: str) -> dict[str, str]:
