@@ -145,3 +145,39 @@ def test_a_token_that_the_target_echoes_is_not_shown(mirror, source, https):
     assert "you sent ***" in mirror.sync()["error"]["message"]
     https.fault = lambda request: request.answer(500, f"got {LOGIN} {TOKEN}".encode())
     assert "got *** ***" in mirror.sync()["error"]["message"]
+
+
+@pytest.mark.parametrize("answer", [None, 417])
+def test_a_target_that_sends_no_100_continue_is_read_before_each_push(
+    daemon, source, https, monkeypatch, answer
+):
+    def expect(request):
+        expectations.append(request.path)
+        if answer:
+            request.read_body()
+            request.answer(answer)
+        return not answer
+
+    expectations = []
+    monkeypatch.setattr("http.server.BaseHTTPRequestHandler.handle_expect_100", expect)
+    mirror = daemon.add(source, https).settled()
+    https.requests.clear()
+    source.push_commit()
+    mirror.settled()
+    assert [method for method, *_ in https.requests] == ["GET", "POST", "GET"]
+    assert len(expectations) == 1
+    assert {attempt["result"] for attempt in mirror.history()} == {"synced"}
+
+
+def test_an_everyday_push_to_nginx_needs_no_reading_before_it(daemon, source, shared_server):
+    nginx = shared_server("nginx")
+    mirror = daemon.add(source, nginx).settled()
+    source.push_commit()
+    mirror.settled()
+
+    def methods():
+        lines = (nginx.folder / "access").read_text().splitlines()
+        return [line.split('"')[1].split()[0] for line in lines if f"/{name}/" in line]
+
+    name = mirror.target.path.name
+    daemon.wait(lambda: methods()[-4:] == ["POST", "GET", "POST", "GET"])

@@ -202,3 +202,13 @@ def test_a_kept_connection_that_has_gone_silent_is_renewed(new_daemon, source, s
     relay.swallow()
     source.push_commit()
     mirror.settled()
+
+
+def test_a_push_with_a_slow_hook_goes_once_on_a_kept_connection(new_daemon, source, server):
+    """A kept connection is given up after half of stall_timeout, and the hook takes longer."""
+    mirror = new_daemon(stall_timeout="6s").start().add(source, server).settled()
+    mirror.target.git("config", "receive.keepAlive", "0")
+    mirror.target.hook("pre-receive", "echo push >> pushes; sleep 3.5")
+    source.push_commit()
+    mirror.settled()
+    assert (mirror.target.path / "pushes").read_text() == "push\n"

@@ -26,6 +26,7 @@ from mirrord.transport.remote import LfsServer
 R = TypeVar("R", bound=Reader)
 
 _RECEIVE, _UPLOAD = "git-receive-pack", "git-upload-pack"
+_EXPECTATION_FAILED = 417
 
 
 class HttpRemote:
@@ -44,6 +45,8 @@ class HttpRemote:
         self._secrets = (login, token)
         self._greeting: symrefs.VersionReader | None = None
         self._origin = web.Origin(url, dialer, tls)
+        # Whether the target answers `Expect: 100-continue`, until it is seen not to.
+        self._continues = True
 
     async def is_public(self) -> bool | None:
         ask = partial(visibility.ask, self._origin, self._url, self._dialer, self._tls)
@@ -59,6 +62,20 @@ class HttpRemote:
         return (await self._greet(_RECEIVE, AdvertisementReader)).advertisement
 
     async def push(self, request: Body, report: ReportReader) -> None:
+        """A target is silent while its hooks run, and so is a dead connection. To tell them apart,
+        a small push asks for `100 Continue`, without waiting for it.
+        """
+        if self._continues and not request.more:
+            address = f"{self._path}/{_RECEIVE}"
+            async with self._request(address, _RECEIVE, request, expect=True) as response:
+                if response.status != _EXPECTATION_FAILED:
+                    # A refusal may come in place of the 100, and says nothing about it.
+                    self._continues = self._origin.continued or response.status != 200
+                    await self._read(response, f"{_RECEIVE}-result", report)
+                    return
+            self._continues = False
+        elif self._origin.resting and not self._continues:
+            await self.advertise()  # shows that the connection is alive, or replaces it
         await self._call(_RECEIVE, request, report)
 
     async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
@@ -130,11 +147,13 @@ class HttpRemote:
         return there.path
 
     def _request(
-        self, target: str, service: str, body: Body | None = None
+        self, target: str, service: str, body: Body | None = None, *, expect: bool = False
     ) -> AbstractAsyncContextManager[httpcore2.Response]:
         headers = [*web.GIT_HEADERS, (b"Authorization", self._authorization)]
         if service == _UPLOAD:
             headers.append((b"Git-Protocol", b"version=2"))
+        if expect:
+            headers.append((b"Expect", b"100-continue"))
         if body:
             headers.append((b"Content-Type", f"application/x-{service}-request".encode()))
             headers.append((b"Accept", f"application/x-{service}-result".encode()))

@@ -28,19 +28,29 @@ REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
 # A little longer than a connection is kept between attempts; packing can take far longer.
 _IDLE_SECONDS = 200.0
+_CONTINUE = b"HTTP/1.1 100"
 
 
 class Origin:
     def __init__(self, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> None:
         # Set between attempts: a firewall may have forgotten the connection since.
         self.resting = False
+        # Of the answer to the last request.
+        self._first_bytes = b""
+        # Ends a request that a rested connection leaves without any answer.
+        self._silence = trio.CancelScope()
         self._url = url
         self._dialer = dialer
         self._pool = httpcore2.AsyncConnectionPool(
             ssl_context=tls,
-            network_backend=GuardedBackend(url, dialer, tls),
+            network_backend=GuardedBackend(url, dialer, tls, self._heard),
             keepalive_expiry=_IDLE_SECONDS,
         )
+
+    @property
+    def continued(self) -> bool:
+        """Whether the answer to the last request began with `100 Continue`."""
+        return self._first_bytes == _CONTINUE
 
     @asynccontextmanager
     async def request(
@@ -59,8 +69,10 @@ class Origin:
         )
         # Only a small request, since an upload may rightly take longer.
         doubtful, self.resting = self.resting and not (body and body.more), False
+        silence = trio.move_on_after(self._dialer.stale_after if doubtful else math.inf)
+        self._silence, self._first_bytes = silence, b""
         try:
-            with trio.move_on_after(self._dialer.stale_after if doubtful else math.inf) as silence:
+            with silence:
                 async with (
                     aclosing(_pieces(body or Body(b""))) as pieces,
                     self._pool.stream(
@@ -70,7 +82,6 @@ class Origin:
                         content=(pieces if body.more else body.start) if body else None,
                     ) as response,
                 ):
-                    silence.deadline = math.inf
                     yield response
             if silence.cancelled_caught:
                 raise ConnectionLost("the kept connection has gone silent")
@@ -92,6 +103,10 @@ class Origin:
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
             await self._pool.aclose()
+
+    def _heard(self, data: bytes) -> None:
+        self._silence.deadline = math.inf
+        self._first_bytes += data[: len(_CONTINUE) - len(self._first_bytes)]
 
 
 async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_WORDS) -> bytes:

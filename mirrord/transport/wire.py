@@ -7,7 +7,7 @@ without the two measures here the explanation would be lost.
 
 import re
 import ssl
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -21,13 +21,17 @@ from mirrord.transport.dialer import Dialer
 # A write below this fits in the socket's buffer, so it does not wait for the target.
 _SMALL_WRITE = 16 * 1024
 _MAX_EARLY_BYTES = 2**20
-_REFUSAL = re.compile(rb"HTTP/1\.[01] [345]")
+_REFUSAL = re.compile(rb"(HTTP/1\.1 100.*?\r\n\r\n)?HTTP/1\.[01] [345]", re.DOTALL)
 
 
 class GuardedBackend(httpcore2.AsyncNetworkBackend):
     """Connects to one origin, whatever it is asked for."""
 
-    def __init__(self, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> None:
+    def __init__(
+        self, url: Url, dialer: Dialer, tls: ssl.SSLContext, heard: Callable[[bytes], None]
+    ) -> None:
+        """`heard` gets all that the server sends, and no bytes when a new connection is begun."""
+        self._heard = heard
         self._url = url
         self._dialer = dialer
         self._tls = tls
@@ -40,10 +44,11 @@ class GuardedBackend(httpcore2.AsyncNetworkBackend):
         local_address: str | None = None,
         socket_options: Iterable[Any] | None = None,
     ) -> httpcore2.AsyncNetworkStream:
+        self._heard(b"")
         async with self._dialer.dial(self._url) as stream:
             link = _Link(stream)
             secured = await self._handshake(link) if self._url.scheme == "https" else link
-        return _Wire(link, secured, self._dialer.stall_timeout)
+        return _Wire(link, secured, self._dialer.stall_timeout, self._heard)
 
     async def _handshake(self, link: "_Link") -> trio.abc.Stream:
         host = self._url.host
@@ -89,7 +94,14 @@ class _Link(trio.abc.Stream):
 
 
 class _Wire(httpcore2.AsyncNetworkStream):
-    def __init__(self, link: _Link, stream: trio.abc.Stream, stall_timeout: float) -> None:
+    def __init__(
+        self,
+        link: _Link,
+        stream: trio.abc.Stream,
+        stall_timeout: float,
+        heard: Callable[[bytes], None],
+    ) -> None:
+        self._heard = heard
         self._link = link
         self._stream = stream
         self._stall_timeout = stall_timeout
@@ -101,7 +113,7 @@ class _Wire(httpcore2.AsyncNetworkStream):
             return data
         with trio.move_on_after(self._stall_timeout):
             try:
-                return bytes(await self._stream.receive_some(max_bytes))
+                return await self._receive(max_bytes)
             except trio.BrokenResourceError as error:
                 raise httpcore2.ReadError(str(error.__cause__ or "it was closed")) from None
         raise httpcore2.ReadTimeout
@@ -122,6 +134,11 @@ class _Wire(httpcore2.AsyncNetworkStream):
         if self._link.hung_up:
             raise httpcore2.WriteError
 
+    async def _receive(self, max_bytes: int | None = None) -> bytes:
+        data = bytes(await self._stream.receive_some(max_bytes))
+        self._heard(data)
+        return data
+
     async def _send(self, buffer: bytes) -> None:
         try:
             await self._stream.send_all(buffer)
@@ -130,9 +147,7 @@ class _Wire(httpcore2.AsyncNetworkStream):
 
     async def _listen(self, writing: trio.CancelScope) -> None:
         with suppress(trio.BrokenResourceError):
-            while len(self._early) < _MAX_EARLY_BYTES and (
-                data := await self._stream.receive_some()
-            ):
+            while len(self._early) < _MAX_EARLY_BYTES and (data := await self._receive()):
                 self._early += data
                 if _REFUSAL.match(self._early):
                     self._link.hung_up = True
