@@ -356,3 +356,123 @@ def test_a_server_that_allows_few_sessions_gets_the_objects(daemon, source, new_
     server = new_server(lfs.LfsOverSsh, extra=f"MaxSessions {sessions}")
     mirror = daemon.add(source, server).settled()
     assert len(list((mirror.target.path / "lfs").iterdir())) == 9
+
+
+def renamed(old, new):
+    return lambda verdict: {new if key == old else key: value for key, value in verdict.items()}
+
+
+def test_links_is_the_old_name_of_actions(mirror, source, api):
+    api.reword = renamed("actions", "_links")
+    commit_objects(source, ONE)
+    assert (mirror.sync()["state"], api.holds(ONE)) == ("synced", True)
+
+
+@pytest.mark.parametrize(
+    "reword",
+    [
+        renamed("actions", "next_steps"),
+        lambda verdict: {"oid": verdict["oid"]},
+        lambda verdict: {"oid": verdict["oid"], "actions": {"multipart": {"href": "https://a"}}},
+        lambda verdict: {"oid": verdict["oid"], "actions": {"download": {}}},
+        lambda v: {"oid": v["oid"], "size": 1, "actions": {"download": {"href": "https://a"}}},
+    ],
+)
+def test_an_object_that_is_not_asked_for_has_not_arrived(mirror, source, api, reword):
+    api.reword = reword
+    commit_objects(source, ONE)
+    view = mirror.sync()
+    assert (view["state"], code(view)) == ("partial", "lfs_refused")
+
+
+@pytest.mark.parametrize("action", ["noop", "multipart"])
+def test_nor_has_it_over_ssh(daemon, source, new_server, action):
+    mirror = daemon.add(source, new_server(lfs.LfsOverSsh)).settled()
+    (mirror.target.path / "lfs-action").write_text(action)
+    commit_objects(source, ONE)
+    assert "neither has it nor asks for it" in mirror.sync()["error"]["message"]
+
+
+def test_an_upload_that_is_answered_with_a_page_has_not_arrived(mirror, source, api):
+    api.fault = lambda r: r.path.startswith("/lfs/") and r.answer(200, b"<html>Sign in</html>")
+    commit_objects(source, ONE)
+    assert "does not offer the object" in mirror.sync()["error"]["message"]
+
+
+def test_uploads_that_cannot_be_confirmed_use_up_the_attempts(new_daemon, source, https, api):
+    api.fault = lambda r: (
+        r.answer(503) if b'"download"' in r.body else r.command == "PUT" and r.answer(200)
+    )
+    commit_objects(source, b"small")
+    mirror = new_daemon(retry_base="20ms", max_attempts=3).start().add(source, https)
+    assert code(mirror.until("failed")) == "lfs_failed"
+
+
+def test_a_server_that_allows_no_downloads_gets_the_objects(daemon, source, https, api):
+    api.fault = lambda request: b'"download"' in request.body and request.answer(403)
+    commit_objects(source, ONE)
+    source.copy_to(target := https.new_repo())
+    mirror = daemon.add(source, https, target=target)
+    assert (code(mirror.sync()), api.holds(ONE)) == ("lfs_refused", True)
+
+
+def test_objects_that_arrived_before_the_quota_ran_out_are_no_faults(mirror, source, api):
+    api.fault = lambda r: len(api.uploads) == 100 and b'"upload"' in r.body and r.answer(507)
+    commit_objects(source, *(b"object %d" % number for number in range(101)))
+    assert len(behind(mirror.sync())) == 1
+
+
+@pytest.mark.parametrize("way", ["https", "git-lfs-transfer"])
+def test_lost_objects_are_found_by_verify_and_sent_by_sync(
+    daemon, source, https, api, new_server, way
+):
+    server = https if way == "https" else new_server(lfs.LfsOverSsh)
+    commit_objects(source, ONE)
+    source.commit(files={f"assets/{oid_of(ONE)[:8]}.bin": b"replaced since"})
+    commit_objects(source, TWO)
+    mirror = daemon.add(source, server).settled()
+    mirror.ctl("verify")
+    if way == "https":
+        del api.objects[oid_of(ONE)]
+    else:
+        (mirror.target.path / "lfs" / oid_of(ONE)).unlink()
+
+    for _ in range(2):
+        said = mirror.ctl("verify", status=3).stderr
+        assert f"lfs:{oid_of(ONE)}: assets/" in said
+    assert mirror.view()["state"] == "synced"
+    mirror.ctl("sync", "--wait")
+    mirror.ctl("verify")
+
+
+def test_verify_is_not_content_while_the_lfs_server_cannot_be_asked(mirror, source, api):
+    commit_objects(source, ONE)
+    mirror.sync()
+    api.fault = lambda request: request.answer(503)
+    assert "cannot be asked" in mirror.ctl("verify", status=3).stderr
+
+
+def test_verify_asks_about_history_that_someone_else_has_pushed(mirror, source, api):
+    commit_objects(source, ONE)
+    source.copy_to(mirror.target)
+    assert oid_of(ONE) in mirror.ctl("verify", status=3).stderr
+    assert api.asked == []
+
+
+def test_a_push_has_only_its_own_objects_confirmed(mirror, source, api):
+    for content in (ONE, TWO):
+        put(file_of(source, content), content)
+        source.push_commit(files={"asset": pointer_to(content)})
+        mirror.settled()
+    assert api.sought == [oid_of(ONE), oid_of(TWO)]
+
+
+def test_a_server_that_has_lost_every_object_gets_them_again(daemon, source, https):
+    """giftless then answers the whole request with 404, as a server without LFS does."""
+    lfs.serve_giftless(https)
+    commit_objects(source, ONE)
+    mirror = daemon.add(source, https, target=https.new_repo("acme/app.git")).settled()
+    [stored] = (https.folder / "lfs").rglob(oid_of(ONE))
+    stored.unlink()
+    assert "does not have it" in mirror.ctl("verify", status=3).stderr
+    assert (mirror.sync()["state"], stored.read_bytes()) == ("synced", ONE)

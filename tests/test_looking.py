@@ -1,14 +1,20 @@
 """Looking at a target changes nothing there, and reports only what the target has said."""
 
 import errno
+import shutil
 import subprocess
 from contextlib import aclosing
 
 import pytest
 
 from mirrord.config import load_settings
-from mirrord.errors import Failure
+from mirrord.errors import Failure, ProtocolViolation
 from mirrord.gitwire import gitolite
+from mirrord.gitwire.advertisement import AdvertisementReader
+from mirrord.gitwire.pktline import FLUSH, encode
+from mirrord.gitwire.push import ReportReader
+from mirrord.gitwire.symrefs import SymrefReader
+from mirrord.model import Update
 from mirrord.policy.forges import https_address
 from mirrord.policy.url import parse_url
 from mirrord.transport import keys
@@ -17,6 +23,7 @@ from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
 from mirrord.transport.network import Network, tls_context
 from mirrord.transport.ssh import SshRemote
+from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps
 
 SMART = {"Content-Type": "application/x-git-upload-pack-advertisement"}
@@ -191,3 +198,106 @@ def test_a_name_stays_text_in_the_info_command(path):
     script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
     printed = subprocess.check_output(["sh", "-c", script], text=True)
     assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
+
+
+def create_on_access(https):
+    def create(request):
+        if request.path.endswith("service=git-receive-pack"):
+            https.new_repo(request.path.split("/")[1])
+
+    https.fault = create
+
+
+@pytest.mark.parametrize("kind", ["gitolite", "https"])
+def test_looking_at_a_missing_target_does_not_create_it(daemon, source, https, new_server, kind):
+    server = new_server(WildGitolite) if kind == "gitolite" else https
+    create_on_access(https)
+    target = server.new_repo("wild.git")
+    shutil.rmtree(target)
+    mirror = daemon.add(source, server, target=target)
+    mirror.ctl("sync", "--wait")
+    mirror.ctl("verify")
+    shutil.rmtree(target)
+
+    for command in (["verify", mirror.id], ["sync", mirror.id, "--dry-run"], ["doctor"]):
+        done = daemon.run(*command)
+        assert "the target has no such repository" in done.stdout + done.stderr
+    assert "no such repository" in mirror.ctl("rescued", status=1).stderr
+    assert not target.path.exists()
+    mirror.sync()
+    assert target.path.exists()
+
+
+def test_a_target_that_serves_no_fetches_is_verified_once_it_has_been_synced(daemon, source, https):
+    https.fault = lambda request: request.answer(503)
+    mirror = daemon.add(source, https)
+    mirror.until("retrying")
+    https.fault = None
+    mirror.target.git("config", "http.uploadpack", "false")
+    https.requests.clear()
+    assert "exists cannot be told" in mirror.ctl("verify", status=3).stderr
+    assert not any("receive-pack" in path for _, path, _ in https.requests)
+    mirror.sync()
+    mirror.ctl("verify")
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_verify_finds_dropped_history_under_temporary_refs(new_daemon, source, https, pruned):
+    def fail_after_a_step(request):
+        stepped = any(name.startswith("refs/mirrord/tmp/") for name in mirror.target.refs())
+        if stepped and request.command == "POST":
+            request.read_body()
+            return request.answer(503)
+        return False
+
+    mirror = new_daemon(max_push_size="500kB").start().add(source, https).settled()
+    https.fault, before = fail_after_a_step, source.tip()
+    source.grow(4, 300_000)
+    assert code(mirror.sync()) == "target_unavailable"
+    https.fault = None
+    assert mirror.ctl("verify", status=3).stderr == ""
+
+    source.set({"main": before})
+    if pruned:
+        source.git("gc", "-q", "--prune=now")
+    assert "history that the source has dropped" in mirror.ctl("verify", status=3).stderr
+    mirror.ctl("sync", "--wait")
+    mirror.ctl("verify")
+
+
+def test_rescued_refs_count_as_dropped_only_once_they_are_gone(mirror):
+    mirror.target.commit()
+    mirror.sync()
+    mirror.target.hook("post-receive", "while read old _ ref; do git update-ref $ref $old; done")
+    assert "still shows" in mirror.ctl("rescued", "--drop", status=1).stderr
+
+
+def packets(*lines):
+    return b"".join(map(encode, lines)) + FLUSH
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [],
+        [b"version 1\n"],
+        [b"version 12\n", b"a" * 40 + b" refs/heads/main"],
+        [b"a" * 40 + b" refs/heads/main\0object-format=blake3"],
+        [b"a" * 40 + b" refs/heads/main", b"b" * 40 + b" refs/heads/main"],
+    ],
+)
+def test_an_odd_advertisement_is_not_taken_for_a_list_of_refs(lines):
+    with pytest.raises(ProtocolViolation):
+        AdvertisementReader().feed(packets(*lines))
+
+
+def test_a_failed_unpack_is_not_undone_by_a_later_line():
+    report = ReportReader([Update(b"refs/heads/main", None, b"a" * 40)], frozenset())
+    report.feed(packets(b"unpack disk full", b"unpack ok", b"ok refs/heads/main"))
+    assert list(report.refusals()) == [b"refs/heads/main"]
+
+
+def test_an_odd_line_does_not_clear_a_ref_of_being_an_alias():
+    listing, value = SymrefReader([b"a", b"b", b"c"]), b"1" * 40
+    listing.feed(packets(b"hidden a", value + b" b symref-target:", value + b" c\n"))
+    assert listing.found == {b"c": None}

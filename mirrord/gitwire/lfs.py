@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import pktline
 from mirrord.gitwire.reader import Reader
 from mirrord.model import Pointer
+
+Operation = Literal["upload", "download"]
 
 # git-lfs takes no larger file for a pointer.
 POINTER_CUTOFF = 1024
@@ -45,9 +48,21 @@ class Complaint(Struct, frozen=True):
 
 class BatchObject(Struct, frozen=True):
     oid: str
+    size: int | None = None
     authenticated: bool | None = None
     actions: dict[str, Action | None] | None = None
+    # The old name of `actions`, which some servers still use.
+    links: dict[str, Action | None] | None = field(default=None, name="_links")
     error: Complaint | None = None
+
+    def action(self, name: str) -> Action | None:
+        return (self.actions or self.links or {}).get(name)
+
+    def offers(self, pointer: Pointer) -> bool:
+        """Whether this answer to a download request says that the server has the object."""
+        download = self.action("download")
+        has_link = bool(download and download.href) and not self.action("upload")
+        return has_link and not self.error and self.size in (None, 0, pointer.size)
 
 
 class BatchAnswer(Struct, frozen=True):
@@ -55,8 +70,8 @@ class BatchAnswer(Struct, frozen=True):
     transfer: str | None = None
 
 
-def batch_request(pointers: Iterable[Pointer]) -> object:
-    return {"operation": "upload", "transfers": ["basic"], "objects": list(pointers)}
+def batch_request(operation: Operation, pointers: Iterable[Pointer]) -> object:
+    return {"operation": operation, "transfers": ["basic"], "objects": list(pointers)}
 
 
 def encode_lines(lines: Iterable[str]) -> bytes:

@@ -2,17 +2,18 @@
 
 Each push is preceded by the objects that its new commits point to. What cannot be sent is written
 down as a fault before the refs go, and stands until a pass over all of history finds it no more.
+An object counts as on the target only once the LFS server offers it for download.
 """
 
 from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from mirrord.errors import Failure, SourceDamaged, StoreFailure
 from mirrord.gitwire.lfs import BATCH_OBJECTS
-from mirrord.model import Entry, LfsCheck, Pointer
+from mirrord.model import Entry, LfsCheck, Pointer, Problem
 from mirrord.policy import sizing
 from mirrord.policy.report import MAX_LISTED
 from mirrord.repo.lfs import UnusableObject
@@ -33,6 +34,31 @@ _MAX_FAILURES = 8
 _MAX_PATH = 200
 
 
+async def held_by(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
+    """The objects that the target's LFS server says it has."""
+    held: set[Pointer] = set()
+    if not pointers:
+        return held
+    try:
+        async with aclosing(await remote.lfs("download")) as server:
+            for batch in _in_batches(pointers):
+                held |= await server.held(batch)
+    except Failure as failure:
+        cause = f"the target cannot be asked which objects it has: {failure.problem.message}"
+        raise Failure(failure.problem.code, cause, retry_after=failure.retry_after) from None
+    return held
+
+
+def describe_fault(path: bytes, problem: Problem) -> tuple[str, str]:
+    """The code and the reason, as `LfsCheck.faults` keeps them."""
+    code = problem.code if problem.code.startswith("lfs_") else "lfs_failed"
+    return code, f"{readable(path)[-_MAX_PATH:]}: {problem.message}"
+
+
+def _in_batches(pointers: Sequence[Pointer]) -> list[Sequence[Pointer]]:
+    return [pointers[at : at + BATCH_OBJECTS] for at in range(0, len(pointers), BATCH_OBJECTS)]
+
+
 class LfsUploads:
     """Lasts for one attempt."""
 
@@ -46,7 +72,6 @@ class LfsUploads:
         *,
         enabled: bool,
     ) -> None:
-        self.uploaded = 0
         self._remote = remote
         self._objects = objects
         self._journal = journal
@@ -54,10 +79,15 @@ class LfsUploads:
         self._now = now = terms.now
         self._patience = terms.patience
         self._enabled = enabled
+        self._asked = terms.asked
         # Trouble that may pass holds the refs back once. After that they go ahead.
         self._may_hold_back = terms.first_try
         self._preceded: set[bytes] = set()
+        # Confirmed by the server, or written down as faults.
         self._settled: set[Pointer] = set()
+        # Uploaded, or not asked for, and still to be confirmed.
+        self._unconfirmed: list[Pointer] = []
+        self._uploaded: set[Pointer] = set()
         self._paths: dict[Pointer, bytes] = {}
         self._faults: dict[str, tuple[str, str]] = {}
         self._earlier = earlier = journal.notes.lfs or LfsCheck(now)
@@ -70,6 +100,10 @@ class LfsUploads:
         self._failures_in_a_row = 0
         # Once the server as a whole has failed, it is not asked again.
         self._breakdown: Failure | None = None
+
+    @property
+    def uploaded(self) -> int:
+        return len(self._uploaded)
 
     async def begin(self) -> None:
         ledger = self._journal.ledger
@@ -108,7 +142,8 @@ class LfsUploads:
         tips = {tip for name, tip in confirmed.items() if covers(name)}
         self._may_hold_back = False
         try:
-            await self._send(await self._objects.pointers(await self._objects.present(tips), set()))
+            found = await self._objects.pointers(await self._objects.present(tips), set())
+            await self._send(found, sent_before=True)
         except SourceDamaged as damage:
             reason = f"LFS objects cannot be looked for: {damage.problem.message}"
             self._faults["*"] = "lfs_missing", reason
@@ -125,19 +160,21 @@ class LfsUploads:
             and any(tip in check.skipped and covers(n) for n, tip in confirmed.items())
         ):
             return True
+        if self._asked and check.in_use:
+            return True
         age = abs(self._now - check.at)
         if check.faults.keys() - self._faults.keys():
             return history_dropped or age >= self._patience
         return check.in_use and age >= _RECHECK_AFTER
 
-    async def _send(self, found: dict[Pointer, bytes]) -> None:
+    async def _send(self, found: dict[Pointer, bytes], *, sent_before: bool = False) -> None:
         self._paths = found
         if not (pointers := [pointer for pointer in found if pointer not in self._settled]):
             return
         self._seat.run_long()
         try:
             if not self._breakdown:
-                await self._send_to_server(pointers)
+                await self._send_to_server(pointers, sent_before)
         except StoreFailure:
             raise
         except Failure as failure:
@@ -149,13 +186,31 @@ class LfsUploads:
             if self._breakdown and pointer not in self._settled:
                 self._fault(pointer, self._breakdown)
 
-    async def _send_to_server(self, pointers: Sequence[Pointer]) -> None:
+    async def _send_to_server(self, pointers: Sequence[Pointer], sent_before: bool) -> None:
         progress = self._seat.progress
         progress.objects, progress.objects_sent = len(pointers), 0
         self._seat.begin_transfer("lfs")
-        async with aclosing(await self._remote.lfs()) as server:
-            for at in range(0, len(pointers), BATCH_OBJECTS):
-                await self._send_batch(server, pointers[at : at + BATCH_OBJECTS])
+        if sent_before:
+            try:
+                for pointer in await held_by(self._remote, pointers):
+                    self._settle(pointer)
+            except Failure as failure:
+                # A server that allows no downloads still gets the objects.
+                if failure.problem.code in _PASSING:
+                    raise
+        if not (pointers := [pointer for pointer in pointers if pointer not in self._settled]):
+            return
+        try:
+            async with aclosing(await self._remote.lfs("upload")) as server:
+                for batch in _in_batches(pointers):
+                    await self._send_batch(server, batch)
+        except Failure as failure:
+            # What arrived before a quota ran out is no fault.
+            if failure.problem.code not in _PASSING:
+                with suppress(Failure):
+                    await self._confirm()
+            raise
+        await self._confirm()
 
     async def _send_batch(self, server: LfsServer, batch: Sequence[Pointer]) -> None:
         """Links expire while earlier objects upload, so the rest is asked about again."""
@@ -164,7 +219,7 @@ class LfsUploads:
             wanted, before = await server.wanted(batch), self.uploaded
             for pointer in batch:
                 if pointer not in wanted:
-                    self._settle(pointer)
+                    self._await_confirmation(pointer)
             expired = dict[Pointer, Failure]()
             await together(*[partial(self._work, iter(wanted.items()), expired)] * UPLOADS_AT_ONCE)
             fruitless = 0 if self.uploaded > before else fruitless + 1
@@ -200,12 +255,36 @@ class LfsUploads:
             return
         async with self._objects.lfs_files.open(pointer) as content:
             await upload(lambda: self._seat.counted(content()))
-        self.uploaded, self._failures_in_a_row = self.uploaded + 1, 0
-        self._settle(pointer)
+        self._uploaded.add(pointer)
+        self._failures_in_a_row = 0
+        self._await_confirmation(pointer)
+
+    def _await_confirmation(self, pointer: Pointer) -> None:
+        self._unconfirmed.append(pointer)
+        self._seat.progress.objects_sent += 1
+
+    async def _confirm(self) -> None:
+        pointers, self._unconfirmed = self._unconfirmed, []
+        # An upload that cannot be confirmed is no progress, or it would be repeated without end.
+        uploaded = self._uploaded.intersection(pointers)
+        self._uploaded -= uploaded
+        held = await held_by(self._remote, pointers)
+        self._uploaded |= uploaded & held
+        self._settled |= held
+        for pointer in pointers:
+            if pointer in held:
+                continue
+            if pointer in uploaded:
+                cause = "the target took the upload, but does not offer the object for download"
+                self._refused(pointer, Failure("lfs_refused", cause))
+            else:
+                cause = "the target neither has it nor asks for it"
+                self._fault(pointer, Failure("lfs_refused", cause))
 
     def _settle(self, pointer: Pointer) -> None:
         self._settled.add(pointer)
-        self._seat.progress.objects_sent += 1
+        progress = self._seat.progress
+        progress.objects_sent = min(progress.objects, progress.objects_sent + 1)
 
     def _refused(self, pointer: Pointer, failure: Failure) -> None:
         self._fault(pointer, failure)
@@ -214,7 +293,5 @@ class LfsUploads:
 
     def _fault(self, pointer: Pointer, failure: Failure) -> None:
         self._settle(pointer)
-        code = failure.problem.code if failure.problem.code.startswith("lfs_") else "lfs_failed"
         if len(self._faults) < MAX_LISTED:
-            path = readable(self._paths[pointer])[-_MAX_PATH:]
-            self._faults[pointer.oid] = code, f"{path}: {failure.problem.message}"
+            self._faults[pointer.oid] = describe_fault(self._paths[pointer], failure.problem)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire import symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
+from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader, redacted
 from mirrord.model import Body
@@ -92,7 +93,7 @@ class HttpRemote:
             self._greeting = symrefs.VersionReader()
         return listing.found
 
-    async def lfs(self) -> LfsServer:
+    async def lfs(self, operation: Operation) -> LfsServer:
         async def log_in() -> Endpoint:
             url = replace(self._url, path=self._path.removesuffix(".git") + ".git/info/lfs")
             return Endpoint(url, {"authorization": self._authorization.decode()}, self._secrets)

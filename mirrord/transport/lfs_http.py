@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-import trio
 from msgspec import Struct
 
 from mirrord.errors import ProtocolViolation
@@ -60,7 +59,33 @@ class HttpLfs:
         self._origins: dict[tuple[str, str, int], web.Origin] = {}
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
-        request = Body(msgspec.json.encode(lfs.batch_request(pointers)))
+        api, objects = await self._batch("upload", pointers)
+        verdicts = {verdict.oid: verdict for verdict in objects}
+        wanted: dict[Pointer, Upload | str] = {}
+        for pointer in pointers:
+            if (verdict := verdicts.get(pointer.oid)) is None:
+                wanted[pointer] = "it is left out of the answer"
+            elif verdict.error:
+                wanted[pointer] = redacted(verdict.error.message.encode(), api.secrets)
+            elif verdict.action("upload"):
+                wanted[pointer] = partial(self._upload, api, pointer, verdict)
+        return wanted
+
+    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+        try:
+            _, objects = await self._batch("download", pointers)
+        except refusals.LfsBatchRejected:
+            return set()
+        return {p for p in pointers if any(o.oid == p.oid and o.offers(p) for o in objects)}
+
+    async def aclose(self) -> None:
+        for origin in self._origins.values():
+            await origin.aclose()
+
+    async def _batch(
+        self, operation: lfs.Operation, pointers: Sequence[Pointer]
+    ) -> tuple[Endpoint, list[lfs.BatchObject]]:
+        request = Body(msgspec.json.encode(lfs.batch_request(operation, pointers)))
         said = None
         if self._api:
             with suppress(refusals.LfsExpired):
@@ -74,21 +99,7 @@ class HttpLfs:
             raise refusals.no_lfs("its answer is not that of the batch API") from None
         if answer.transfer not in (None, "", "basic"):
             raise refusals.no_lfs("it does not offer basic transfers")
-        verdicts = {verdict.oid: verdict for verdict in answer.objects}
-        wanted: dict[Pointer, Upload | str] = {}
-        for pointer in pointers:
-            if (verdict := verdicts.get(pointer.oid)) is None:
-                wanted[pointer] = "it is left out of the answer"
-            elif verdict.error:
-                wanted[pointer] = redacted(verdict.error.message.encode(), self._api.secrets)
-            elif verdict.actions and verdict.actions.get("upload"):
-                wanted[pointer] = partial(self._upload, self._api, pointer, verdict)
-        return wanted
-
-    async def aclose(self) -> None:
-        with trio.CancelScope(shield=True):
-            for origin in self._origins.values():
-                await origin.aclose()
+        return self._api, answer.objects
 
     async def _ask(self, api: Endpoint, request: Body) -> bytes:
         path, mark, query = api.url.path.partition("?")
@@ -107,11 +118,10 @@ class HttpLfs:
             headers = {**(api.headers if needs_login else {}), **usual, **given.headers}
             return Endpoint(given.url, headers, given.secrets + api.secrets)
 
-        actions = verdict.actions or {}
-        if upload := actions.get("upload"):
+        if upload := verdict.action("upload"):
             usual = {"content-type": "application/octet-stream"}
             await self._call("PUT", link(upload, usual), content)
-        if verify := actions.get("verify"):
+        if verify := verdict.action("verify"):
             await self._call(
                 "POST", link(verify, _JSON), lambda: Body(msgspec.json.encode(pointer))
             )
@@ -133,9 +143,7 @@ class HttpLfs:
             if response.status not in (web.REDIRECTS if batch else (307, 308)):
                 with suppress(ValueError):  # then it is shown as it came
                     said = msgspec.json.decode(said, type=lfs.Complaint).message.encode()
-                words = (
-                    "" if web.media_type(response) == b"text/html" else redacted(said, link.secrets)
-                )
+                words = "" if web.is_html(response) else redacted(said, link.secrets)
                 wait = web.header(response, b"retry-after").decode("latin-1")
                 raise refusals.from_lfs(response.status, words, wait, batch=batch)
             there = web.follow(url, response)

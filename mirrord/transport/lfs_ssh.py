@@ -39,14 +39,8 @@ class SshLfs:
         await self._say(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
-        head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
-        listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
-        answer = await self._say(
-            Body(head + pktline.DELIMITER + listed + pktline.FLUSH), batch=True
-        )
         mentioned, uploads = set(), {}
-        for line in answer.body:
-            oid, _, action, *details = [*line.decode("latin-1").split(), "", "", ""]
+        for oid, _, action, *details in await self._batch(pointers):
             mentioned.add(oid)
             if action == "upload":
                 uploads[oid] = [d for d in details if d.startswith(("id=", "token="))]
@@ -65,9 +59,22 @@ class SshLfs:
             if pointer.oid in uploads or pointer.oid not in mentioned
         }
 
+    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+        listed = {tuple(line[:3]) for line in await self._batch(pointers)}
+        return {p for p in pointers if (p.oid, str(p.size), "download") in listed}
+
     async def aclose(self) -> None:
         while self._idle:
             self._idle.pop().close(lfs.encode_lines(["quit"]) + pktline.FLUSH)
+
+    async def _batch(self, pointers: Sequence[Pointer]) -> list[list[str]]:
+        """The words of each line of the answer: oid, size, action, and any details."""
+        head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
+        listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
+        answer = await self._say(
+            Body(head + pktline.DELIMITER + listed + pktline.FLUSH), batch=True
+        )
+        return [[*line.decode("latin-1").split(), "", "", ""] for line in answer.body]
 
     async def _upload(
         self, pointer: Pointer, details: list[str], content: Callable[[], Body]

@@ -46,6 +46,12 @@ class LfsExpired(Failure):
     """A link or a login that may only need to be asked for again."""
 
 
+class LfsBatchRejected(Failure):
+    """Status 404 or 422 for a whole batch, which is also how giftless says that it has none of
+    the objects to be downloaded.
+    """
+
+
 class LfsRefused(Failure):
     """About one object; the others can go on."""
 
@@ -90,16 +96,17 @@ def from_http(status: int, words: str, retry_after: str) -> Failure:
 def from_lfs(status: int, words: str, retry_after: str, *, batch: bool) -> Failure:
     said, wait = f"status {status}: {words}" if words else f"status {status}", _seconds(retry_after)
     if batch and status in (404, 405, 410, 501):
-        return no_lfs(said)
+        return no_lfs(said, LfsBatchRejected if status == 404 else Failure)
     # 507 and 509 are for a quota that is used up.
     if wait or status in (408, 429) or (status >= 500 and status not in (507, 509)):
         return Failure("target_unavailable", f"the LFS server answered {said}", retry_after=wait)
-    kind = LfsExpired if status in (401, 403) else Failure if batch else LfsRefused
+    for_batch = LfsBatchRejected if status == 422 else Failure
+    kind = LfsExpired if status in (401, 403) else for_batch if batch else LfsRefused
     return kind("lfs_refused", f"the target refuses it ({said})")
 
 
-def no_lfs(said: str) -> Failure:
-    return Failure("lfs_unsupported", f"the target has no Git LFS ({said})")
+def no_lfs(said: str, kind: type[Failure] = Failure) -> Failure:
+    return kind("lfs_unsupported", f"the target has no Git LFS ({said})")
 
 
 def from_ssh(words: str) -> Failure:

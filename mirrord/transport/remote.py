@@ -5,6 +5,7 @@ from typing import Protocol
 
 from mirrord.errors import Failure
 from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.model import Body, Pointer
 
@@ -18,7 +19,12 @@ class LfsServer(Protocol):
     """Several uploads may run at once."""
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
-        """For each object that the target lacks: how to send it, or why it will not take it."""
+        """For uploading: how to send each object that the target asks for, or why it will not
+        take it. That an object is not asked for is no proof that the target has it.
+        """
+
+    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+        """For downloading: the objects that the target offers. None of them is fetched."""
 
     async def aclose(self) -> None: ...
 
@@ -49,8 +55,8 @@ class Remote(Protocol):
     async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
         """The ref behind each name, None for an ordinary one; absent if the target cannot tell."""
 
-    async def lfs(self) -> LfsServer:
-        """The caller closes it."""
+    async def lfs(self, operation: Operation) -> LfsServer:
+        """A server for that one operation. The caller closes it."""
 
     async def rest(self) -> None:
         """End whatever runs on the target, and keep the connection."""

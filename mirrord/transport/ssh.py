@@ -12,7 +12,7 @@ import trio
 from mirrord.errors import ConnectionLost, Failure
 from mirrord.gitwire import gitolite, pktline, symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
-from mirrord.gitwire.lfs import Action
+from mirrord.gitwire.lfs import Action, Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader
 from mirrord.model import Body
@@ -125,9 +125,9 @@ class SshRemote:
             command.close(pktline.FLUSH)
         return listing.found
 
-    async def lfs(self) -> LfsServer:
+    async def lfs(self, operation: Operation) -> LfsServer:
         await self.rest()
-        start = partial(self._start, self._git_lfs("transfer"), {})
+        start = partial(self._start, self._git_lfs("transfer", operation), {})
         direct = SshLfs(start, partial(self._exchange, last=False))
         try:
             await direct.connect()
@@ -135,7 +135,7 @@ class SshRemote:
             # Servers have many ways to say that they do not know a command.
             if not (refusals.bars_reading(failure) or isinstance(failure, ConnectionLost)):
                 raise
-            return HttpLfs(self._log_in_to_lfs, self._dialer, self._tls)
+            return HttpLfs(partial(self._log_in_to_lfs, operation), self._dialer, self._tls)
         return direct
 
     async def rest(self) -> None:
@@ -181,14 +181,14 @@ class SshRemote:
     def _git(self, service: str) -> str:
         return f"git-{service} {shell_quoted(self._url.path)}"
 
-    def _git_lfs(self, service: str) -> str:
+    def _git_lfs(self, service: str, operation: Operation) -> str:
         """git-lfs never quotes the path, so a server need not expect it."""
         path = self._url.path
         plain = re.fullmatch(r"[\w@%+=:,./~-]+", path, re.ASCII)
-        return f"git-lfs-{service} {path if plain else shell_quoted(path)} upload"
+        return f"git-lfs-{service} {path if plain else shell_quoted(path)} {operation}"
 
-    async def _log_in_to_lfs(self) -> Endpoint:
-        said, complaint = await self._output_of(self._git_lfs("authenticate"))
+    async def _log_in_to_lfs(self, operation: Operation) -> Endpoint:
+        said, complaint = await self._output_of(self._git_lfs("authenticate", operation))
         try:
             action = msgspec.json.decode(said, type=Action)
         except ValueError:

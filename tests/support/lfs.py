@@ -7,11 +7,16 @@ import subprocess
 import sys
 import threading
 import warnings
+import weakref
+from collections import UserDict
 from pathlib import Path
 from urllib.parse import quote
 
 from tests.support.repos import ENV
 from tests.support.servers import LOGIN, TOKEN, USERNAME, OpenSsh
+
+# By a test's folder. Its servers share their objects, as an API and its storage host do.
+_STORAGE = weakref.WeakValueDictionary()
 
 
 def oid_of(content):
@@ -44,9 +49,14 @@ class BatchApi:
     """Serves LFS as the `fault` of a PythonHttps. `fault` here sees each LFS request first."""
 
     def __init__(self, server):
-        self.objects, self.asked, self.uploads, self.verified = {}, [], [], []
+        self.objects = _STORAGE.setdefault(server.folder.parent, UserDict())
+        self.asked, self.uploads, self.verified = [], [], []
         self.storage = f"https://127.0.0.1:{server.port}"
         self.query, self.header, self.fault, self.errors = "", {}, None, {}
+        # The oids of download requests; `asked` has those of upload requests.
+        self.sought = []
+        # Changes the answer about each object.
+        self.reword = lambda verdict: verdict
         # The Authorization of each upload.
         self.logins = []
         server.fault = self.serve
@@ -55,13 +65,15 @@ class BatchApi:
         path = request.path.partition("?")[0]
         if "/info/lfs/" not in path and not path.startswith("/lfs/"):
             return False
-        body = request.read_body()
+        request.body = body = request.read_body()
         if self.fault and self.fault(request):
             return True
         if path.endswith(".git/info/lfs/objects/batch"):
             if request.headers["Authorization"] not in (f"Basic {LOGIN}", "RemoteAuth ticket-123"):
                 return request.answer(401)
-            answer = {"objects": [self._verdict(o) for o in json.loads(body)["objects"]]}
+            asked = json.loads(body)
+            verdict = self._offer if asked["operation"] == "download" else self._verdict
+            answer = {"objects": [self.reword(verdict(o)) for o in asked["objects"]]}
             return request.answer(200, json.dumps(answer).encode())
         if request.command == "PUT":
             assert request.headers["Content-Length"] == str(len(body))
@@ -74,6 +86,13 @@ class BatchApi:
 
     def holds(self, *contents):
         return self.objects == {oid_of(content): content for content in contents}
+
+    def _offer(self, asked):
+        oid = asked["oid"]
+        self.sought.append(oid)
+        if oid not in self.objects:
+            return asked | {"error": {"code": 404, "message": "no such object"}}
+        return asked | {"actions": {"download": {"href": f"{self.storage}/lfs/{oid}"}}}
 
     def _verdict(self, asked):
         oid = asked["oid"]

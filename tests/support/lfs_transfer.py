@@ -25,6 +25,16 @@ def send(*packets):
     sys.stdout.buffer.flush()
 
 
+def action_for(store, oid, operation):
+    if (store / oid).exists():
+        return "download" if operation == "download" else "noop"
+    if operation == "download":
+        return "noop"
+    # A test can have another action named, in a file beside the store.
+    other = store.with_name("lfs-action")
+    return other.read_text() if other.exists() else "upload id=7"
+
+
 def serve(store, operation):
     store.mkdir(exist_ok=True)
     send("version=1")
@@ -33,9 +43,7 @@ def serve(store, operation):
         verb, _, oid = command.partition(" ")
         if verb == "batch":
             asked = [line.decode().split() for line in body]
-            usual = {"upload": "upload id=7", "download": "download"}[operation]
-            held = {o for o, _ in asked if operation == "upload" and (store / o).exists()}
-            lines = (f"{o} {size} {'noop' if o in held else usual}" for o, size in asked)
+            lines = (f"{o} {size} {action_for(store, o, operation)}" for o, size in asked)
             send("status 200", DELIMITER, *lines)
         elif verb == "put-object":
             content = b"".join(body)
