@@ -3,7 +3,14 @@
 A hint may hold `<id>`, which becomes the mirror's id before anyone reads it.
 """
 
+import errno
+import os
+import shlex
+import sys
+from pathlib import Path
+
 from mirrord.model import Problem
+from mirrord.text import readable
 
 # Codes that say nothing about one repository: they would meet any mirror to that host.
 HOST_TROUBLE = (
@@ -14,16 +21,21 @@ HOST_TROUBLE = (
 # The target does not know the credential, as opposed to not letting it push to one repository.
 LOGIN_REFUSED = ("auth_failed", "token_expired", "deploy_key_pending")
 CREDENTIAL_PAUSED = "credential_paused"
+DATABASE_DAMAGED = "database_damaged"
 
 
 class Failure(Exception):
-    """During a sync, a plain Failure ends the attempt and the queue backs off."""
+    """During a sync, a plain Failure ends the attempt and the queue backs off.
+
+    One that is made while a lack of file descriptors is being handled reports that lack instead.
+    Any call can meet it, and each caller would otherwise blame the thing that it tried to open.
+    """
 
     exit_status = 1
 
     def __init__(self, code: str, message: str, hint: str = "", *, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.problem = Problem(code, message, hint)
+        self.problem = out_of_files(sys.exception()) or Problem(code, message, hint)
+        super().__init__(self.problem.message)
         self.retry_after = retry_after
 
 
@@ -94,7 +106,54 @@ class StoreFailure(Failure):
         )
 
 
+class DatabaseDamaged(StoreFailure):
+    """Only a person can mend this."""
+
+    def __init__(self, path: Path, detail: str) -> None:
+        self.detail = detail
+        shown, folder = readable(str(path)), readable(str(path.parent))
+        Failure.__init__(
+            self,
+            DATABASE_DAMAGED,
+            f"the database {shown} is damaged: {detail}",
+            "Stop the daemon, and set the files aside with "
+            f'`mv {shlex.quote(shown)}* "$(mktemp -d {shlex.quote(folder)}/damaged.XXXXXX)"`. '
+            "Then restore a copy from `mirrorctl backup` under that name, "
+            "owned by the daemon's user, and start it. With no copy it starts empty, and mirrors "
+            "and credentials must be added again.",
+        )
+
+
+class AlertRejected(Failure):
+    """The channel answered, so it may well take another alert."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("alert_failed", detail)
+
+
+def out_of_files(error: BaseException | None) -> Problem | None:
+    """The problem to report, if a lack of file descriptors is behind this error."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        whose, setting = (
+            ("mirrord", "its hard limit (LimitNOFILE in the systemd unit, or `ulimit -Hn`)")
+            if error.errno == errno.EMFILE
+            else ("this machine", "the sysctl fs.file-max")
+        )
+        cause = f"{whose} has reached its limit of open files"
+        return Problem("too_many_open_files", cause, f"If it happens again, raise {setting}.")
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(out_of_files, error.exceptions)), None)
+    return None if error is None else out_of_files(error.__context__)
+
+
+def require_spare_file() -> None:
+    """Raises OSError if no file can be opened. For libraries whose errors do not show that."""
+    os.close(os.open(os.devnull, os.O_RDONLY))
+
+
 def internal_error(error: Exception) -> Failure:
+    if lack := out_of_files(error):
+        return Failure(lack.code, lack.message, lack.hint)
     return Failure(
         "internal_error",
         f"mirrord has a bug ({type(error).__name__})",

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import structlog
-from structlog.typing import Processor
+from structlog.typing import EventDict, Processor
 
-from mirrord.errors import Failure
+from mirrord.errors import Failure, out_of_files
 
 _MAX_WAITING_LINES = 10_000
 _PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}
@@ -34,6 +34,13 @@ class _ForJournal(logging.Formatter):
 def _goes_to_journal() -> bool:
     status = os.fstat(sys.stderr.fileno())
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def _name_lack_of_files(_logger: object, _level: str, entry: EventDict) -> EventDict:
+    """A lack of file descriptors is no bug, so it gets its own code and no traceback."""
+    if entry.get("exc_info") and (lack := out_of_files(sys.exception())):
+        entry.update(event=lack.code, error=lack.message, exc_info=False)
+    return entry
 
 
 def _processors(log_format: str, journal: bool) -> list[Processor]:
@@ -73,7 +80,7 @@ def logging_to_stderr(log_format: str, level: int = logging.INFO) -> Iterator[No
     logger = logging.Logger("mirrord", level)
     logger.addHandler(_Handoff(lines))
     structlog.configure(
-        processors=_processors(log_format, journal),
+        processors=[_name_lack_of_files, *_processors(log_format, journal)],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: logger,
     )

@@ -1,22 +1,30 @@
 """Runs git. It gets an environment made from nothing: no URL, no secret, no way to the network."""
 
+import errno
 import fcntl
 import math
 import os
+import select
 import shutil
 import subprocess
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from typing import IO
 
 import trio
 
-from mirrord.errors import Failure
+from mirrord.errors import Failure, internal_error
 from mirrord.repo import confinement, disk
 
 CHUNK = 256 * 1024
 _KEPT_COMPLAINTS = 4096
 _SHORT_RUN = 0.25
+_OUT_OF_FILES = {
+    b": Too many open files\n": errno.EMFILE,
+    b": Too many open files in system\n": errno.ENFILE,
+}
 _NO_NETWORK = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "LC_ALL": "C"}
 
 
@@ -76,6 +84,9 @@ class Git:
         """Call at the end of the output."""
         code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
         self._hear_complaints()
+        for words, number in _OUT_OF_FILES.items():
+            if words in self.complaints:  # then its output says nothing about the source
+                raise internal_error(OSError(number, os.strerror(number)))
         return code
 
     def _give_way(self) -> None:
@@ -110,7 +121,8 @@ async def start_git(
     try:
         process = await trio.to_thread.run_sync(_spawn, args, env, stdin, confined_to)
     except OSError as error:
-        raise Failure("git_failed", f"cannot run git: {error.strerror}", "Install git.") from None
+        hint = "Install git." if isinstance(error, FileNotFoundError) else ""
+        raise Failure("git_failed", f"cannot run git: {error.strerror}", hint) from None
     try:
         yield Git(process, patience, stdin if isinstance(stdin, Git) else None)
     finally:
@@ -137,7 +149,7 @@ def _spawn(
             confinement.confine_this_thread(folders, git)
         return subprocess.Popen(
             [git, *args],
-            stdin=stdin.hand_over_output() if isinstance(stdin, Git) else given,
+            stdin=stdin.hand_over_output() if isinstance(stdin, Git) else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={"PATH": os.environ.get("PATH", os.defpath), **_NO_NETWORK, **env},
@@ -146,11 +158,22 @@ def _spawn(
             process_group=0,
         )
 
-    with open(os.memfd_create("git-input"), "w+b") as given:
-        given.write(stdin if isinstance(stdin, bytes) else b"")
-        given.seek(0)
-        if folders is None:
-            return start()
+    if folders is None:
+        process = start()
+    else:
         # Confinement cannot be undone, so it gets a thread that ends right after.
         with ThreadPoolExecutor(1) as disposable:
-            return disposable.submit(start).result()
+            process = disposable.submit(start).result()
+    if isinstance(stdin, bytes):
+        assert process.stdin
+        if len(stdin) <= select.PIPE_BUF:
+            _write_input(process.stdin, stdin)
+        else:
+            # This write can block until git's output is read.
+            threading.Thread(target=_write_input, args=(process.stdin, stdin), daemon=True).start()
+    return process
+
+
+def _write_input(pipe: IO[bytes], data: bytes) -> None:
+    with suppress(BrokenPipeError), pipe:  # git has ended, and its status says why
+        pipe.write(data)

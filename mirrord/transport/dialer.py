@@ -11,7 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from mirrord.config import Settings
-from mirrord.errors import BadInput, Failure
+from mirrord.errors import BadInput, Failure, out_of_files, require_spare_file
 from mirrord.policy.guard import Guard, matches
 from mirrord.policy.proxy import Proxy, is_excepted, parse_proxy
 from mirrord.policy.url import Url, normal_host
@@ -31,12 +31,16 @@ Connect = Callable[[str, int], Awaitable[trio.SocketStream]]
 
 
 async def system_resolve(host: str) -> list[str]:
-    # Outside trio's shared allowance of threads, which a resolver that hangs would use up.
-    found = await trio.to_thread.run_sync(
-        lambda: socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM),
-        abandon_on_cancel=True,
-        limiter=trio.CapacityLimiter(1),
-    )
+    try:
+        # Outside trio's shared allowance of threads, which a resolver that hangs would use up.
+        found = await trio.to_thread.run_sync(
+            lambda: socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM),
+            abandon_on_cancel=True,
+            limiter=trio.CapacityLimiter(1),
+        )
+    except socket.gaierror:
+        require_spare_file()  # a resolver that can open nothing calls the name unknown
+        raise
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
@@ -200,7 +204,7 @@ async def _first_to_answer(
             spare.socket.close()
     causes = []
     for error in errors:
-        if isinstance(error, Failure):
+        if isinstance(error, Failure) or out_of_files(error):
             raise error
         causes.append(os.strerror(error.errno) if error.errno else str(error))
     raise OSError("; ".join(dict.fromkeys(causes)))
