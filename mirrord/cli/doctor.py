@@ -12,7 +12,7 @@ from mirrord.cli import terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG, Settings
 from mirrord.control import messages as m
-from mirrord.errors import Failure, Unreachable
+from mirrord.errors import DATABASE_DAMAGED, Failure, Unreachable
 from mirrord.model import Problem
 from mirrord.text import count, readable
 
@@ -41,7 +41,9 @@ def doctor(session: Session) -> int:
         mirrors = [
             view for view in session.client.ask(m.Status(), list[m.MirrorView]) if view.enabled
         ]
-        findings += map(_finding, session.client.ask(m.Concerns(check_key=True), list[Problem]))
+        # No time limit, since the daemon reads its whole database.
+        concerns = session.client.ask(m.Concerns(check_key=True), list[Problem], None)
+        findings += map(_finding, concerns)
         findings += _about_hooks(mirrors, session.client.socket_path)
         findings += _about_targets(
             mirrors, session.client.ask(m.Compare(None), list[m.PlanView], None)
@@ -50,6 +52,11 @@ def doctor(session: Session) -> int:
     except Unreachable as failure:
         findings += [_finding(failure.problem), *_about_the_key_file(session.settings)]
         status = failure.exit_status
+    except Failure as failure:
+        if failure.problem.code != DATABASE_DAMAGED:
+            raise
+        findings.append(_finding(failure.problem))
+        status = 1
     well = f"No mistakes found, in the daemon or its {count(len(mirrors), 'enabled mirror')}."
     session.print(findings, lambda: "\n".join(_described(findings)) or well)
     return status

@@ -5,6 +5,7 @@ from msgspec import Struct
 from mirrord.cli import render
 from mirrord.cli.client import Client
 from mirrord.control import messages as m
+from mirrord.errors import DATABASE_DAMAGED, Failure
 from mirrord.model import Problem
 from mirrord.text import count
 
@@ -20,8 +21,13 @@ class Health(Struct, frozen=True):
 
 def judge(client: Client, max_lag: float | None) -> Health:
     """With `max_lag`, a mirror that is only retrying is healthy until it is that far behind."""
-    mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
-    concerns = client.ask(m.Concerns(), list[Problem])
+    try:
+        mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
+        concerns = client.ask(m.Concerns(), list[Problem])
+    except Failure as failure:
+        if failure.problem.code != DATABASE_DAMAGED:
+            raise
+        mirrors, concerns = [], [failure.problem]
 
     def fault(view: m.MirrorView) -> str | None:
         if max_lag is not None and view.lag_seconds > max_lag:

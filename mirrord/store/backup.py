@@ -6,8 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
-from mirrord.errors import StoreFailure
-from mirrord.store import queue
+from mirrord.store import integrity, queue
 
 
 def scratch_file(database: Path) -> Path:
@@ -17,19 +16,18 @@ def scratch_file(database: Path) -> Path:
 def make_copy(database: Path, now: float) -> BinaryIO:
     """A file that has no name any more. Only one call may run at a time."""
     scratch = scratch_file(database)
-    try:
-        os.close(os.open(scratch, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600))
-        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)) as reader:
-            reader.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(scratch),))
-        with closing(sqlite3.connect(scratch)) as copy:
-            copy.execute("PRAGMA journal_mode = OFF")
-            # By the time it is restored, nothing that it says of the targets is known to hold.
-            with copy:
-                queue.request(
-                    copy, [row[0] for row in copy.execute("SELECT id FROM push_mirror")], now
-                )
-        return open(scratch, "rb")
-    except (sqlite3.Error, OSError) as error:
-        raise StoreFailure(str(error)) from None
-    finally:
-        scratch.unlink(missing_ok=True)
+    with integrity.store_failures(database):
+        try:
+            os.close(os.open(scratch, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600))
+            with closing(integrity.open_read_only(database)) as reader:
+                reader.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(scratch),))
+            with closing(sqlite3.connect(scratch)) as copy:
+                copy.execute("PRAGMA journal_mode = OFF")
+                # By the time it is restored, nothing that it says of the targets is known to hold.
+                with copy:
+                    queue.request(
+                        copy, [row[0] for row in copy.execute("SELECT id FROM push_mirror")], now
+                    )
+            return open(scratch, "rb")
+        finally:
+            scratch.unlink(missing_ok=True)

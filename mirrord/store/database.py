@@ -1,16 +1,20 @@
-"""The connection: opened and migrated once, then used from one worker thread at a time."""
+"""The connection: opened and migrated once, then used from one worker thread at a time.
+
+Once damage is found, every transaction fails and nothing more is written to the file.
+"""
 
 import os
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
 
-from mirrord.errors import Failure, StoreFailure
+from mirrord.errors import DatabaseDamaged, Failure, StoreFailure
+from mirrord.store import integrity
 from mirrord.text import readable
 
 P = ParamSpec("P")
@@ -28,10 +32,15 @@ class Database:
         self._one_at_a_time = trio.CapacityLimiter(1)
         # A crash may have come between removing a secret and emptying the log.
         self._log_holds_secret = True
-        try:
+        self._path = path
+        # What was found, once the file is known to be damaged.
+        self._damage: str | None = None
+        with integrity.store_failures(path):
             self._connection = _open(path)
-        except (sqlite3.Error, OSError) as error:
-            raise StoreFailure(str(error)) from None
+            self._size = integrity.file_size(path)
+            # The last connection to close copies the log into the file, unless it is read-only.
+            self._reader = integrity.open_read_only(path)
+            integrity.schema_version(self._reader)
 
     async def run(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -47,15 +56,41 @@ class Database:
 
     async def _transact(self, durability: str, work: Callable[[], T]) -> T:
         def transact() -> T:
-            try:
+            with self._watching_for_damage():
+                self._check_if_shrunk()
                 self._connection.execute(f"PRAGMA synchronous = {durability}")
                 with self._connection:
                     self._connection.execute("BEGIN")
                     return work()
-            except sqlite3.Error as error:
-                raise StoreFailure(str(error)) from None
 
         return await trio.to_thread.run_sync(transact, limiter=self._one_at_a_time)
+
+    async def check(self) -> None:
+        """Reads the whole file, while transactions go on. Raises DatabaseDamaged."""
+
+        def read_all() -> None:
+            with self._watching_for_damage():
+                integrity.check(self._path, thorough=True)
+
+        await trio.to_thread.run_sync(read_all, abandon_on_cancel=True)
+
+    @contextmanager
+    def _watching_for_damage(self) -> Iterator[None]:
+        if self._damage:
+            raise DatabaseDamaged(self._path, self._damage)
+        try:
+            with integrity.store_failures(self._path):
+                yield
+        except DatabaseDamaged as damage:
+            self._damage = damage.detail
+            raise
+
+    def _check_if_shrunk(self) -> None:
+        """SQLite would go on answering from its cache."""
+        size = integrity.file_size(self._path)
+        if size < self._size:
+            integrity.check(self._path, thorough=False)
+        self._size = size
 
     async def wipe_removed_secrets(self, *, new: bool) -> None:
         """secure_delete zeroes a page, but older copies of it stay in the write-ahead log.
@@ -64,6 +99,8 @@ class Database:
         """
 
         def empty_log() -> None:
+            with self._watching_for_damage():
+                self._check_if_shrunk()
             with suppress(sqlite3.OperationalError):
                 self._connection.execute("PRAGMA busy_timeout = 0")
                 busy, _, _ = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
@@ -75,15 +112,22 @@ class Database:
             await trio.to_thread.run_sync(empty_log, limiter=self._one_at_a_time)
 
     def close(self) -> None:
+        with suppress(StoreFailure), self._watching_for_damage():
+            self._check_if_shrunk()
+            self._reader.close()
         self._connection.close()
+        self._reader.close()
 
 
 def _open(path: Path) -> Connection:
     scripts = migrations()
-    if not path.exists():
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as reader:
-        [version] = reader.execute("PRAGMA user_version").fetchone()
+    log = Path(f"{path}-wal")
+    # A log without its database means that the file was lost.
+    if not path.exists() and not (log.exists() and log.stat().st_size):
+        _create(path, scripts)
+    integrity.file_size(path)
+    with closing(integrity.open_read_only(path)) as reader:
+        version = integrity.schema_version(reader)
     if version > len(scripts):
         raise Failure(
             "database_too_new",
@@ -91,6 +135,7 @@ def _open(path: Path) -> Connection:
             f"this one knows {len(scripts)}",
             "Install the newer mirrord again. The database was not touched.",
         )
+    integrity.check(path, thorough=False)
     # A restored copy may have lost its mode.
     for file in path.parent.glob(f"{path.name}*"):
         file.chmod(0o600)
@@ -105,6 +150,28 @@ def _open(path: Path) -> Connection:
         PRAGMA temp_store = MEMORY;
         """
     )
+    _migrate(connection, scripts)
+    return connection
+
+
+def _create(path: Path, scripts: list[str]) -> None:
+    """The file gets its name only when it is whole, so that a crash never looks like damage."""
+    draft = path.with_name(f"{path.name}.new")
+    for leftover in path.parent.glob(f"{draft.name}*"):
+        leftover.unlink()
+    draft.touch(0o600)
+    with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+        _migrate(connection, scripts)
+        connection.execute("PRAGMA journal_mode = WAL")
+    draft.rename(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _migrate(connection: Connection, scripts: list[str]) -> None:
+    version = integrity.schema_version(connection)
     for number, script in enumerate(scripts[version:], start=version + 1):
         connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
-    return connection
