@@ -63,12 +63,23 @@ class Administration:
             case m.Rekey():
                 return await self._secrets.rekey(request)
             case m.Backup():
+                await self._db.check()
                 database, now = self._reloader.setup.settings.database, self._management.clock()
                 return await trio.to_thread.run_sync(
                     backup.make_copy, database, now, limiter=self._backing_up
                 )
             case _:
                 assert_never(request)
+
+    async def all_concerns(self, *, thorough: bool = False) -> list[Problem]:
+        """What is wrong apart from any one mirror. `thorough` also checks the secret key, and reads
+        the whole database; damage is raised.
+        """
+        if thorough:
+            await self._db.check()
+        about_key = await self.key_concerns() if thorough else []
+        stoppage = await self._db.run(self._alerts.stoppage)
+        return [*about_key, *filter(None, [stoppage]), *self.concerns()]
 
     def concerns(self) -> list[Problem]:
         refusals = (
@@ -80,7 +91,8 @@ class Administration:
             )
             for r in self._rules.refusals or ()
         )
-        return [*refusals, *self._alerts.undelivered.values()]
+        undelivered = (delivery.problem for delivery in self._alerts.deliveries.values())
+        return [*refusals, *filter(None, undelivered)]
 
     async def key_concerns(self) -> list[Problem]:
         try:

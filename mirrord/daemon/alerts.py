@@ -15,10 +15,11 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings
 from mirrord.control.messages import MirrorView, PlacementView
+from mirrord.daemon.alert_delivery import AlertDelivery
 from mirrord.daemon.logs import logging_failures
 from mirrord.daemon.rulebook import Rulebook
 from mirrord.daemon.scheduler import Scheduler
-from mirrord.errors import Failure
+from mirrord.errors import DatabaseDamaged
 from mirrord.model import Problem
 from mirrord.policy.alerts import FLOOD, Board, Event, Notice
 from mirrord.policy.url import parse_url
@@ -39,20 +40,18 @@ _RESCUE_WINDOW = 600.0
 
 class Alerts:
     def __init__(self, db: Database, scheduler: Scheduler, rulebook: Rulebook) -> None:
-        # Why a channel's last delivery failed.
-        self.undelivered: dict[str, Problem] = {}
+        self.deliveries = {channel: AlertDelivery(db, channel) for channel in CHANNELS}
         self._db = db
         self._scheduler = scheduler
         self._rulebook = rulebook
         self._news = trio.Event()
-        self._posted = {channel: trio.Event() for channel in CHANNELS}
         self._rescue_alerts: list[float] = []
 
     def apply(self, settings: Settings, messengers: dict[str, Messenger]) -> None:
         self._settings, self._messengers = settings, messengers
         self.wake()
-        for posted in self._posted.values():
-            posted.set()
+        for channel, delivery in self.deliveries.items():
+            delivery.apply(messengers.get(channel), settings.retry_cap)
 
     def wake(self) -> None:
         self._news.set()
@@ -66,37 +65,29 @@ class Alerts:
             with trio.move_on_after(min(60, self._settings.retry_base)):
                 await self._news.wait()
 
-    async def deliver_forever(self, channel: str) -> None:
-        """In order, so that a recovery never overtakes its failure."""
-        failures = 0
-        while True:
-            self._posted[channel] = posted = trio.Event()
-            try:
-                while (send := self._messengers.get(channel)) and (
-                    alert := await self._db.run(alerts.oldest, channel)
-                ):
-                    await send(alert[1].encode())
-                    await self._db.run(alerts.delivered, alert[0])
-                    failures = 0
-                self.undelivered.pop(channel, None)
-                await posted.wait()
-            except Failure as failure:
-                failures += 1
-                cause = f"{channel} does not take alerts: {failure.problem.message}"
-                self.undelivered[channel] = Problem(
-                    "alert_failed", cause, "They wait until it does."
-                )
-                log.warning("alert_failed", error=cause)
-                with trio.move_on_after(min(2 ** min(failures - 1, 10), self._settings.retry_cap)):
-                    await posted.wait()
+    def stoppage(self, db: Connection) -> Problem | None:
+        """Whether mirrors were retired wholesale, as they are when the settings file is emptied."""
+        retired, enabled = alerts.retired_and_enabled(db)
+        if not retired or (enabled and not self._settings.blank):
+            return None
+        cause = "the settings are empty" if self._settings.blank else "no mirror is left running"
+        return Problem(
+            "mirroring_stopped",
+            f"the rules no longer yield {count(retired, 'mirror')}, and {cause}",
+            "Put the rules back into the settings file, and run `mirrorctl reload`. If they are "
+            "meant to be gone, run `mirrorctl remove --rule NAME` for each.",
+        )
 
     async def _review_once(self) -> None:
         """With no channel nothing is noted, so one that is set later hears of present troubles."""
         if not self._messengers:
             return
-        if await self._db.run(self._review, trio.current_time()):
-            for channel in self._messengers:
-                self._posted[channel].set()
+        try:
+            news = await self._db.run(self._review, trio.current_time())
+        except DatabaseDamaged:
+            news = True  # each delivery meets the damage too, and announces it
+        for delivery in self.deliveries.values() if news else ():
+            delivery.wake()
 
     def _review(self, db: Connection, uptime: float) -> bool:
         now, before = self._scheduler.clock(), alerts.load_board(db)
@@ -113,7 +104,8 @@ class Alerts:
         shown = {view.id: view for view in views.mirrors(db, {n.mirror for n in notices}, now)}
         about_mirrors = ((n.event, _text(n, shown[n.mirror]), shown[n.mirror]) for n in notices)
         posted = False
-        for event, text, mirror in itertools.chain(about_mirrors, self._refusals(db)):
+        about_rules = itertools.chain(self._refusals(db), self._stoppage_news(db))
+        for event, text, mirror in itertools.chain(about_mirrors, about_rules):
             payload = msgspec.json.encode({"event": event, "text": text, "mirror": mirror})
             alerts.post(db, self._messengers, payload.decode())
             posted = True
@@ -130,8 +122,21 @@ class Alerts:
         self._rescue_alerts += [uptime] * len(notices)
         return notices
 
+    def _stoppage_news(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
+        # Until the rules' first search has ended, new mirrors may be about to replace the old.
+        if self._rulebook.refusals is None and self._settings.rules:
+            return
+        problem = self.stoppage(db)
+        if not alerts.note_stopped(db, problem is not None):
+            return
+        if problem:
+            yield "failing", f"Mirroring has stopped: {problem.message}. {problem.hint}", None
+        else:
+            yield "recovered", "The stopped mirrors are back, replaced or removed.", None
+
     def _refusals(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
-        if self._rulebook.refusals is None:
+        # Refusals that vanish along with all settings have not been mended.
+        if self._rulebook.refusals is None or self._settings.blank:
             return
         standing = {
             hashlib.sha256(f"{r.rule}\0{r.repo}".encode()).hexdigest(): r

@@ -12,11 +12,14 @@ import trio
 
 from mirrord import __version__
 from mirrord.config import Settings
+from mirrord.control import messages as m
 from mirrord.daemon import systemd
+from mirrord.daemon.access import Peer
 from mirrord.daemon.administration import Administration
-from mirrord.daemon.alerts import CHANNELS, Alerts
+from mirrord.daemon.alerts import Alerts
 from mirrord.daemon.commands import Commands
 from mirrord.daemon.doors import Doors
+from mirrord.daemon.file_budget import FileBudget
 from mirrord.daemon.links import Links
 from mirrord.daemon.listener import listening, state_locked
 from mirrord.daemon.logs import logging_failures
@@ -30,7 +33,7 @@ from mirrord.daemon.secrets import Secrets
 from mirrord.daemon.server import Server
 from mirrord.daemon.sweep import Sweep
 from mirrord.daemon.watcher import Watcher
-from mirrord.errors import BadInput, Failure, StoreFailure
+from mirrord.errors import BadInput, DatabaseDamaged, Failure, StoreFailure
 from mirrord.model import Mirror
 from mirrord.repo.objects import Workshop
 from mirrord.store import backup, mirrors
@@ -52,7 +55,9 @@ class Daemon:
         network: Network,
         nursery: trio.Nursery,
     ) -> None:
-        settings = setup.settings
+        self._file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._budget = budget = FileBudget.of(self._file_limit)
+        settings = budget.clamp(setup.settings)
         try:
             self._workshop = Workshop(settings)
             backup.scratch_file(settings.database).unlink(missing_ok=True)
@@ -61,7 +66,7 @@ class Daemon:
         self._network, self._nursery = network, nursery
         self._scheduler = scheduler = Scheduler(db, settings, nursery)
         self._watcher = watcher = Watcher(db, scheduler, nursery)
-        self._links, doors = Links(db, vault, network), Doors()
+        self._links, doors = Links(db, vault, network, budget.kept_links), Doors()
         self._runner = Runner(db, scheduler, watcher, self._links, self._workshop, doors)
         management = Management(db, vault, network, scheduler, watcher, self._links)
         self._secrets = Secrets(db, vault, management, doors)
@@ -71,7 +76,7 @@ class Daemon:
         self.reloader = Reloader(setup, read_settings, self._spread, rules, self._secrets)
         self._admin = Administration(db, management, self._secrets, rules, self.reloader, alerts)
         self._overview = Overview(db, scheduler, watcher)
-        commands = Commands(
+        self._commands = Commands(
             db,
             scheduler,
             watcher,
@@ -82,7 +87,7 @@ class Daemon:
             rules,
             self._admin,
         )
-        self._server = Server(commands.answer)
+        self._server = Server(self._answer, budget.socket_connections)
         watcher.on_stranger, rules.on_refusals = rules.hear_of, alerts.wake
         scheduler.on_attempt.append(lambda outcome, seconds: alerts.wake())
         self._spread(setup)
@@ -93,7 +98,10 @@ class Daemon:
             from mirrord.daemon.http_status import HttpStatus
 
             status = HttpStatus(
-                self._overview, self._admin.concerns, lambda: self.reloader.setup.http_token
+                self._overview,
+                self._admin.all_concerns,
+                lambda: self.reloader.setup.http_token,
+                self._budget.http_connections,
             )
             self._scheduler.on_attempt.append(status.metrics.count_attempt)
             start_soon(status.serve, http)
@@ -106,12 +114,33 @@ class Daemon:
         start_soon(self._sweep.audit_forever)
         start_soon(self._rules.follow_notifications)
         start_soon(self._alerts.review_forever)
-        for channel in CHANNELS:
-            start_soon(self._alerts.deliver_forever, channel)
+        for delivery in self._alerts.deliveries.values():
+            start_soon(delivery.deliver_forever)
         start_soon(systemd.report_forever, self._scheduler.pulse)
 
+    async def reload(self) -> None:
+        await self.reloader.reload(dry_run=False)
+        self._alerts.wake()
+
+    async def _answer(self, peer: Peer, request: m.Request) -> object:
+        try:
+            if isinstance(request, m.Concerns) and peer.is_admin:
+                return await self._admin.all_concerns(thorough=request.check_key)
+            return await self._commands.answer(peer, request)
+        except DatabaseDamaged:
+            self._alerts.wake()
+            raise
+        finally:
+            # These can start or end a concern without any attempt.
+            if isinstance(request, m.Reload | m.Remove | m.Enable | m.Set | m.Move):
+                self._alerts.wake()
+
     def _spread(self, setup: Setup) -> None:
-        settings = setup.settings
+        settings = self._budget.clamp(setup.settings)
+        if settings.concurrency < setup.settings.concurrency:
+            log.warning(
+                "concurrency_lowered", concurrency=settings.concurrency, open_files=self._file_limit
+            )
         self._network.apply(settings, setup.tls)
         for part in (self._workshop, self._scheduler, self._links, self._runner, self._sweep):
             part.apply(settings)
@@ -125,7 +154,7 @@ async def open_daemon(
     settings: Settings, secret_key: str | None, reread: Callable[[], Settings] | None = None
 ) -> AsyncIterator[Daemon]:
     """Serves for the length of the block. Attempts that are cut off stay in the queue."""
-    setup, http = look_up(settings), None
+    setup, http = look_up(settings, settings.state_dir), None
     vault = Vault(secret_key, settings.secret_key_file)
     with ExitStack() as stack:
         stack.enter_context(state_locked(settings.state_dir))
@@ -173,7 +202,7 @@ def serve(
                 while await anext(signals) == signal.SIGHUP:
                     # The reloader has logged what is wrong with the settings.
                     with logging_failures(), suppress(BadInput):
-                        await daemon.reloader.reload(dry_run=False)
+                        await daemon.reload()
                 log.info("stopping")
 
     try:

@@ -3,7 +3,7 @@
 import hmac
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
@@ -12,11 +12,11 @@ import msgspec
 import trio
 
 from mirrord.daemon import metrics
+from mirrord.daemon.accepting import accept_forever
 from mirrord.daemon.overview import Overview
 from mirrord.errors import BadInput, Failure
 from mirrord.model import Problem
 
-_MAX_CONNECTIONS = 64
 _REQUEST_TIMEOUT = 5.0
 _REPLY_TIMEOUT = 30.0
 _JSON = "application/json"
@@ -39,9 +39,11 @@ class HttpStatus:
     def __init__(
         self,
         overview: Overview,
-        concerns: Callable[[], list[Problem]],
+        concerns: Callable[[], Awaitable[list[Problem]]],
         token: Callable[[], str | None],
+        most_connections: int,
     ) -> None:
+        self._most = most_connections
         self.metrics = metrics.Metrics()
         self._overview = overview
         self._concerns = concerns
@@ -50,8 +52,7 @@ class HttpStatus:
         self._unheard: dict[trio.CancelScope, None] = {}
 
     async def serve(self, listener: socket.socket) -> None:
-        accepting = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
-        await trio.serve_listeners(self._serve_one, [accepting])
+        await accept_forever(listener, self._serve_one, self._most)
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
         http = h11.Connection(h11.SERVER)
@@ -79,7 +80,7 @@ class HttpStatus:
 
     async def _receive(self, stream: trio.SocketStream, http: h11.Connection) -> h11.Request | None:
         """Silent clients make room for new ones, so they cannot shut a monitor out."""
-        if len(self._unheard) >= _MAX_CONNECTIONS:
+        if len(self._unheard) >= self._most // 2:
             self._unheard.pop(oldest := next(iter(self._unheard)))
             oldest.cancel()
         with trio.move_on_after(_REQUEST_TIMEOUT) as waiting:
@@ -103,8 +104,8 @@ class HttpStatus:
                 await self._overview.mirrors([])
                 return 200, "text/plain", b"ok\n"
             if path == "/metrics":
-                found = await self._overview.all_mirrors()
-                text = await trio.to_thread.run_sync(self.metrics.render, found, self._concerns())
+                found, concerns = await self._overview.all_mirrors(), await self._concerns()
+                text = await trio.to_thread.run_sync(self.metrics.render, found, concerns)
                 return 200, metrics.CONTENT_TYPE, text
             if path == "/v1/mirrors":
                 return 200, _JSON, msgspec.json.encode(await self._overview.all_mirrors())

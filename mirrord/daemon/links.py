@@ -34,7 +34,8 @@ class _Kept(Struct):
 
 
 class Links:
-    def __init__(self, db: Database, vault: Vault, network: Network) -> None:
+    def __init__(self, db: Database, vault: Vault, network: Network, most_kept: int) -> None:
+        self._most_kept = min(most_kept, MAX_KEPT)
         self._db = db
         self._vault = vault
         self._network = network
@@ -95,7 +96,9 @@ class Links:
     async def _keep(self, mirror_id: int, kept: _Kept) -> None:
         kept.expires = trio.current_time() + KEEP_SECONDS
         self._kept[mirror_id] = kept
-        while len(self._kept) > MAX_KEPT or (len(self._kept) > 1 and self._refs() > MAX_KEPT_REFS):
+        while len(self._kept) > self._most_kept or (
+            len(self._kept) > 1 and self._refs() > MAX_KEPT_REFS
+        ):
             await self.drop(next(iter(self._kept)))
 
     def _refs(self) -> int:

@@ -71,5 +71,5 @@ class _Present(Collector):
         queued = sum(tally[state] for state in _QUEUED)
         yield GaugeMetricFamily("mirrord_queue_depth", "Syncs that have not ended.", queued)
         yield GaugeMetricFamily(
-            "mirrord_concerns", "Rules' refusals, and alerts that cannot go.", len(self._concerns)
+            "mirrord_concerns", "Troubles apart from any one mirror.", len(self._concerns)
         )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings, read_token
 from mirrord.control import messages as m
-from mirrord.daemon import rulebook
+from mirrord.daemon import last_channels, rulebook
 from mirrord.daemon.listener import group_id
 from mirrord.daemon.logs import logging_failures
 from mirrord.daemon.rulebook import Rulebook
@@ -47,14 +47,15 @@ class Setup(Struct, frozen=True):
         return "Setup(...)"
 
 
-def look_up(settings: Settings) -> Setup:
+def look_up(settings: Settings, state_dir: Path) -> Setup:
+    """`state_dir` is the one in use, which a reload does not change."""
     tls = tls_context(settings.ca_file)
     rules = tuple(map(_with_normal_host_key, settings.rules))
     return Setup(
         replace(settings, rules=rules),
         group_id("admin_group", settings.admin_group),
         tls,
-        messengers(settings, tls),
+        last_channels.recall(settings, state_dir, tls) | messengers(settings, tls),
         read_token(settings.http_token_file) if settings.http_token_file else None,
         {rule: read_token(Path(os.fsdecode(rule.token_file))) for rule in rules if rule.token_file},
     )
@@ -79,6 +80,7 @@ class Reloader:
 
     async def start(self) -> None:
         """Before any attempt, so that a mirror whose rule has gone pushes nothing more."""
+        await trio.to_thread.run_sync(last_channels.remember, self.setup.settings)
         await self._renew_tokens()
         with logging_failures():
             await self._rules.apply(search=False)
@@ -88,7 +90,7 @@ class Reloader:
         async with self._turn:
             old = self.setup.settings
             try:
-                new = await trio.to_thread.run_sync(lambda: look_up(self._read()))
+                new = await trio.to_thread.run_sync(lambda: look_up(self._read(), old.state_dir))
                 if old.file and not new.settings.file:
                     raise BadInput("bad_setting", f"{readable(str(old.file))} has gone")
             except BadInput as fault:
@@ -110,6 +112,7 @@ class Reloader:
                 settings = replace(new.settings, **{name: getattr(old, name) for name in later})
                 self.setup = replace(new, settings=settings)
                 self._spread(self.setup)
+                await trio.to_thread.run_sync(last_channels.remember, settings)
                 await self._renew_tokens()
                 placements = await self._rules.apply()
                 log.info("reloaded", changed=",".join(changed), needs_restart=",".join(later))

@@ -1,64 +1,93 @@
-"""Serves the socket. No client can take more than its share, or harm another's request."""
+"""Serves the socket. No client can take more than its share, or harm another's request.
+
+A connection counts against one of three shares: while its request is read, while it waits for a
+sync or a comparison, or while any other request is answered. A hook needs only the first share, and
+the other two can never take all connections.
+"""
 
 import io
 import os
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import structlog
 import trio
 
 from mirrord.control import framing
 from mirrord.control.messages import Compare, Notify, Request, Sync
+from mirrord.daemon.accepting import accept_forever
 from mirrord.daemon.access import Peer, identify
 from mirrord.errors import BadInput, Failure, internal_error
 
 log = structlog.get_logger()
 
-# A hook holds its connection for a millisecond, so this is far above a busy server's need.
+# In each share. A hook holds its connection for a millisecond, so this is far above any need.
 MAX_CONNECTIONS_PER_USER = 128
 REQUEST_TIMEOUT = 5.0
 REPLY_TIMEOUT = 30.0
 
 
+class _Share:
+    def __init__(self, what: str, per_user: int, overall: int) -> None:
+        self._what, self._per_user, self._overall = what, per_user, overall
+        self._held = Counter[int]()
+
+    @contextmanager
+    def held_by(self, uid: int) -> Iterator[None]:
+        """Raises a Failure if there is no room."""
+        for who, held, most in (
+            ("a user", self._held[uid], self._per_user),
+            ("all users together", self._held.total(), self._overall),
+        ):
+            if held >= most:
+                limit = f"{who} may have {most} {self._what}"
+                raise Failure("too_many_connections", limit, "Try again when some have ended.")
+        self._held[uid] += 1
+        try:
+            yield
+        finally:
+            self._held[uid] -= 1
+
+
 class Server:
-    def __init__(self, answer: Callable[[Peer, Request], Awaitable[object]]) -> None:
+    def __init__(
+        self, answer: Callable[[Peer, Request], Awaitable[object]], most_connections: int
+    ) -> None:
         """An answer that is an open file is sent after its length, and closed."""
         self.admin_gid: int | None = None
         self._answer = answer
-        self._connections = Counter[int]()
+        self._most = most = most_connections
+        per_user, overall = min(MAX_CONNECTIONS_PER_USER, most // 4), most * 3 // 8
+        self._reading = _Share("connections with no request", MAX_CONNECTIONS_PER_USER, most)
+        self._waiting = _Share("requests that wait for targets", per_user, overall)
+        self._answering = _Share("requests under way", per_user, overall)
 
     async def serve(self, listener: socket.socket) -> None:
-        accepting = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
-        await trio.serve_listeners(self._serve_one, [accepting])
+        await accept_forever(listener, self._serve_one, self._most)
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
         peer = identify(stream, self.admin_gid)
-        self._connections[peer.uid] += 1
-        try:
-            with suppress(trio.BrokenResourceError):  # the client left
-                if reply := await self._reply(stream, peer):
-                    with trio.move_on_after(REPLY_TIMEOUT):
-                        await stream.send_all(reply)
-        finally:
-            self._connections[peer.uid] -= 1
+        with suppress(trio.BrokenResourceError):  # the client left
+            try:
+                with self._reading.held_by(peer.uid):
+                    request = await _receive_request(stream)
+                if isinstance(request, Notify):
+                    await self._answer(peer, request)
+                elif isinstance(request, Compare) or (isinstance(request, Sync) and request.wait):
+                    with self._waiting.held_by(peer.uid):
+                        await _send(stream, await self._answer_while_heard(stream, peer, request))
+                else:
+                    with self._answering.held_by(peer.uid):
+                        await _send(stream, await self._encoded_answer(stream, peer, request))
+            except Failure as failure:
+                await _send(stream, framing.encode_failure(failure))
 
-    async def _reply(self, stream: trio.SocketStream, peer: Peer) -> bytes | None:
-        try:
-            if self._connections[peer.uid] > MAX_CONNECTIONS_PER_USER:
-                limit = f"a user may have {MAX_CONNECTIONS_PER_USER} connections to the daemon"
-                raise Failure("too_many_connections", limit, "Close some, and try again.")
-            request = await _receive_request(stream)
-            if isinstance(request, Notify):
-                await self._answer(peer, request)
-                return None
-        except Failure as failure:
-            return framing.encode_failure(failure)
-        # A change runs to its end. Mere waiting stops when nobody is left to hear the result.
-        if not (isinstance(request, Compare) or (isinstance(request, Sync) and request.wait)):
-            return await self._encoded_answer(stream, peer, request)
+    async def _answer_while_heard(
+        self, stream: trio.SocketStream, peer: Peer, request: Request
+    ) -> bytes | None:
+        """Mere waiting stops when nobody is left to hear the result. A change runs to its end."""
         reply = None
         async with trio.open_nursery() as either:
             either.start_soon(_cancel_on_hangup, stream, either.cancel_scope)
@@ -80,6 +109,12 @@ class Server:
             return framing.encode_failure(internal_error(error))
         await _send_file(stream, result)
         return None
+
+
+async def _send(stream: trio.SocketStream, reply: bytes | None) -> None:
+    if reply:
+        with trio.move_on_after(REPLY_TIMEOUT):
+            await stream.send_all(reply)
 
 
 async def _send_file(stream: trio.SocketStream, file: io.BufferedReader) -> None:

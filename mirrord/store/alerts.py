@@ -6,12 +6,16 @@ from mirrord.policy.alerts import Board, Case, Incident
 from mirrord.store.database import Connection
 from mirrord.store.queue import HOST, IS_DEAD
 
+# The one topic that has no incidents, and so is not on the board.
+_STOPPED = "mirroring stopped"
+_OUTDATED = " (This alert is late: a newer one on the same subject has gone out before it.)"
+
 
 def load_board(db: Connection) -> Board:
     rows = db.execute("SELECT mirror_id, kind, topic, kin FROM incident")
     return Board(
         {(row[0], row[1]): Incident(*row) for row in rows},
-        dict(db.execute("SELECT topic, recovered FROM alert_topic")),
+        dict(db.execute("SELECT topic, recovered FROM alert_topic WHERE topic != ?", (_STOPPED,))),
     )
 
 
@@ -71,16 +75,45 @@ def swap_refusals(db: Connection, digests: Set[str]) -> set[str]:
     return before
 
 
+def retired_and_enabled(db: Connection) -> tuple[int, int]:
+    """How many mirrors were enabled until they were retired, and how many are enabled."""
+    row = db.execute("SELECT total(retired = 1), total(enabled) FROM push_mirror").fetchone()
+    return int(row[0]), int(row[1])
+
+
+def note_stopped(db: Connection, stopped: bool) -> bool:
+    """Notes whether mirroring has stopped. Returns whether that is news."""
+    change = (
+        "INSERT OR IGNORE INTO alert_topic (topic) VALUES (?)"
+        if stopped
+        else "DELETE FROM alert_topic WHERE topic = ?"
+    )
+    return db.execute(change, (_STOPPED,)).rowcount > 0
+
+
 def post(db: Connection, channels: Iterable[str], payload: str) -> None:
     rows = [(channel, payload) for channel in channels]
     db.executemany("INSERT INTO alert_outbox (channel, payload) VALUES (?, ?)", rows)
 
 
-def oldest(db: Connection, channel: str) -> tuple[int, str] | None:
-    query = "SELECT id, payload FROM alert_outbox WHERE channel = ? ORDER BY id LIMIT 1"
-    row = db.execute(query, (channel,)).fetchone()
-    return row and (row[0], row[1])
+def waiting(db: Connection, channel: str) -> dict[int, int | None]:
+    """Each alert's mirror, by the alert's id. Oldest first."""
+    query = """SELECT id, json_extract(payload, '$.mirror.id') FROM alert_outbox
+               WHERE channel = ? ORDER BY id"""
+    return dict(db.execute(query, (channel,)))
 
 
-def delivered(db: Connection, alert_id: int) -> None:
+def payload(db: Connection, alert_id: int) -> str | None:
+    row = db.execute("SELECT payload FROM alert_outbox WHERE id = ?", (alert_id,)).fetchone()
+    return row[0] if row else None
+
+
+def delivered(db: Connection, alert_id: int, passed: Iterable[int]) -> None:
+    """Marks the alerts that it has `passed`, so that nobody takes them for the present state."""
     db.execute("DELETE FROM alert_outbox WHERE id = ?", (alert_id,))
+    db.executemany(
+        """UPDATE alert_outbox SET payload = json_set(
+               payload, '$.outdated', json('true'), '$.text', json_extract(payload, '$.text') || ?)
+           WHERE id = ? AND json_extract(payload, '$.outdated') IS NULL""",
+        [(_OUTDATED, other) for other in passed],
+    )

@@ -13,7 +13,7 @@ import trio
 from msgspec.structs import replace
 
 from mirrord.config import Settings
-from mirrord.errors import BadInput, Failure
+from mirrord.errors import AlertRejected, BadInput, Failure
 from mirrord.gitwire.push import AGENT
 from mirrord.model import Body
 from mirrord.policy.url import Url, parse_link
@@ -24,6 +24,8 @@ from mirrord.transport.dialer import Dialer
 Messenger = Callable[[bytes], Awaitable[None]]
 
 _PATIENCE = 60.0
+# These statuses are about the receiver, whatever it was sent.
+_UNAVAILABLE = (401, 404, 408, 429, 502, 503, 504)
 _LOOPBACK = ("localhost", "127.0.0.0/8", "::1/128")
 
 
@@ -76,7 +78,7 @@ async def _run(command: Path, alert: bytes) -> None:
     except trio.TooSlowError:
         raise Failure("alert_failed", f"it ran for over {_PATIENCE:g} s") from None
     if done.returncode:
-        raise Failure("alert_failed", f"it ended with status {done.returncode}")
+        raise AlertRejected(f"it ended with status {done.returncode}")
 
 
 async def _post(url: Url, dialer: Dialer, tls: ssl.SSLContext, alert: bytes) -> None:
@@ -87,5 +89,7 @@ async def _post(url: Url, dialer: Dialer, tls: ssl.SSLContext, alert: bytes) -> 
         origin.request("POST", url.path, headers, Body(alert), (url.path.encode(),)) as response,
     ):
         status = response.status
-    if status // 100 != 2:
+    if status in _UNAVAILABLE:
         raise Failure("alert_failed", f"it answered HTTP {status}")
+    if status // 100 != 2:
+        raise AlertRejected(f"it answered HTTP {status}")

@@ -1,0 +1,39 @@
+"""Divides the limit of open files among the parts of the daemon."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.config import Settings
+
+# For the database, the event loops, the listeners, the sweep, alerts and a backup.
+_RESERVED = 40
+# Its connection, the pipes of two gits, a spool, and either a git that is starting or LFS uploads.
+_PER_ATTEMPT = 12
+# To the target, and to its LFS server.
+_PER_KEPT_LINK = 2
+
+
+class FileBudget(Struct, frozen=True):
+    """How many of each may be open at once."""
+
+    attempts: int
+    kept_links: int
+    socket_connections: int
+    http_connections: int
+
+    @classmethod
+    def of(cls, limit: int) -> "FileBudget":
+        sixteenth = max(0, limit - _RESERVED) / 16
+        return cls(
+            attempts=max(1, int(9 * sixteenth / _PER_ATTEMPT)),
+            kept_links=int(2 * sixteenth / _PER_KEPT_LINK),
+            socket_connections=min(max(4, int(4 * sixteenth)), 4096),
+            http_connections=min(max(2, int(sixteenth)), 128),
+        )
+
+    def clamp(self, settings: Settings) -> Settings:
+        """Lowers the concurrency to what fits. One host then gets three quarters of it at most."""
+        if settings.concurrency <= self.attempts:
+            return settings
+        per_host = min(settings.concurrency_per_host, max(1, self.attempts * 3 // 4))
+        return replace(settings, concurrency=self.attempts, concurrency_per_host=per_host)
