@@ -1,23 +1,30 @@
 import json
+import stat
 
 import pytest
 from msgspec.structs import replace
 
 from mirrord.policy.alerts import FLOOD, Board, Case
+from mirrord.policy.outbox import FAILURES_IN_A_ROW, REJECTIONS_TO_PASS, Outbox
 from tests.support.fleet import Fleet
 from tests.support.servers import TOKEN, PythonHttps
 
 
 class Inbox:
-    """An alert_command, which fails while it is closed."""
+    """An alert_command. It fails while it is closed, and for alerts with a line of `rejected`."""
 
     def __init__(self, folder):
-        self.command, self.closed, self._file = (
-            folder / "alert",
-            folder / "closed",
-            folder / "alerts",
+        self.command, self.closed = folder / "alert", folder / "closed"
+        self.rejected, self._file = folder / "rejected", folder / "alerts"
+        self.command.write_text(
+            f"""#!/bin/sh
+            read -r alert
+            [ -e {self.closed} ] && exit 1
+            printf '%s' "$alert" | grep -qFf {self.rejected} && exit 1
+            printf '%s\\n' "$alert" >> {self._file}
+            """
         )
-        self.command.write_text(f"#!/bin/sh\n[ ! -e {self.closed} ] && cat >> {self._file}\n")
+        self.rejected.touch()
         self.command.chmod(0o755)
         self._file.touch()
 
@@ -159,6 +166,143 @@ def test_the_webhook_gets_the_same_and_no_secret_is_shown(
     )
     assert "hush" not in daemon.log()
     assert TOKEN not in json.loads(got[1][2])["text"]
+
+
+def test_a_rejected_alert_blocks_no_other_and_is_retried(alerting, inbox, source, https):
+    daemon = alerting(max_attempts=1, retry_cap="50ms").start()
+    first, second = (daemon.add(source, https).settled() for _ in range(2))
+    inbox.rejected.write_text(f'"failing","text":"Mirror {first.id} ')
+    https.fault = lambda request: request.answer(404)
+    first.sync()
+    daemon.wait(lambda: "alert_failed" in daemon.log())
+    second.sync()
+    assert inbox.expect(daemon, "failing")["mirror"]["id"] == second.id
+    https.fault = None
+    first.sync()
+    assert inbox.expect(daemon, "failing", "recovered")["mirror"]["id"] == first.id
+    assert daemon.json("health", status=3)["concerns"][0]["code"] == "alert_failed"
+    inbox.rejected.write_text("")
+    late = inbox.expect(daemon, "failing", "recovered", "failing")
+    assert (late["mirror"]["id"], late["outdated"], "late" in late["text"]) == (
+        first.id,
+        True,
+        True,
+    )
+    daemon.wait(lambda: daemon.json("health", status=3)["concerns"] == [])
+
+
+def one_round(outbox, waiting, takes, rejected=True):
+    """Returns the alerts that were offered. Those that were taken leave `waiting`."""
+    outbox.begin_round(waiting)
+    offered = []
+    while (alert := outbox.next_alert()) is not None:
+        offered.append(alert)
+        if takes(alert):
+            outbox.taken(alert)
+            del waiting[alert]
+        else:
+            outbox.failed(alert, rejected=rejected)
+    return offered
+
+
+def test_a_channel_that_is_down_gets_few_tries_and_then_everything_in_order():
+    outbox, waiting = Outbox(), {alert: alert % 10 for alert in range(100)}
+    for _ in range(200):
+        assert len(one_round(outbox, waiting, lambda alert: False)) <= FAILURES_IN_A_ROW
+    assert one_round(outbox, waiting, lambda alert: True) == list(range(100))
+
+
+@pytest.mark.parametrize(("rounds", "rejected"), [(REJECTIONS_TO_PASS - 1, True), (100, False)])
+def test_a_recovery_waits_for_its_failure_while_the_channel_may_be_down(rounds, rejected):
+    outbox, waiting = Outbox(), {1: 7, 2: 7}
+    for _ in range(rounds):
+        assert one_round(outbox, waiting, lambda alert: alert == 2, rejected) == [1]
+
+
+def test_many_rejected_alerts_hold_up_no_new_one_and_each_is_retried():
+    outbox, waiting = Outbox(), {alert: alert for alert in range(40)}
+    for _ in range(2):
+        tried = {a for _ in range(20) for a in one_round(outbox, waiting, lambda alert: False)}
+        assert (tried, outbox.has_untried) == (set(waiting), False)
+    waiting |= {40: 40, 41: 40, 42: None}
+    one_round(outbox, waiting, lambda alert: alert >= 40)
+    assert list(waiting) == list(range(40))
+
+
+@pytest.fixture
+def fleet(new_daemon, inbox, https, folder):
+    """One mirror from a rule, and the alert channel in the settings file."""
+    fleet = Fleet(new_daemon(), https, folder)
+    fleet.app, fleet.top = fleet.repo("app"), f'alert_command = "{inbox.command}"'
+    fleet.start(top=fleet.top).settled(fleet.app)
+    return fleet
+
+
+def test_an_emptied_settings_file_alerts_once_and_so_does_its_return(fleet, inbox, source, https):
+    daemon = fleet.daemon
+    daemon.add(source, https).settled()
+    fleet.file.write_text("")
+    daemon.restart()
+    assert "settings are empty" in daemon.ctl("health", status=3).stdout
+    assert "settings are empty" in daemon.ctl("status").stdout
+    assert "mirroring_stopped" in daemon.ctl("doctor", status=1).stdout
+    assert inbox.expect(daemon, "failing")["mirror"] is None
+    daemon.restart()
+    fleet.write(top=fleet.top).daemon.ctl("reload")
+    assert inbox.expect(daemon, "failing", "recovered")["mirror"] is None
+    daemon.ctl("health")
+
+
+def test_losing_the_last_rule_is_a_concern_until_its_mirrors_are_removed(fleet, inbox):
+    daemon = fleet.daemon
+    fleet.file.write_text(fleet.top)
+    daemon.ctl("reload")
+    assert "no mirror is left running" in daemon.ctl("health", status=3).stdout
+    inbox.expect(daemon, "failing")
+    daemon.ctl("remove", "--rule", "all", "--yes")
+    daemon.ctl("health")
+    inbox.expect(daemon, "failing", "recovered")
+
+
+def test_a_mirror_that_was_disabled_by_hand_is_no_concern(fleet):
+    fleet.app.ctl("disable")
+    fleet.file.write_text("")
+    fleet.daemon.ctl("reload")
+    assert fleet.app.view()["retired"]
+    fleet.daemon.ctl("health")
+
+
+def test_the_webhook_is_remembered_in_private_until_it_is_removed(fleet, new_server, authority):
+    daemon, receiver, got = fleet.daemon, new_server(PythonHttps, authority), []
+    receiver.fault = lambda request: got.append(request.read_body()) or request.answer(204, b"")
+    webhook = f'alert_webhook = "https://127.0.0.1:{receiver.port}/hush"'
+    fleet.write(top=f'{webhook}\nca_file = "{authority.ca_file}"')
+    daemon.restart(ca_file="")
+    fleet.file.write_text("")
+    daemon.restart()
+    assert json.loads(daemon.wait(lambda: got)[0])["event"] == "failing"
+
+    def holders():
+        files = filter(lambda path: path.is_file(), (daemon.folder / "state").iterdir())
+        return {f.name: stat.S_IMODE(f.stat().st_mode) for f in files if b"hush" in f.read_bytes()}
+
+    assert holders() == {"alert-channels": 0o600}
+    fleet.write().daemon.ctl("reload")
+    assert holders() == {}
+
+
+def test_a_remembered_command_that_has_gone_does_not_stop_the_start(fleet, inbox):
+    fleet.file.write_text("")
+    inbox.command.unlink()
+    fleet.daemon.restart()
+    assert "alert_channel_lost" in fleet.daemon.log()
+
+
+def test_a_damaged_database_alerts(alerting, inbox):
+    daemon = alerting().start()
+    (daemon.folder / "state/mirrord.db").write_bytes(b"")
+    daemon.ctl("health", status=3)
+    assert "is damaged" in inbox.expect(daemon, "failing")["text"]
 
 
 DEAD = Case(0, True, "host", "error", "target_not_found", True, 0, None, False, False)
