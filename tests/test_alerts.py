@@ -234,7 +234,9 @@ def fleet(new_daemon, inbox, https, folder):
     """One mirror from a rule, and the alert channel in the settings file."""
     fleet = Fleet(new_daemon(), https, folder)
     fleet.app, fleet.top = fleet.repo("app"), f'alert_command = "{inbox.command}"'
-    fleet.start(top=fleet.top).settled(fleet.app)
+    # The channel comes last, since the rule refuses the repository until its credential is set.
+    fleet.start().settled(fleet.app)
+    fleet.write(top=fleet.top).daemon.ctl("reload")
     return fleet
 
 
