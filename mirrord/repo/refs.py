@@ -7,11 +7,11 @@ mirror would then delete or rewind it. Loose refs are read before packed-refs, b
 
 import os
 import re
-import stat
 import time
 
 from msgspec import Struct
 
+from mirrord.files import read_small_file
 from mirrord.model import Hash, Refs, Snapshot
 from mirrord.repo.stamp import Mark, is_settled, mark_of
 from mirrord.text import readable
@@ -224,14 +224,4 @@ class RefFiles:
 
 
 def read_file(folder: int | None, name: str | bytes, limit: int, flags: int) -> bytes:
-    """Never blocks on a pipe, and never reads more than `limit` bytes."""
-    descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=folder)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise OSError(0, "it is not a regular file")
-        if status.st_size > limit:
-            raise OSError(0, f"it is over the limit of {limit:,} bytes")
-        return os.read(descriptor, status.st_size)
-    finally:
-        os.close(descriptor)
+    return read_small_file(name, limit, dir_fd=folder, flags=flags)
