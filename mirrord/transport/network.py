@@ -1,30 +1,19 @@
 """Makes the right Remote for a mirror, and owns what all of them share."""
 
 import ssl
-from pathlib import Path
 
 from mirrord.config import Settings
-from mirrord.errors import BadInput
 from mirrord.model import Mirror
 from mirrord.policy.url import Url, parse_url
-from mirrord.text import readable
 from mirrord.transport import visibility
 from mirrord.transport.bridge import Bridge
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
 from mirrord.transport.remote import Remote
 from mirrord.transport.ssh import SshRemote
+from mirrord.transport.tls import tls_context
 
-
-def tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    tls = ssl.create_default_context()
-    if ca_file:
-        try:
-            tls.load_verify_locations(ca_file)
-        except OSError as error:
-            cause = f"cannot load ca_file {readable(str(ca_file))}: {error.strerror}"
-            raise BadInput("bad_setting", cause, "It must hold PEM certificates.") from None
-    return tls
+__all__ = ["Network", "tls_context"]
 
 
 class Network:
