@@ -1,11 +1,14 @@
+import os
 from pathlib import Path
 
 import pytest
 
-from mirrord.config import SYSTEM_SOCKET, load_settings
+from mirrord.config import _READERS, SYSTEM_SOCKET, load_settings, read_token
 from mirrord.config.values import parse_duration
 from mirrord.errors import BadInput
 from mirrord.policy.pacing import rate_for
+from mirrord.transport.tls import tls_context
+from tests.support.servers import TOKEN
 
 
 def load(folder, text="", **env):
@@ -97,3 +100,127 @@ def test_a_value_in_an_unknown_encoding_is_not_guessed_at(folder):
 )
 def test_sizes(folder, typed, size):
     assert load(folder, MIRRORD_MAX_PUSH_SIZE=typed).max_push_size == size
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [("max_attempts =\xa03", "NO-BREAK SPACE"), ("retry_cap = \u201c2h\u201d", "QUOTATION MARK")],
+)
+def test_a_character_pasted_from_a_web_page_is_named(folder, line, named):
+    with pytest.raises(BadInput, match=f"line 2.*{named}"):
+        load(folder, f"# für später\r\n{line}\r\n")
+
+
+def test_dev_null_is_an_empty_settings_file():
+    assert load_settings(os.devnull, {}).blank
+
+
+def pipe(path):
+    os.mkfifo(path)
+
+
+def directory(path):
+    path.mkdir()
+
+
+def endless_device(path):
+    path.symlink_to("/dev/zero")
+
+
+def three_gibibytes(path):
+    path.touch()
+    os.truncate(path, 3 * 2**30)
+
+
+NO_SMALL_FILES = [
+    (pipe, "it is a pipe"),
+    (directory, "it is a folder"),
+    (endless_device, "it is a device"),
+    (three_gibibytes, "over the limit"),
+]
+DIGITS = "9" * 5000
+ABSURD = {
+    "brackets": ("deny_hosts = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+    "fewer brackets": ("max_attempts = " + "[" * 100 + "]" * 100, "nested too deeply"),
+    "braces": ("socket = " + "{a=" * 5000 + "1" + "}" * 5000, "nested too deeply"),
+    "dotted key": ("max_attempts" + ".a" * 400_000 + " = 1", "nested too deeply"),
+    "dotted table": ("[max_attempts" + '. "\\""' * 100_000 + "]", "nested too deeply"),
+    "digits": (f"max_attempts = {DIGITS}", "too many digits"),
+    "hexadecimal name": (f"[[rule]]\nname = 0x{DIGITS}", "too many digits"),
+    "key": (f"{DIGITS} = 1", "a key in it is longer"),
+    "half a character": ("max_attempts = 3".encode("utf-16") + b"\n", "saved as UTF-8"),
+}
+
+
+@pytest.mark.parametrize(("make", "cause"), NO_SMALL_FILES)
+@pytest.mark.parametrize("read", [read_token, tls_context, lambda path: load_settings(str(path))])
+def test_what_is_no_small_file_is_refused_by_name(folder, read, make, cause):
+    make(folder / "odd")
+    with pytest.raises(BadInput, match=f"{folder}/odd: .*{cause}"):
+        read(folder / "odd")
+
+
+def test_a_token_file_with_half_a_character_is_refused(folder):
+    (folder / "token").write_bytes("token".encode("utf-16") + b"\n")
+    with pytest.raises(BadInput, match="saved as UTF-8"):
+        read_token(folder / "token")
+
+
+@pytest.mark.parametrize("name", ABSURD)
+def test_an_absurd_file_is_refused(folder, name):
+    text, cause = ABSURD[name]
+    with pytest.raises(BadInput, match=f"m.toml: .*{cause}"):
+        load(folder, text)
+
+
+@pytest.mark.parametrize("form", ["{}", "{}s", "1.{}s", "{}MB", "a.test={}", "http://a.test:{}/"])
+@pytest.mark.parametrize("absurd", [DIGITS, "[" * 5000], ids=["digits", "brackets"])
+def test_an_absurd_variable_is_refused_in_a_short_message(folder, form, absurd):
+    for name in (f"MIRRORD_{key.upper()}" for key in _READERS):
+        with pytest.raises(BadInput, match=f"^{name} must be .{{1,150}}$"):
+            load(folder, **{name: form.format(absurd)})
+
+
+def test_a_path_that_no_file_system_takes_is_refused(folder):
+    with pytest.raises(BadInput, match="at most 255 bytes"):
+        load(folder, MIRRORD_STATE_DIR="/" + "9" * 300)
+
+
+def nested_brackets(path):
+    path.write_text(ABSURD["brackets"][0])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [NO_SMALL_FILES[0], NO_SMALL_FILES[3], (nested_brackets, "too deeply")]
+)
+def test_the_programs_refuse_a_bad_settings_file_and_a_daemon_lives_on(new_daemon, make, cause):
+    daemon = new_daemon()
+    file = daemon.folder / "m.toml"
+    file.touch()
+    daemon.configure(config=file)
+    daemon.start()
+    file.unlink()
+    make(file)
+    assert "keeps its settings" in daemon.ctl("reload", status=2).stderr
+    assert cause in daemon.log()
+    assert cause in daemon.ctl("status").stderr
+    daemon.stop()
+    assert cause in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["ca_file", "http_token_file"])
+def test_the_programs_refuse_a_pipe_that_the_settings_name(new_daemon, folder, authority, key):
+    file = folder / "file"
+    file.write_bytes(authority.ca_file.read_bytes() if key == "ca_file" else b"token")
+    daemon = new_daemon(**{key: file}).start()
+    file.unlink()
+    pipe(file)
+    assert "it is a pipe" in daemon.ctl("reload", status=2).stderr
+    daemon.stop()
+    assert "it is a pipe" in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+def test_the_programs_take_a_token_from_a_pipe_on_the_command_line(new_daemon):
+    daemon = new_daemon().start()
+    daemon.ctl("credential", "set", "acme", "--token-file", "/dev/stdin", stdin=TOKEN)
+    assert "acme" in daemon.ctl("credential", "list").stdout

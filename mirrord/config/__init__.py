@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mirrord.config import values
 from mirrord.errors import BadInput
+from mirrord.files import read_small_file
 from mirrord.model import Rule
 from mirrord.text import as_text, readable
 
@@ -138,11 +139,12 @@ def load_for_client(file: str | None) -> tuple[Settings, BadInput | None]:
 
 def read_token(file: Path) -> str:
     try:
-        with open(file, "rb") as opened:
-            token = as_text(opened.read(MAX_TOKEN_FILE)).strip()
+        token = as_text(read_small_file(file, MAX_TOKEN_FILE)).strip()
         cause = "it must hold one line"
     except OSError as error:
         token, cause = "", str(error.strerror)
+    except UnicodeError:
+        token, cause = "", "it must be saved as UTF-8"
     if not (token and token.isprintable()):
         raise BadInput("bad_setting", f"cannot read a token from {readable(str(file))}: {cause}")
     return token
@@ -179,15 +181,9 @@ def _assemble(path: Path | None, content: dict[str, Any], env: Mapping[str, str]
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    import tomllib
+    from mirrord.config.toml_file import read_toml
 
-    try:
-        return tomllib.loads(as_text(path.read_bytes()))
-    except OSError as error:
-        cause = error.strerror
-    except tomllib.TOMLDecodeError as error:
-        cause = f"it is not valid TOML: {error}"
-    raise BadInput("bad_setting", f"cannot read the settings in {readable(str(path))}: {cause}")
+    return read_toml(path)
 
 
 def _read(key: str, value: object, where: str, base: Path) -> object:

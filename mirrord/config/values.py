@@ -11,6 +11,8 @@ from mirrord.text import readable
 
 # What GitHub recommends for one repository.
 PUBLISHED_RATES = (("github.com", 6), ("ssh.github.com", 6))
+# Room for the longest path or host key.
+_MAX_TEXT = 4000
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -18,7 +20,7 @@ def parse_duration(value: object) -> float:
     typed = str(value).strip().lower()
     if typed == "0":
         return 0
-    part = r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h|d) ?"
+    part = r"(\d{1,9}(?:\.\d{1,20})?) ?(ms|s|m|h|d) ?"
     if not re.fullmatch(f"(?:{part})+", typed):
         raise ValueError("a duration with its unit, such as 200ms, 90s, 5m, 24h or 30d")
     return sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, typed))
@@ -60,7 +62,10 @@ def text(value: object) -> str:
 
 
 def path(value: object) -> Path:
-    return Path(os.path.expanduser(text(value)))
+    typed = os.path.expanduser(text(value))
+    if any(len(name) > 255 for name in os.fsencode(typed).split(b"/")):
+        raise ValueError("a path whose names are at most 255 bytes long")
+    return Path(typed)
 
 
 def texts(value: object) -> tuple[str, ...]:
@@ -174,6 +179,8 @@ def link(value: object) -> str:
 
 
 def _legible(value: str) -> str:
+    if len(value) > _MAX_TEXT:
+        raise ValueError(f"at most {_MAX_TEXT:,} characters long")
     if re.search("[\udc80-\udcff]", value):
         raise ValueError("saved as UTF-8, since it holds letters beyond ASCII")
     return value
