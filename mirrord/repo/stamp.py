@@ -1,4 +1,4 @@
-"""Tells by stat alone that a repository's refs cannot have changed.
+"""Tells by stat alone that a repository's refs, and which of them it hides, cannot have changed.
 
 git replaces a ref by renaming, which changes its folder's ctime, and nobody can set a ctime back.
 """
@@ -14,23 +14,42 @@ _SETTLING_NS = 2 * 10**9
 _FILES = (b"", b"packed-refs", b"config")
 
 Mark = tuple[int, int, int]
+# By path. None stands for a missing file.
+Marks = dict[bytes, Mark | None]
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
     folders: tuple[bytes, ...]
     digest: bytes
+    # Whole paths of the further files that decide which refs are hidden.
+    config_files: tuple[bytes, ...] = ()
 
 
-def take_stamp(repo: bytes, folders: Sequence[bytes], read_began_ns: int) -> Stamp | None:
+def take_stamp(
+    repo: bytes, folders: Sequence[bytes], read_began_ns: int, config: Marks | None = None
+) -> Stamp | None:
     """Taken after a reading. None if something changed too near it to vouch for what was read."""
     marks = file_marks(_paths(repo, folders))
-    if not is_settled(marks, read_began_ns) or None in marks[len(_FILES) :]:
+    # To keep the sweep cheap, files that are missing from the repository's folder are left out.
+    further = {
+        path: mark
+        for path, mark in (config or {}).items()
+        if not path.startswith(repo + b"/") or (mark and path != repo + b"/config")
+    }
+    everything = [*marks, *further.values()]
+    if not is_settled(everything, read_began_ns) or None in marks[len(_FILES) :]:
         return None
-    return Stamp(tuple(folders), _digest(marks))
+    return Stamp(tuple(folders), _digest(everything), tuple(further))
 
 
 def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
-    return stamp is not None and _digest(file_marks(_paths(repo, stamp.folders))) == stamp.digest
+    if stamp is None:
+        return False
+    return _digest(file_marks([*_paths(repo, stamp.folders), *stamp.config_files])) == stamp.digest
+
+
+def are_current(marks: Marks) -> bool:
+    return file_marks(marks) == list(marks.values())
 
 
 def mark_of(status: os.stat_result) -> Mark:
@@ -42,8 +61,11 @@ def file_marks(paths: Iterable[bytes]) -> list[Mark | None]:
     for path in paths:
         try:
             marks.append(mark_of(os.stat(path)))
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
             marks.append(None)
+        except OSError as error:
+            # A file behind a closed folder must not look like a missing one.
+            marks.append((0, 0, error.errno or 0))
     return marks
 
 
