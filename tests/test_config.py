@@ -62,7 +62,7 @@ def test_an_unknown_key_names_the_nearest(folder):
         *("retry_base = 60", 'retry_base = "soon"', 'sweep_interval = "0"', "max_attempts = 0"),
         *("max_attempts = true", "socket_mode = 660", 'allow_insecure = "maybe"', "socket = 1"),
         *('allow_networks = ["10.1.2.3/8"]', 'deny_hosts = ["https://a.test"]', "own_hosts = [1]"),
-        *('deny_hosts = ["a.test:22"]', 'secret_key = "hunter2"'),
+        *('deny_hosts = ["a.test:22"]', 'secret_key = "hunter2"', 'socket_group = "4294967296"'),
     ],
 )
 def test_a_bad_value_is_named(folder, line):

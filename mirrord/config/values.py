@@ -61,6 +61,13 @@ def text(value: object) -> str:
     return _legible(value).strip()
 
 
+def group(value: object) -> str:
+    name = text(value)
+    if name.isdigit() and not (name.isascii() and int(name) < 2**32 - 1):
+        raise ValueError("a group's name or id")
+    return name
+
+
 def path(value: object) -> Path:
     typed = os.path.expanduser(text(value))
     if any(len(name) > 255 for name in os.fsencode(typed).split(b"/")):
