@@ -146,6 +146,12 @@ def out_of_files(error: BaseException | None) -> Problem | None:
     return None if error is None else out_of_files(error.__context__)
 
 
+def raise_if_out_of_files() -> None:
+    """For a handler that would otherwise go on as if the file were damaged or absent."""
+    if lack := out_of_files(sys.exception()):
+        raise Failure(lack.code, lack.message, lack.hint)
+
+
 def require_spare_file() -> None:
     """Raises OSError if no file can be opened. For libraries whose errors do not show that."""
     os.close(os.open(os.devnull, os.O_RDONLY))

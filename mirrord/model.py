@@ -37,6 +37,10 @@ class Options(Struct, frozen=True):
     exclude: tuple[str, ...] = ()
     divergent: Divergent = "rescue"
     lfs: bool = True
+    # The target may be public, whatever the source's mark.
+    publish: bool = False
+    # Of a rule: only for repositories that are marked public.
+    public_only: bool = False
 
 
 class Rule(Struct, frozen=True):
@@ -90,6 +94,8 @@ class Mirror(Struct, frozen=True):
     rule: str | None = None
     # Set while its rule no longer yields it: whether it was enabled before.
     retired: bool | None = None
+    # The path that its repository had before it last moved.
+    moved_from: bytes | None = None
 
 
 class Snapshot(Struct, frozen=True):
@@ -166,6 +172,13 @@ class Hold(Struct, frozen=True):
     # (code, ref) for each sign of loss. The hold lasts while any of these refs is to be dropped.
     causes: frozenset[tuple[str, bytes]]
     steps: tuple[Step, ...] = ()
+    # Of a hold on everything: the other such holds that apply, and the source's folder.
+    also: tuple[str, ...] = ()
+    folder: str | None = None
+
+    @property
+    def codes(self) -> tuple[str, ...]:
+        return self.code, *self.also
 
 
 class Approval(Struct, frozen=True):
@@ -183,6 +196,8 @@ class Refusal(Struct, frozen=True):
     at: float
     # False when the ref only shared a push with whichever one the target objected to.
     singled_out: bool = True
+    # It took a large upload to find out, so pushes on top of it wait for the retry too.
+    costly: bool = False
 
 
 class Obstacle(Struct, frozen=True):
@@ -206,6 +221,31 @@ class LfsCheck(Struct, frozen=True):
     skipped: frozenset[bytes] = frozenset()
 
 
+class Visibility(Struct, frozen=True):
+    """What is known about who can read a mirror's source and its target."""
+
+    # None: it cannot be told, or has not been asked yet.
+    target_public: bool | None = None
+    # The time of the last audit, and the source's mark, when the target was last asked.
+    asked_for: tuple[float, str] | None = None
+    was_marked: bool = False
+    by_rule: bool = False
+    # A person has let this source go to a public target.
+    approved: bool = False
+    # It synced under a release that did not ask the target.
+    synced_unchecked: bool = False
+
+
+class OpenUpdate(Struct, frozen=True, gc=False):
+    """An update that was sent, and that no reading of the target has shown yet."""
+
+    # When its push ended; None while it is being sent.
+    ended_at: float | None
+    acknowledged: bool = False
+    # An earlier push of the same update got no answer.
+    repeated: bool = False
+
+
 class Notes(Struct, frozen=True):
     """What the safety rules remember about one target. Stored, so fields are only ever added."""
 
@@ -223,6 +263,9 @@ class Notes(Struct, frozen=True):
     # The folder of this mirror's temporary refs, once it has made any.
     step_prefix: bytes | None = None
     lfs: LfsCheck | None = None
+    # The id of the source's folder. None: the first that shares history with the ledger.
+    folder: str | None = None
+    visibility: Visibility | None = None
 
 
 class Entry(Struct, frozen=True):
@@ -232,6 +275,10 @@ class Entry(Struct, frozen=True):
     sent: dict[tuple[bytes, bytes], float | None] = {}
     former: dict[tuple[bytes, bytes], float | None] = {}
     notes: Notes | None = None
+    open: dict[Update, OpenUpdate | None] = {}
+    possible_symrefs: dict[bytes, Literal[True] | None] = {}
+    # The target had been filled, and was found empty.
+    emptied: bool = False
 
 
 class Ledger(Struct):
@@ -244,6 +291,13 @@ class Ledger(Struct):
     # (name, id) that were confirmed and have been replaced since, with the time, oldest first.
     former: dict[tuple[bytes, bytes], float] = {}
     notes: Notes = Notes()
+    open: dict[Update, OpenUpdate] = {}
+    # Confirmed refs that mirrord did not create, and that have always shared another ref's id.
+    possible_symrefs: dict[bytes, Literal[True]] = {}
+
+    def is_ordinary(self, name: bytes) -> bool:
+        """Whether the ref is known not to have been symbolic when it was confirmed."""
+        return name in self.confirmed and name not in self.possible_symrefs
 
     def owns(self, name: bytes, value: bytes | None) -> bool:
         return value is not None and (
@@ -256,6 +310,8 @@ class Ledger(Struct):
         _merge(self.confirmed, entry.confirmed)
         _merge(self.sent, entry.sent)
         _merge(self.former, entry.former)
+        _merge(self.open, entry.open)
+        _merge(self.possible_symrefs, entry.possible_symrefs)
         self.notes = entry.notes or self.notes
 
 
@@ -304,3 +360,7 @@ class Outcome(Struct, frozen=True):
     progressed: bool = False
     # Rises with each rescue, as text: the time of the newest, and how many have that time.
     rescue_mark: str | None = None
+    # Seconds until the target is to be read again, since the fate of a push is open.
+    reread_in: float | None = None
+    # Such a rereading has changed nothing, so the outcome before it stands.
+    nothing_new: bool = False

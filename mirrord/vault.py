@@ -8,15 +8,15 @@ so a secret that is copied to another row, or whose URL is edited in SQL, does n
 import base64
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import trio
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from mirrord.errors import Failure
+from mirrord.files import read_small_file
 from mirrord.model import Credential, Mirror
 from mirrord.policy.url import Url, parse_url
 from mirrord.text import readable
@@ -24,6 +24,8 @@ from mirrord.text import readable
 PREFIX = "enc1:"
 _NONCE_BYTES = 12
 _HANDOVER = "key_handover"
+_MAX_KEY_FILE = 2**20
+_READ_TIMEOUT = 10.0
 
 
 def binding(mirror_id: int, url: Url) -> str:
@@ -47,20 +49,56 @@ class Vault:
     def __init__(self, key: str | None, key_file: Path) -> None:
         self.handover: list[str] = []
         self.key_file = key_file
-        self._key = (key or "").strip()
-        # For secrets that were read from the database just as the key changed.
-        self._neighbours: list[bytes] = []
+        # The keys of this run's changes, oldest first: for a secret or a key file that was read
+        # just as the key changed.
+        self.changed_keys: list[bytes] = []
+        self._variable = (key or "").strip().encode(errors="surrogateescape")
 
     @property
     def source(self) -> Literal["variable", "systemd", "file"]:
         by_systemd = str(self.key_file.parent) == os.environ.get("CREDENTIALS_DIRECTORY")
-        return "variable" if self._key else "systemd" if by_systemd else "file"
+        return "variable" if self._variable else "systemd" if by_systemd else "file"
+
+    async def read_key(self) -> "SecretKey":
+        """If there is none, the result raises a Failure when it is used."""
+        if self._variable:
+            return SecretKey(self, self._variable)
+        with trio.move_on_after(_READ_TIMEOUT):
+            try:
+                content = await trio.to_thread.run_sync(
+                    read_small_file, self.key_file, _MAX_KEY_FILE, abandon_on_cancel=True
+                )
+            except OSError as error:
+                return SecretKey(self, b"", str(error.strerror))
+            return SecretKey(self, _key_in(content), "it is empty")
+        return SecretKey(self, b"", "its disk does not answer")
+
+    def no_key(self) -> "SecretKey":
+        return SecretKey(self, b"", "it was not read")
+
+
+class SecretKey:
+    """The key as it was read. Using it touches no file."""
+
+    def __init__(self, vault: Vault, given: bytes, why_missing: str = "") -> None:
+        self._vault = vault
+        self._given = given
+        self._why_missing = why_missing
+
+    def check(self) -> None:
+        if not self._given:
+            shown = readable(str(self._vault.key_file))
+            raise Failure(
+                "no_secret_key",
+                f"the daemon has no secret key in {shown}: {self._why_missing}",
+                "Put the key back there; on a new installation, run `mirrord init`.",
+            )
 
     def seal(self, secret: bytes, bound_to: str) -> str:
-        return _seal(self._present_key(), secret, bound_to)
+        return _seal(self._present(), secret, bound_to)
 
     def open(self, sealed: str, bound_to: str) -> bytes:
-        for key in (self._present_key(), *self._neighbours):
+        for key in (self._present(), *self._vault.changed_keys):
             if (secret := _open(key, sealed, bound_to)) is not None:
                 return secret
         raise Failure(
@@ -73,55 +111,51 @@ class Vault:
     def credential_of(self, holder: Mirror | Credential) -> bytes:
         return self.open(holder.sealed_secret, binding_of(holder))
 
-    def check(self) -> None:
-        self._given_key()
+    def opens(self, holder: Mirror | Credential) -> bool:
+        return _open(self._present(), holder.sealed_secret, binding_of(holder)) is not None
 
-    def knows(self, key_file_content: bytes) -> bool:
-        return _key_in(key_file_content) in (self._given_key(), self._present_key())
+    def is_in(self, key_file_content: bytes) -> bool:
+        return _key_in(key_file_content) in (self._present(), self._given)
 
-    def has_newest_key(self) -> bool:
-        with suppress(Failure):  # with no key, nothing is finished
-            given = self._given_key()
-            return any(_open(given, sealed, _HANDOVER) == given for sealed in self.handover)
-        return False
+    def is_newest(self) -> bool:
+        """Whether an unfinished change of the key leads to this one."""
+        given = self._given
+        return bool(given) and any(
+            _open(given, s, _HANDOVER) == given for s in self._vault.handover
+        )
 
-    def prepare_change(
-        self, new_key: str
-    ) -> tuple[Callable[[Mirror | Credential], str], list[str]]:
-        """How to seal each secret anew, and the handover to store with them."""
-        new, present = _key_in(new_key.encode()), self._present_key()
-        self._neighbours = [present, new]
+    def prepare_change(self, new_key: str) -> "KeyChange":
+        return KeyChange(self._vault, self._given, self._present(), _key_in(new_key.encode()))
 
-        def reseal(holder: Mirror | Credential) -> str:
-            secret = _open(present, holder.sealed_secret, binding_of(holder))
-            if secret is None:
-                name = f"mirror {holder.id}" if isinstance(holder, Mirror) else holder.name
-                cause = (
-                    f"the secret key cannot decrypt the secret of {name}, so nothing was changed"
-                )
-                raise Failure("wrong_secret_key", cause, "Give it a new one, or remove it.")
-            return _seal(new, secret, binding_of(holder))
+    def _present(self) -> bytes:
+        """The key that the secrets are under."""
+        self.check()
+        if self._given in self._vault.changed_keys:
+            return self._vault.changed_keys[-1]
+        opened = (_open(self._given, sealed, _HANDOVER) for sealed in self._vault.handover)
+        return next(filter(None, opened), self._given)
 
-        return reseal, [_seal(key, new, _HANDOVER) for key in {self._given_key(), present, new}]
 
-    def _present_key(self) -> bytes:
-        given = self._given_key()
-        return next(filter(None, (_open(given, s, _HANDOVER) for s in self.handover)), given)
+class KeyChange:
+    def __init__(self, vault: Vault, given: bytes, present: bytes, new: bytes) -> None:
+        # To be stored with the secrets.
+        self.handover = [_seal(key, new, _HANDOVER) for key in {given, present, new}]
+        self._vault = vault
+        self._keys = given, present, new
 
-    def _given_key(self) -> bytes:
-        if self._key:
-            return self._key.encode(errors="surrogateescape")
-        try:
-            key, cause = _key_in(self.key_file.read_bytes()), "it is empty"
-        except OSError as error:
-            key, cause = b"", str(error.strerror)
-        if not key:
-            raise Failure(
-                "no_secret_key",
-                f"the daemon has no secret key in {readable(str(self.key_file))}: {cause}",
-                "Put the key back there; on a new installation, run `mirrord init`.",
-            )
-        return key
+    def reseal(self, holder: Mirror | Credential) -> str:
+        _, present, new = self._keys
+        secret = _open(present, holder.sealed_secret, binding_of(holder))
+        if secret is None:
+            name = f"mirror {holder.id}" if isinstance(holder, Mirror) else holder.name
+            cause = f"the secret key cannot decrypt the secret of {name}, so nothing was changed"
+            raise Failure("wrong_secret_key", cause, "Give it a new one, or remove it.")
+        return _seal(new, secret, binding_of(holder))
+
+    def take_effect(self) -> None:
+        """Call once the secrets and the handover are committed."""
+        self._vault.handover = self.handover
+        self._vault.changed_keys += self._keys
 
 
 def _key_in(content: bytes) -> bytes:

@@ -19,6 +19,8 @@ FAULTS = int(os.environ.get("CHAOS_FAULTS", "40"))
 SEED = os.environ.get("CHAOS_SEED", "1")
 FAULTS_PER_STORM = 10
 MOST_BRANCHES = 6
+# A push that got no answer keeps its mirror from being in sync for up to stall_timeout.
+SETTINGS = {"retry_base": "20ms", "retry_cap": "100ms", "max_attempts": 1000, "stall_timeout": "4s"}
 
 
 class Chaos:
@@ -156,7 +158,7 @@ class Chaos:
 
 
 def test_nothing_is_lost_in_chaos(new_daemon, source, shared_server, new_relay):
-    daemon = new_daemon(retry_base="20ms", retry_cap="100ms", max_attempts=1000).start()
+    daemon = new_daemon(**SETTINGS).start()
     mirrors, relays = [], []
     for server in map(shared_server, ("nginx", "ssh", "https", "openssh")):
         target = server.new_repo()

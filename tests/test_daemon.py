@@ -167,7 +167,7 @@ def test_remove_and_sigterm_do_not_wait_for_a_hung_target(new_daemon, source, ht
     daemon, relay = new_daemon().start(), new_relay()
     urls = [https.url(https.new_repo(), relay.port) for _ in range(2)]
     removed, kept = (daemon.add(source, https, url=url) for url in urls)
-    daemon.wait(lambda: relay.connections == 2)
+    daemon.wait(lambda: [view["state"] for view in daemon.json("status")] == ["running"] * 2)
     kept.ctl("sync", "--wait", "--timeout", "100ms", status=3)
     removed.ctl("remove", "--yes")
     daemon.stop()

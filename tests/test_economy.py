@@ -217,9 +217,10 @@ async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it
 
 def test_retry_after_on_a_push_from_memory_ends_the_attempt(mirror, source, https):
     https.fault = lambda request: request.answer(408, headers={"Retry-After": "600"})
-    source.commit()
     requests_since(https)
-    assert (mirror.sync()["state"], requests_since(https)) == ("retrying", [PUSH])
+    source.push_commit()
+    mirror.until("retrying")
+    assert requests_since(https) == [PUSH]
 
 
 def test_a_long_sync_shows_its_progress(mirror, source, folder):

@@ -115,7 +115,6 @@ REPO = "gitea/data/gitea-repositories/acme/app.git"
         (f"{REPO}/config", f"{REPO}/config"),
         ("gitea/data/home/.gitconfig", "gitea/data/home/.gitconfig"),
         ("gitea/data/home/.gitconfig", "gitea/data/home"),
-        ("gitea/data/home/.gitconfig", "gitea/custom/conf/app.ini"),
         ("gitea/data/home/.gitconfig", f"{REPO}/hooks"),
     ],
 )
@@ -257,10 +256,19 @@ async def test_the_config_in_the_servers_home_is_heeded(folder, home, layout, se
 
 
 async def test_a_servers_home_that_is_not_found_can_be_linked(folder, home):
-    repo = served_by_gitea(with_secret(folder / "v/repos/acme/app.git"), "/absent/app.ini")
+    app_ini = write(folder / "g/custom/conf/app.ini", "[git]\nHOME_PATH = ../away\n")
+    repo = served_by_gitea(with_secret(folder / "v/repos/acme/app.git"), app_ini)
     [place] = re.findall(r"Make (\S+) a link", (await problem_of(repo)).hint)
     os.symlink(write(folder / "elsewhere/.gitconfig", HIDE).parent, place)
     assert await rules_of(reader(repo)) == HIDDEN
+
+
+async def test_a_forgejo_with_central_hooks_is_known_by_its_home(folder, home):
+    repo = with_secret(folder / "data/forgejo-repositories/acme/app.git")
+    write(folder / "data/home/hooks/post-receive.d/gitea", "")
+    write(folder / "data/home/.gitconfig", HIDE)
+    snapshot = (await reader(repo).read()).snapshot
+    assert (snapshot.hide_rules, snapshot.mark) == (HIDDEN, "private")
 
 
 @pytest.fixture
@@ -322,3 +330,14 @@ def test_the_sweep_notices_a_folder_that_closes_where_no_file_was(machine, https
     assert code(mirror.until("retrying")) == "source_unreadable"
     (folder / "home/.config").chmod(0o755)
     mirror.until("synced")
+
+
+def test_app_ini_may_stay_closed_while_the_servers_home_is_in_its_usual_place(
+    machine, https, folder
+):
+    write(folder / "gitea/data/home/.gitconfig", HIDE)
+    (folder / "gitea/custom/conf/app.ini").chmod(0o600)
+    mirror = machine.start().add(machine.source, https, "--no-hook")
+    assert mirror.until("synced")["refs"]["left_out"] == 1
+    (folder / "gitea/data/home").rename(folder / "gitea/elsewhere")
+    assert "app.ini" in mirror.sync()["error"]["message"]

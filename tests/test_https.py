@@ -111,8 +111,7 @@ def test_a_report_of_success_is_not_believed_without_the_ref(mirror, source):
     mirror.target.hook("post-receive", f"git update-ref refs/heads/main {before}")
     source.commit()
     view = mirror.sync()
-    assert view["state"] == "partial"
-    assert "does not show the change" in view["error"]["message"]
+    assert (view["state"], code(view)) == ("partial", "target_lagging")
 
 
 def test_a_token_never_follows_a_url_to_another_host(mirror, https, folder, authority):

@@ -21,7 +21,8 @@ from mirrord.transport import keys
 from mirrord.transport.bridge import Bridge
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
-from mirrord.transport.network import Network, tls_context
+from mirrord.transport.network import Network
+from mirrord.transport.tls import tls_context
 from mirrord.transport.ssh import SshRemote
 from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps

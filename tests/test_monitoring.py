@@ -106,6 +106,7 @@ def test_health_is_one_line_and_an_exit_status(new_daemon, source, https):
     assert "target_unavailable" in daemon.ctl("health", status=3).stdout
     daemon.ctl("health", "--max-lag", "1h")
     assert "behind" in daemon.ctl("health", "--max-lag", "1ms", status=3).stdout
+    daemon.restart(max_attempts=1)
     mirror.sync()
     assert daemon.json("health", "--max-lag", "1h", status=3)["unhealthy"] == [mirror.id]
     mirror.ctl("disable")

@@ -303,12 +303,12 @@ def test_a_moved_repository_keeps_its_mirrors_and_keys(new_daemon, source, ssh, 
     assert (after["repo"], after["public_key"]) == (str(folder / "moved.git"), before["public_key"])
 
 
-def test_so_does_one_that_a_rule_has_noticed_at_its_new_place(fleet):
+def test_move_may_follow_a_move_that_a_rule_has_noticed(fleet):
     app = fleet.repo("a/app", "app")
     fleet.start(field="{name}").settled(app)
     old = app.source.path
     old.parent.rename(fleet.root / "b")
-    assert "same target" in fleet.daemon.ctl("rules").stdout
+    assert "refused" not in fleet.daemon.ctl("rules").stdout
     fleet.daemon.ctl("move", old, fleet.root / "b/app.git")
     assert [(view["id"], view["rule"]) for view in fleet.views()] == [(1, "all")]
     fleet.daemon.ctl("sync", 1, "--wait")
@@ -335,7 +335,7 @@ def test_a_link_to_another_users_repository_is_no_move(fleet, root):
     owned_by(4001, app.source)
     fleet.start('match = ["app", "other"]')
     fleet.daemon.wait(lambda: [view["state"] for view in fleet.views()] == ["synced"])
-    app.source.path.rename(fleet.root / "aside")
+    app.source.path.rename(fleet.root.with_name("aside"))
     app.source.path.symlink_to(theirs)
     fleet.write('match = ["app"]').daemon.ctl("reload")
     fleet.daemon.ctl("sync", 1, "--wait", status=3)

@@ -167,8 +167,9 @@ def test_a_restored_source_is_held_and_the_hint_gets_the_work_back(
     shutil.copytree(source, folder / "backup")
     today = source.push_commit()
     mirror.settled()
-    shutil.rmtree(source)
-    (folder / "backup").rename(source.path)
+    for part in ("objects", "refs"):
+        shutil.rmtree(source.path / part)
+        (folder / "backup" / part).rename(source.path / part)
     new = source.commit("new")
     source.set({"obsolete": None})
     view = mirror.sync()

@@ -11,11 +11,11 @@ import trio.testing
 from mirrord.config import Settings
 from mirrord.daemon import scheduler
 from mirrord.daemon.scheduler import Scheduler
-from mirrord.model import Mirror, Options, Outcome, Problem, Repository
-from mirrord.store import mirrors, queue, views
+from mirrord.model import Coverage, Mirror, Options, Outcome, Problem, Repository
+from mirrord.store import attempts, mirrors, outages, queue, views
 from mirrord.store.database import Database
 
-SYNCED = Outcome("synced")
+SYNCED = Outcome("synced", coverage=Coverage())
 DOWN = Outcome("error", Problem("connect_failed", "down"))
 HELD = Outcome("held", Problem("mass_removal", "held"))
 BAD_LOGIN = Outcome("error", Problem("auth_failed", "no"), credential_refused=True)
@@ -27,7 +27,7 @@ class Rig:
         self.settings = Settings(folder, folder, folder, max_attempts=10)
         self.db = Database(folder / "mirrord.db")
         self.outcome, self.gates, self.turns, self.transactions = SYNCED, {}, [], 0
-        self.pushed_at = []
+        self.pushed_at, self.outcomes = [], {}
         run = self.db._transact
 
         async def counted(*args, **kwargs):
@@ -63,7 +63,7 @@ class Rig:
             await turn.seat.wait_for_pace()
         turn.seat.count_push()
         self.pushed_at.append(trio.current_time())
-        return self.outcome
+        return self.outcomes.get(turn.mirror_id, self.outcome)
 
     async def settle(self):
         await trio.testing.wait_all_tasks_blocked()
@@ -90,8 +90,7 @@ class Rig:
         return mirror.id
 
     async def push(self, mirror_id=1):
-        waits = self.scheduler.quiet_times()
-        self.scheduler.wake(await self.db.run(queue.request, [mirror_id], self.now(), waits=waits))
+        self.scheduler.wake(await self.db.run(queue.request, [mirror_id], self.now()))
         await self.settle()
 
     async def view(self, mirror_id=1):
@@ -141,15 +140,98 @@ async def test_failures_back_off_up_to_the_cap_and_then_stop(rig, mock_clock):
 
     rig.outcome = SYNCED
     await rig.push()
-    assert await rig.rows() == [("FAILED", 10), ("SYNCED", 1)]
+    assert await rig.rows() == [("FAILED", 10), ("SYNCED", 11)]
     assert ((await rig.view()).error, (await rig.view()).lag_seconds) == (None, 0)
 
 
-async def test_a_push_pulls_a_waiting_retry_forward(rig, mock_clock):
+async def test_a_push_causes_an_attempt_that_neither_counts_nor_delays_the_retry(rig, mock_clock):
     rig.outcome = DOWN
     await rig.add()
+    for _ in range(8):
+        await rig.elapse(5)
+        await rig.push()
+    assert (len(rig.turns), await rig.rows()) == (9, [("PENDING", 1)])
+    assert (await rig.elapse(20), await rig.rows()) == (1, [("PENDING", 2)])
+
+
+async def test_a_busy_broken_mirror_ends_failed_and_stays_so(rig, mock_clock):
+    rig.outcome, states = DOWN, []
+    await rig.add()
+    for _ in range(32):
+        await rig.elapse(600)
+        await rig.push()
+        states.append((await rig.view()).state)
+    assert states == sorted(states, reverse=True)
+    assert (states[0], states[-1], await rig.elapse(10**6)) == ("retrying", "failed", 0)
+    assert [e["event"] for e in rig.logs if e["log_level"] == "warning"] == ["sync_failed"]
+
+
+async def test_a_person_is_not_kept_waiting_by_a_retry_after(rig, mock_clock):
+    rig.gates[1] = trio.Event()
+    rig.outcome = Outcome("error", Problem("rate_limited", "slow down"), retry_after=3000)
+    await rig.add()
+    [ticket] = (await rig.scheduler.request([1])).values()
     await rig.push()
-    assert await rig.rows() == [("PENDING", 2)]
+    rig.gates[1].set()
+    await rig.settle()
+    assert (ticket.done.is_set(), trio.current_time()) == (True, 0)
+
+
+async def test_a_probe_tries_one_mirror_of_each_host_that_is_down(rig, mock_clock):
+    await rig.add("well.test")
+    rig.outcome = DOWN
+    ids = [await rig.add(host) for host in ("a.test", "a.test", "b.test")]
+    probed = []
+    for _ in range(2):
+        await rig.elapse(1)
+        probed.append(sorted(await rig.db.run(outages.probe, rig.now())))
+        rig.scheduler.wake(probed[-1])
+        await rig.settle()
+    assert sorted(probed) == [[ids[0], ids[2]], [ids[1], ids[2]]]
+    assert (await rig.rows())[1:] == [("PENDING", 1)] * 3
+
+
+async def test_successes_wake_a_mirror_with_trouble_of_its_own_only_once(rig, mock_clock):
+    healthy, elsewhere = await rig.add(), await rig.add("other.test")
+    rig.outcomes = {3: DOWN}
+    broken = await rig.add()
+    await rig.push(elsewhere)
+    assert [turn.mirror_id for turn in rig.turns].count(broken) == 1
+    for _ in range(5):
+        await rig.push(healthy)
+    assert [turn.mirror_id for turn in rig.turns].count(broken) == 2
+
+
+async def test_a_host_that_comes_and_goes_strands_no_mirror(rig, mock_clock):
+    rig.outcome = DOWN
+    ids = [await rig.add() for _ in range(3)]
+    rig.outcomes = {ids[0]: SYNCED}
+    await rig.push(ids[0])
+    rig.outcome = SYNCED
+    rig.scheduler.wake(await rig.db.run(outages.probe, rig.now()))
+    await rig.settle()
+    assert [(await rig.view(mirror)).state for mirror in ids] == ["synced"] * 3
+
+
+async def test_waking_a_hosts_mirrors_reads_no_others(rig, mock_clock):
+    async def steps_of_a_success():
+        steps = []
+
+        def note(db):
+            db.set_progress_handler(lambda: steps.append(1), 1)
+            outages.note_outcome(db, 1, SYNCED, 0)
+            db.set_progress_handler(None, 1)
+
+        await rig.db.run(note)
+        return len(steps)
+
+    await rig.add()
+    rig.outcome = DOWN
+    await rig.add("other.test")
+    few = await steps_of_a_success()
+    for _ in range(50):
+        await rig.add("other.test")
+    assert await steps_of_a_success() == few
 
 
 async def test_the_schema_allows_one_pending_row_per_mirror(rig, mock_clock):
@@ -172,17 +254,17 @@ async def test_pushes_during_an_attempt_cause_exactly_one_more(rig, mock_clock, 
     assert len(rig.turns) == 2
 
 
-async def test_a_push_during_the_last_attempt_gets_a_fresh_row(rig, mock_clock):
+async def test_a_push_during_the_last_attempt_gets_one_more(rig, mock_clock):
     rig.outcome = DOWN
     await rig.add()
     for _ in range(8):
-        await rig.push()
+        await rig.elapse(3600)
     rig.gates[1] = trio.Event()
-    await rig.push()
+    await rig.elapse(3600)
     await rig.push()
     rig.gates[1].set()
     await rig.settle()
-    assert await rig.rows() == [("FAILED", 10), ("PENDING", 1)]
+    assert await rig.rows() == [("FAILED", 10), ("FAILED", 10)]
 
 
 async def test_a_stuck_mirror_holds_up_no_other(rig, mock_clock):
@@ -209,7 +291,7 @@ async def test_a_waiter_gets_the_first_attempt_that_starts_after_its_request(rig
 async def test_an_attempt_that_is_cut_off_runs_again_and_costs_nothing(rig, mock_clock):
     rig.gates[1] = trio.Event()
     await rig.add()
-    async with rig.scheduler.paused(1):
+    async with rig.scheduler.paused([1]):
         await rig.push()
         assert (len(rig.turns), rig.scheduler.running) == (1, {})
     await rig.settle()
@@ -269,10 +351,10 @@ async def test_retry_after_is_honoured_even_against_a_push(rig, mock_clock):
 
 async def test_finished_rows_and_history_stay_bounded(rig, mock_clock):
     await rig.add()
-    for _ in range(queue.KEPT_ATTEMPTS + 10):
+    for _ in range(attempts.KEPT_ATTEMPTS + 10):
         await rig.push()
-    assert len(await rig.rows()) == queue.KEPT_FINISHED_ROWS
-    assert await rig.sql("SELECT count(*) FROM sync_attempt") == [(queue.KEPT_ATTEMPTS,)]
+    assert len(await rig.rows()) == attempts.KEPT_FINISHED_ROWS
+    assert await rig.sql("SELECT count(*) FROM sync_attempt") == [(attempts.KEPT_ATTEMPTS,)]
 
 
 async def test_the_audit_reaches_each_mirror_once_per_interval_and_spreads_them(rig, mock_clock):

@@ -17,8 +17,8 @@ def all_bytes(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
-def test_the_sealed_form_is_as_documented(folder):
-    vault = Vault("key", folder / "unused")
+async def test_the_sealed_form_is_as_documented(folder):
+    vault = await Vault("key", folder / "unused").read_key()
     sealed = vault.seal(b"secret", "row 1")
     raw = base64.b64decode(sealed.removeprefix("enc1:"), validate=True)
     assert (
@@ -30,9 +30,10 @@ def test_the_sealed_form_is_as_documented(folder):
             vault.open(spoiled, row)
 
 
-def test_a_key_file_and_the_variable_give_the_same_key(folder):
+async def test_a_key_file_and_the_variable_give_the_same_key(folder):
     (folder / "key").write_bytes(b"\xef\xbb\xbfkey\r\n")
-    assert Vault(None, folder / "key").open(Vault("key", folder).seal(b"x", ""), "") == b"x"
+    sealed = (await Vault("key", folder).read_key()).seal(b"x", "")
+    assert (await Vault(None, folder / "key").read_key()).open(sealed, "") == b"x"
 
 
 def test_without_a_key_nothing_is_added_until_init(new_daemon, source, ssh):

@@ -186,9 +186,12 @@ def test_a_released_database_opens_whole(new_daemon, folder, fixture):
     daemon = new_daemon(config=os.devnull, deny_hosts="*")
     (daemon.folder / "state").mkdir()
     with closing(Database(Path(shutil.copy(fixture, daemon.folder / "state/mirrord.db")))) as db:
-        vault, stored = Vault(SECRET_KEY, folder), trio.run(db.run, mirrors.load_all)
+        key, stored = (
+            trio.run(Vault(SECRET_KEY, folder).read_key),
+            trio.run(db.run, mirrors.load_all),
+        )
         named = trio.run(db.run, credentials.load_all)
-        secrets = [vault.credential_of(holder) for holder in (*stored, *named.values())]
+        secrets = [key.credential_of(holder) for holder in (*stored, *named.values())]
         kept = [trio.run(db.run, ledgers.load, mirror.id) for mirror in reversed(stored)]
     assert all(secret == TOKEN.encode() or b"PRIVATE KEY" in secret for secret in secrets)
     assert [len(ledger.confirmed) for ledger in kept] == expected["confirmed"]

@@ -73,6 +73,8 @@ def _next_try(mirror: MirrorView) -> str:
 def _remark(mirror: MirrorView) -> list[str]:
     if mirror.progress and mirror.progress.phase != "comparing":
         return terminal.wrap(render.describe_progress(mirror.progress), "    ", "    ")
+    if mirror.waiting_for and not mirror.error:
+        return terminal.wrap(f"waits for {mirror.waiting_for}", "    ", "    ")
     if not (mirror.error and mirror.enabled):
         return []
     lines = terminal.wrap(mirror.error.message, "    ", "    ")

@@ -164,6 +164,8 @@ def _reloaded(view: m.ReloadView, dry_run: bool) -> Sequence[str]:
             action = terminal.paint(f"{p.action:7}", "red" if p.action == "refuse" else None)
             lines.append(f"{action} {p.repo}" + (f" -> {p.url}" if p.url else ""))
             lines += [f"        {p.reason}"] if p.action in ("refuse", "covered", "retire") else []
+            if p.source_public is not None and p.action in ("add", "change", "keep"):
+                lines.append(f"        {render.visibility(p.source_public, p.target_public)}")
     words = _TO_DO if dry_run else _DONE
     tally = Counter[str](p.action for p in view.placements)
     mirrors = ", ".join(

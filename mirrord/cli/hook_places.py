@@ -70,7 +70,8 @@ def change_server(kind: str, path: Path, socket: Path | None) -> Report:
     ):
         return _change_one(path, path / "hooks" / _AMONG_OTHERS, socket)
     report = Report()
-    repos, closed = find_repositories(bytes(path))
+    found = find_repositories(bytes(path))
+    repos, closed = found.repos, found.closed
     if not repos:
         raise NotFound("not_found", f"no repository was found under {readable(str(path))}")
     report.notes += [
@@ -106,7 +107,7 @@ def _change_gitolite(home: Path, socket: Path | None) -> Report:
         # gitolite links the hooks of both places, and those of its admin base win.
         local = rc.get("LOCAL_CODE")
         common = local / "hooks/common" / _NAME if local and not admin_base.exists() else admin_base
-        repos, _ = find_repositories(bytes(rc.get("GL_REPO_BASE", home / "repositories")))
+        repos = find_repositories(bytes(rc.get("GL_REPO_BASE", home / "repositories"))).repos
     report = _change_one(home, common, socket, common=True)
     for repo in sorted(repos):
         link = Path(os.fsdecode(repo), "hooks", _NAME)

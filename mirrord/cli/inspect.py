@@ -135,9 +135,12 @@ def mcp(session: Session) -> None:
     mcp_server.serve(session.client)
 
 
-def print_plans(session: Session, which: m.Selection, timeout: float | None) -> list[m.PlanView]:
+def print_plans(
+    session: Session, which: m.Selection, timeout: float | None, *, with_visibility: bool = False
+) -> list[m.PlanView]:
     plans = session.client.ask(m.Compare(which), list[m.PlanView], timeout)
-    session.print(plans, lambda: "\n".join(map(render.plan, plans)) or "No enabled mirrors.")
+    texts = (render.plan(plan, with_visibility=with_visibility) for plan in plans)
+    session.print(plans, lambda: "\n".join(texts) or "No enabled mirrors.")
     for plan in plans:
         if plan.error:
             click.echo(render.trouble(plan.id, plan.error), err=True)

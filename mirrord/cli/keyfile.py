@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mirrord.files import read_small_file
+
+_MAX_BYTES = 2**20
+
 
 def new_key() -> str:
     import secrets
@@ -52,7 +56,7 @@ def _replace(path: Path, key: str) -> Iterator[tuple[bytes, Path]]:
         was = path.stat()
         os.chown(draft, was.st_uid, was.st_gid)
         draft.chmod(stat.S_IMODE(was.st_mode))
-        yield path.read_bytes(), kept
+        yield read_small_file(path, _MAX_BYTES), kept
         os.link(path, kept)
         draft.replace(path)
         sync_folder(path.parent)

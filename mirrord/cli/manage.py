@@ -42,7 +42,8 @@ def added(mirror: m.MirrorView) -> str:
     queued = f"The first sync is queued. To follow it: mirrorctl sync {mirror.id} --wait"
     own_key = mirror.public_key and not mirror.credential
     next_step = render.deploy_key_steps(mirror) if own_key else queued
-    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{next_step}"
+    sides = render.visibility(mirror.source_public, mirror.target_public).capitalize()
+    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{next_step}"
 
 
 @click.command("set")

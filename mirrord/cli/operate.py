@@ -40,9 +40,8 @@ def sync(
     """
     chosen = options.selection(which, everything)
     if dry_run:
-        return int(
-            any(plan.in_sync is None for plan in print_plans(session, chosen, timeout or None))
-        )
+        plans = print_plans(session, chosen, timeout or None, with_visibility=True)
+        return int(any(plan.in_sync is None for plan in plans))
     wait = wait or timeout is not None
     progress = meter.on_terminal(session.client, chosen) if wait else None
     try:

@@ -73,6 +73,11 @@ def mirror_options(command: F) -> F:
             help="What happens to other people's work on the target (default: rescue).",
         ),
         click.option("--lfs/--no-lfs", default=None, help="Mirror Git LFS objects (default: yes)."),
+        click.option(
+            "--publish/--no-publish",
+            default=None,
+            help="The target may be public, even if the source is not marked public.",
+        ),
     ]
     for option in reversed(options):
         command = option(command)

@@ -35,10 +35,12 @@ def show(mirror: MirrorView) -> str:
         ("mirror", str(mirror.id)),
         ("repository", mirror.repo),
         ("target", mirror.url),
+        ("visibility", visibility(mirror.source_public, mirror.target_public)),
         ("rule", mirror.rule and mirror.rule + ", which no longer yields it" * mirror.retired),
         ("state", terminal.paint(mirror.state, COLOURS.get(mirror.state)) + tries),
         ("warning", mirror.hook == "missed" and "its changes are only found by the sweep"),
         ("progress", mirror.progress and describe_progress(mirror.progress)),
+        ("waits for", mirror.waiting_for),
         ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
         ("to try", mirror.error and mirror.error.hint),
         *(("behind", f"{ref.ref}: {ref.reason}") for ref in mirror.refs_behind),
@@ -65,6 +67,7 @@ def show(mirror: MirrorView) -> str:
         ("include", " ".join(options.include)),
         ("exclude", " ".join(options.exclude)),
         ("divergent", options.divergent),
+        ("publish", options.publish and "the target may be public"),
         ("LFS", not options.lfs and "objects are not mirrored"),
         ("credential", mirror.credential),
         ("user", mirror.username),
@@ -74,12 +77,19 @@ def show(mirror: MirrorView) -> str:
     return "\n".join(table([(label, str(value)) for label, value in rows if value]))
 
 
+def visibility(source_public: bool | None, target_public: bool | None) -> str:
+    source = {True: "is marked public", False: "is not marked public", None: "has not been read"}
+    target = {True: "is public", False: "is private", None: "may be public or private"}
+    return f"the source {source[source_public]}, and the target {target[target_public]}"
+
+
 def activity(mirrors: Sequence[MirrorView]) -> str:
     """One line: the largest transfer, and how many other mirrors are busy."""
     busy = sum(mirror.state in ("running", "pending") for mirror in mirrors)
     running = [(mirror.id, mirror.progress) for mirror in mirrors if mirror.progress]
     if not running:
-        return "waiting for its turn"
+        cause = next((mirror.waiting_for for mirror in mirrors if mirror.waiting_for), "its turn")
+        return f"waiting for {cause}"
     mirror_id, progress = max(running, key=lambda pair: pair[1].bytes_sent)
     others = f" (and {busy - 1:,} more)" if busy > 1 else ""
     return f"mirror {mirror_id}: {describe_progress(progress)}{others}"
@@ -119,13 +129,15 @@ def sync_result(view: SyncView) -> str:
     return line
 
 
-def plan(view: PlanView) -> str:
+def plan(view: PlanView, *, with_visibility: bool = False) -> str:
     verdict = {True: "in sync", False: "not in sync", None: "could not be compared"}[view.in_sync]
     rows = [
         (f"  {step.action}", _VERDICTS.get(step.verdict, ""), step.ref, _ids(step), step.reason)
         for step in view.steps
     ]
-    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *table(rows)])
+    known = with_visibility and view.in_sync is not None
+    sides = [f"  {visibility(view.source_public, view.target_public)}"] if known else []
+    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *sides, *table(rows)])
 
 
 def trouble(mirror_id: int, problem: Problem) -> str:

@@ -44,6 +44,8 @@ _READERS: dict[str, Callable[[object], object]] = {
     "divergent": values.choice("rescue", "keep", "overwrite"),
     "lfs": values.switch,
     "no_lfs": values.switch,
+    "publish": values.switch,
+    "public_only": values.switch,
 }
 
 

@@ -39,6 +39,9 @@ class Choices(Struct, frozen=True, forbid_unknown_fields=True):
     exclude: tuple[str, ...] | None = None
     divergent: Divergent | None = None
     lfs: bool | None = None
+    publish: bool | None = None
+    # Only a rule gives this.
+    public_only: bool | None = None
     credential: str | None = None
 
     def __repr__(self) -> str:
@@ -207,6 +210,11 @@ class MirrorView(Struct):
     retired: bool = False
     # missed: the repository's changes are only found by the sweep.
     hook: Literal["heard", "unheard", "missed"] = "unheard"
+    # Whether the source is marked public, and whether anyone can read the target, where known.
+    source_public: bool | None = None
+    target_public: bool | None = None
+    # While it is due and has no attempt under way.
+    waiting_for: str | None = None
 
 
 class AttemptView(Struct, frozen=True):
@@ -243,6 +251,8 @@ class PlanView(Struct, frozen=True):
     error: Problem | None = None
     # Names a held plan to Approve.
     digest: str | None = None
+    source_public: bool | None = None
+    target_public: bool | None = None
 
 
 class RescuedView(Struct, frozen=True):
@@ -269,6 +279,9 @@ class PlacementView(Struct, frozen=True):
     url: str | None
     mirror: int | None
     reason: str
+    # In a dry run, where known.
+    source_public: bool | None = None
+    target_public: bool | None = None
 
 
 class RuleView(Struct, frozen=True):

@@ -11,10 +11,12 @@ from mirrord.control.messages import Selection
 from mirrord.errors import Failure, NotFound
 from mirrord.model import Mirror
 from mirrord.repo import disk
-from mirrord.repo.locate import is_trusted, rightful_owner
+from mirrord.repo.identity import Found, identify_folder
+from mirrord.repo.locate import find_git_dir, is_trusted, rightful_owner
+from mirrord.repo.source import OWNER_CHANGED
 from mirrord.store import mirrors
-from mirrord.store.database import Database
-from mirrord.text import readable
+from mirrord.store.database import Connection, Database
+from mirrord.text import readable, without_credentials
 
 _SO_PEERGROUPS = 59
 # The most that Python's getsockopt will fetch: 256 groups.
@@ -24,9 +26,6 @@ _GROUPS_BYTES = 1024
 class Peer(Struct, frozen=True):
     uid: int
     is_admin: bool
-
-
-DAEMON = Peer(os.geteuid(), is_admin=True)
 
 
 def identify(stream: trio.SocketStream, admin_gid: int | None) -> Peer:
@@ -71,12 +70,39 @@ def require_admin(peer: Peer, to: str) -> None:
         raise Failure("not_allowed", f"only an administrator may {to}", hint)
 
 
-async def fetch_to_change(db: Database, peer: Peer, mirror_id: int) -> Mirror:
-    """An owner could otherwise turn an administrator's credential on another target."""
-    mirror = await fetch(db, peer, mirror_id)
+def load_to_change(db: Connection, peer: Peer, mirror_id: int) -> Mirror:
+    """For the transaction that changes a mirror, which `select` has allowed the peer to see."""
+    if (mirror := mirrors.get(db, mirror_id)) is None:
+        raise not_found(mirror_id)
+    # An owner could otherwise turn an administrator's credential on another target.
     if mirror.credential or mirror.rule:
         require_admin(peer, "change a mirror that has a named credential or comes from a rule")
     return mirror
+
+
+async def find_own(peer: Peer, path: bytes) -> Found:
+    """The repository at a path. Anyone else's is as if it did not exist."""
+
+    def find() -> Found | None:
+        git_dir = find_git_dir(path) if os.path.isabs(path) and b"\0" not in path else None
+        return identify_folder(git_dir) if git_dir else None
+
+    found = await disk.on_own_thread(find)
+    if found and (peer.is_admin or found.repo.owner == peer.uid):
+        return found
+    raise NotFound(
+        "not_found",
+        f"the repository {without_credentials(readable(path))} was not found",
+        "It must be a git repository that you own, and that the daemon's user may read.",
+    )
+
+
+def other_owners_mirrors() -> Failure:
+    return Failure(
+        OWNER_CHANGED,
+        "this path still has mirrors from when another user owned it",
+        "An administrator must remove them, or confirm them with `mirrorctl enable`.",
+    )
 
 
 def not_found(selection: int | bytes) -> NotFound:

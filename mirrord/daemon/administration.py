@@ -1,14 +1,13 @@
 """Answers the requests that are for administrators alone."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import assert_never
 
 import trio
 
 from mirrord.control import messages as m
-from mirrord.daemon import rulebook
 from mirrord.daemon.alerts import Alerts
-from mirrord.daemon.management import Management
 from mirrord.daemon.reload import Reloader
 from mirrord.daemon.rulebook import Rulebook
 from mirrord.daemon.secrets import Secrets
@@ -24,14 +23,14 @@ class Administration:
     def __init__(
         self,
         db: Database,
-        management: Management,
+        clock: Callable[[], float],
         secrets: Secrets,
         rules: Rulebook,
         reloader: Reloader,
         alerts: Alerts,
     ) -> None:
         self._db = db
-        self._management = management
+        self._clock = clock
         self._secrets = secrets
         self._rules = rules
         self._reloader = reloader
@@ -55,7 +54,7 @@ class Administration:
             case m.Rules():
                 if request.repo is None:
                     return await self._list_rules()
-                return list(map(rulebook.view, await self._rules.explain(request.repo)))
+                return await self._rules.explain(request.repo)
             case m.Reload():
                 return await self._reloader.reload(dry_run=request.dry_run)
             case m.KeyState():
@@ -64,24 +63,21 @@ class Administration:
                 return await self._secrets.rekey(request)
             case m.Backup():
                 await self._db.check()
-                database, now = self._reloader.setup.settings.database, self._management.clock()
+                database, now = self._reloader.setup.settings.database, self._clock()
                 return await trio.to_thread.run_sync(
                     backup.make_copy, database, now, limiter=self._backing_up
                 )
             case _:
                 assert_never(request)
 
-    async def all_concerns(self, *, thorough: bool = False) -> list[Problem]:
+    async def concerns(self, *, thorough: bool = False) -> list[Problem]:
         """What is wrong apart from any one mirror. `thorough` also checks the secret key, and reads
         the whole database; damage is raised.
         """
         if thorough:
             await self._db.check()
-        about_key = await self.key_concerns() if thorough else []
+        about_key = await self._key_concerns() if thorough else []
         stoppage = await self._db.run(self._alerts.stoppage)
-        return [*about_key, *filter(None, [stoppage]), *self.concerns()]
-
-    def concerns(self) -> list[Problem]:
         refusals = (
             Problem(
                 "rule_refused",
@@ -92,11 +88,11 @@ class Administration:
             for r in self._rules.refusals or ()
         )
         undelivered = (delivery.problem for delivery in self._alerts.deliveries.values())
-        return [*refusals, *filter(None, undelivered)]
+        return [*about_key, *filter(None, [stoppage]), *refusals, *filter(None, undelivered)]
 
-    async def key_concerns(self) -> list[Problem]:
+    async def _key_concerns(self) -> list[Problem]:
         try:
-            await self._management.check_key()
+            await self._secrets.check_key()
         except StoreFailure:
             raise
         except Failure as failure:

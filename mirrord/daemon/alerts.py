@@ -100,7 +100,7 @@ class Alerts:
         ]
         notices = list(board.review(cases, alerts.last_successes(db) if cases else {}, patience))
         alerts.save_board(db, before, board)
-        notices = [*self._rescues(db, uptime), *notices]
+        notices = [*_emptied(db), *self._rescues(db, uptime), *notices]
         shown = {view.id: view for view in views.mirrors(db, {n.mirror for n in notices}, now)}
         about_mirrors = ((n.event, _text(n, shown[n.mirror]), shown[n.mirror]) for n in notices)
         posted = False
@@ -149,11 +149,24 @@ class Alerts:
             yield "recovered", "The rules mirror every repository that they match again.", None
 
 
+def _emptied(db: Connection) -> list[Notice]:
+    found = alerts.take_emptied(db)
+    if len(found) > FLOOD:
+        return [Notice("emptied", found[0], shared=True)]
+    return [Notice("emptied", mirror) for mirror in found]
+
+
 def _text(notice: Notice, mirror: MirrorView) -> str:
     subject = f"Mirror {mirror.id} ({mirror.repo} -> {mirror.url})"
     if notice.event == "recovered":
         others = ", and so are the others that shared its trouble" if notice.shared else ""
         return f"{subject} is in sync again{others}."
+    if notice.event == "emptied":
+        others = " So have other mirrors; the log names them." if notice.shared else ""
+        return (
+            f"{subject} has found its target empty, although it had filled it.{others} Someone may "
+            f"have deleted the repository there. See `mirrorctl show {mirror.id}`."
+        )
     if notice.event == "rescued":
         others = (
             " So have other mirrors; the `refs` in their status count them."

@@ -19,16 +19,18 @@ from mirrord.daemon.administration import Administration
 from mirrord.daemon.alerts import Alerts
 from mirrord.daemon.commands import Commands
 from mirrord.daemon.doors import Doors
+from mirrord.daemon.edits import Edits
 from mirrord.daemon.file_budget import FileBudget
 from mirrord.daemon.links import Links
 from mirrord.daemon.listener import listening, state_locked
 from mirrord.daemon.logs import logging_failures
 from mirrord.daemon.management import Management
+from mirrord.daemon.moves import Moves
 from mirrord.daemon.overview import Overview
-from mirrord.daemon.reload import Reloader, Setup, look_up
+from mirrord.daemon.reload import Reloader, Setup, look_up, off_the_loop
 from mirrord.daemon.rulebook import Rulebook
 from mirrord.daemon.runner import Runner
-from mirrord.daemon.scheduler import Scheduler
+from mirrord.daemon.scheduler import STORE_RETRY, Scheduler
 from mirrord.daemon.secrets import Secrets
 from mirrord.daemon.server import Server
 from mirrord.daemon.sweep import Sweep
@@ -43,6 +45,9 @@ from mirrord.transport.network import Network
 from mirrord.vault import Vault
 
 log = structlog.get_logger()
+
+# The daemon answers requests after this long, even if its rules are not in force yet.
+_RULES_WAIT = 5.0
 
 
 class Daemon:
@@ -63,18 +68,21 @@ class Daemon:
             backup.scratch_file(settings.database).unlink(missing_ok=True)
         except OSError as error:
             raise StoreFailure(str(error.strerror)) from None
-        self._network, self._nursery = network, nursery
+        self._db, self._network, self._nursery = db, network, nursery
         self._scheduler = scheduler = Scheduler(db, settings, nursery)
         self._watcher = watcher = Watcher(db, scheduler, nursery)
         self._links, doors = Links(db, vault, network, budget.kept_links), Doors()
         self._runner = Runner(db, scheduler, watcher, self._links, self._workshop, doors)
-        management = Management(db, vault, network, scheduler, watcher, self._links)
-        self._secrets = Secrets(db, vault, management, doors)
-        self._rules = rules = Rulebook(db, vault, scheduler, watcher, management)
+        edits = Edits(db, vault, scheduler, watcher, self._links)
+        management, moves = Management(db, edits, network, watcher), Moves(db, edits)
+        self._secrets = Secrets(db, vault, edits, doors)
+        self._rules = rules = Rulebook(db, edits, moves, doors)
         self._alerts = alerts = Alerts(db, scheduler, rules)
         self._sweep = Sweep(db, watcher, scheduler, rules, management)
-        self.reloader = Reloader(setup, read_settings, self._spread, rules, self._secrets)
-        self._admin = Administration(db, management, self._secrets, rules, self.reloader, alerts)
+        self.reloader = Reloader(setup, read_settings, self._spread, rules)
+        self._admin = Administration(
+            db, scheduler.clock, self._secrets, rules, self.reloader, alerts
+        )
         self._overview = Overview(db, scheduler, watcher)
         self._commands = Commands(
             db,
@@ -82,13 +90,16 @@ class Daemon:
             watcher,
             self._links,
             self._runner,
+            edits,
             management,
+            moves,
             self._overview,
             rules,
             self._admin,
         )
         self._server = Server(self._answer, budget.socket_connections)
         watcher.on_stranger, rules.on_refusals = rules.hear_of, alerts.wake
+        edits.on_commit = alerts.wake
         scheduler.on_attempt.append(lambda outcome, seconds: alerts.wake())
         self._spread(setup)
 
@@ -99,7 +110,7 @@ class Daemon:
 
             status = HttpStatus(
                 self._overview,
-                self._admin.all_concerns,
+                self._admin.concerns,
                 lambda: self.reloader.setup.http_token,
                 self._budget.http_connections,
             )
@@ -107,33 +118,40 @@ class Daemon:
             start_soon(status.serve, http)
         await self._watcher.start()
         await self._secrets.start()
-        await self._scheduler.start(self._runner.attempt, first=self.reloader.start)
+        rules_in_force = await self._nursery.start(self._start_rules)
+        await self._scheduler.start(self._runner.attempt)
+        with trio.move_on_after(_RULES_WAIT):
+            await rules_in_force.wait()
         start_soon(self._server.serve, listener)
         start_soon(self._links.expire_forever)
-        start_soon(self._sweep.sweep_forever)
         start_soon(self._sweep.audit_forever)
-        start_soon(self._rules.follow_notifications)
+        start_soon(self._sweep.probe_forever)
         start_soon(self._alerts.review_forever)
         for delivery in self._alerts.deliveries.values():
             start_soon(delivery.deliver_forever)
         start_soon(systemd.report_forever, self._scheduler.pulse)
 
-    async def reload(self) -> None:
-        await self.reloader.reload(dry_run=False)
-        self._alerts.wake()
+    async def _start_rules(self, task_status: trio.TaskStatus[trio.Event]) -> None:
+        """The rules may have changed while the daemon was down, so their mirrors wait for them."""
+        in_force = trio.Event()
+        async with self._scheduler.paused(await self._db.run(mirrors.ruled_ids)):
+            task_status.started(in_force)
+            while not in_force.is_set():
+                with logging_failures():
+                    await self.reloader.start()
+                    in_force.set()
+                await trio.sleep(0 if in_force.is_set() else STORE_RETRY)
+        self._nursery.start_soon(self._sweep.sweep_forever)
+        self._nursery.start_soon(self._rules.follow_notifications)
+        with logging_failures():
+            await self._secrets.key_state()
 
     async def _answer(self, peer: Peer, request: m.Request) -> object:
         try:
-            if isinstance(request, m.Concerns) and peer.is_admin:
-                return await self._admin.all_concerns(thorough=request.check_key)
             return await self._commands.answer(peer, request)
         except DatabaseDamaged:
             self._alerts.wake()
             raise
-        finally:
-            # These can start or end a concern without any attempt.
-            if isinstance(request, m.Reload | m.Remove | m.Enable | m.Set | m.Move):
-                self._alerts.wake()
 
     def _spread(self, setup: Setup) -> None:
         settings = self._budget.clamp(setup.settings)
@@ -145,7 +163,6 @@ class Daemon:
         for part in (self._workshop, self._scheduler, self._links, self._runner, self._sweep):
             part.apply(settings)
         self._alerts.apply(settings, setup.messengers)
-        self._rules.rules = settings.rules
         self._server.admin_gid = setup.admin_gid
 
 
@@ -154,7 +171,7 @@ async def open_daemon(
     settings: Settings, secret_key: str | None, reread: Callable[[], Settings] | None = None
 ) -> AsyncIterator[Daemon]:
     """Serves for the length of the block. Attempts that are cut off stay in the queue."""
-    setup, http = look_up(settings, settings.state_dir), None
+    setup, http = await off_the_loop(lambda: look_up(settings, settings.state_dir)), None
     vault = Vault(secret_key, settings.secret_key_file)
     with ExitStack() as stack:
         stack.enter_context(state_locked(settings.state_dir))
@@ -172,7 +189,6 @@ async def open_daemon(
             log.info("listening", socket=readable(listener.getsockname()), version=__version__)
             systemd.tell("READY=1")
             yield daemon
-            systemd.tell("STOPPING=1")
             nursery.cancel_scope.cancel()
 
 
@@ -194,20 +210,34 @@ def serve(
     # A core file would hold the secrets.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
+    async def run_daemon(hangups: trio.MemoryReceiveChannel[None]) -> None:
+        async with open_daemon(settings, secret_key, reread) as daemon:
+            if once_listening:
+                await trio.to_thread.run_sync(once_listening, abandon_on_cancel=True)
+            async for _ in hangups:
+                # The reloader has logged what is wrong with the settings.
+                with logging_failures(), suppress(BadInput):
+                    await daemon.reloader.reload(dry_run=False)
+
     async def main() -> None:
+        """Signals have a task of their own, so that no start and no reload delays a stop."""
+        hang_up, hangups = trio.open_memory_channel[None](1)
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            async with open_daemon(settings, secret_key, reread) as daemon:
-                if once_listening:
-                    await trio.to_thread.run_sync(once_listening)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(run_daemon, hangups)
                 while await anext(signals) == signal.SIGHUP:
-                    # The reloader has logged what is wrong with the settings.
-                    with logging_failures(), suppress(BadInput):
-                        await daemon.reload()
+                    with suppress(trio.WouldBlock):  # a reload is waiting already
+                        hang_up.send_nowait(None)
                 log.info("stopping")
+                systemd.tell("STOPPING=1")
+                nursery.cancel_scope.cancel()
 
     try:
         trio.run(main)
     except ExceptionGroup as group:
-        if len(group.exceptions) == 1 and isinstance(group.exceptions[0], Failure):
-            raise group.exceptions[0] from None
+        error: Exception = group
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, Failure):
+            raise error from None
         raise

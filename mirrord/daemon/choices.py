@@ -1,20 +1,24 @@
 """Applies the options of `add` and `set` to a mirror, and refuses those that do not fit."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.control.messages import Choices
 from mirrord.errors import BadInput
-from mirrord.model import Credential, Mirror, Options, Repository
+from mirrord.model import Credential, KeyType, Mirror, Options, Repository
 from mirrord.policy.scope import check_patterns
 from mirrord.policy.url import Url, parse_url
 from mirrord.transport import keys
-from mirrord.vault import Vault, binding
+from mirrord.vault import SecretKey, binding
 
 # Long enough for the largest OAuth tokens, and short enough for a server's header limit.
 MAX_TOKEN = 8192
 # GitHub, GitLab, Gitea and Azure DevOps take any user name with a token.
 DEFAULT_USERNAME = "git"
+
+NewKey = Callable[[KeyType], keys.KeyPair]
 
 
 class Named(Struct, frozen=True):
@@ -42,9 +46,11 @@ class Draft(Struct, frozen=True):
     def __repr__(self) -> str:
         return "Draft(...)"
 
-    def build(self, mirror_id: int, repo: Repository, vault: Vault, old: Mirror | None) -> Mirror:
+    def build(
+        self, mirror_id: int, repo: Repository, key: SecretKey, old: Mirror | None = None
+    ) -> Mirror:
         if self.secret is not None:
-            sealed, worked = vault.seal(self.secret, binding(mirror_id, self.url)), False
+            sealed, worked = key.seal(self.secret, binding(mirror_id, self.url)), False
         else:
             assert old is not None
             sealed, worked = old.sealed_secret, old.credential_worked and old.url == self.url.text
@@ -61,11 +67,14 @@ class Draft(Struct, frozen=True):
             credential_worked=worked,
             options=self.options,
             credential=old.credential if old and self.secret is None else self.credential,
+            rule=old.rule if old else None,
+            retired=old.retired if old else None,
+            moved_from=old.moved_from if old else None,
         )
 
 
-def draft(choices: Choices, old: Mirror | None, named: Named | None = None) -> Draft:
-    """May take a second, to make an RSA key. `named` is the credential that `choices` names."""
+def draft(choices: Choices, old: Mirror | None, named: Named | None, new_key: NewKey) -> Draft:
+    """`named` is the credential that `choices` names."""
     url = parse_url(choices.url if choices.url is not None else old.url if old else "")
     given = {name: getattr(choices, name) for name in Options.__struct_fields__}
     options = replace(
@@ -76,8 +85,9 @@ def draft(choices: Choices, old: Mirror | None, named: Named | None = None) -> D
     same_origin = old is not None and parse_url(old.url).origin == url.origin
     if named:
         return _named_draft(choices, url, options, _host_key(choices, old, same_origin), named)
-    make = _ssh_draft if url.scheme == "ssh" else _token_draft
-    return make(choices, url, options, old, same_origin)
+    if url.scheme == "ssh":
+        return _ssh_draft(choices, url, options, old, same_origin, new_key)
+    return _token_draft(choices, url, options, old, same_origin)
 
 
 def check_login(username: str, token: str | None, shown: str) -> None:
@@ -118,7 +128,12 @@ def _host_key(choices: Choices, old: Mirror | None, same_origin: bool) -> str | 
 
 
 def _ssh_draft(
-    choices: Choices, url: Url, options: Options, old: Mirror | None, same_origin: bool
+    choices: Choices,
+    url: Url,
+    options: Options,
+    old: Mirror | None,
+    same_origin: bool,
+    new_key: NewKey,
 ) -> Draft:
     if choices.token is not None or choices.username not in (None, url.user):
         raise _misfit(
@@ -129,7 +144,7 @@ def _ssh_draft(
     secret, public_key = None, old.public_key if old else None
     kind = keys.type_of(public_key)
     if public_key is None or choices.new_key:
-        secret, public_key = keys.generate_key(choices.key_type or kind)
+        secret, public_key = new_key(choices.key_type or kind)
     elif choices.key_type not in (None, kind):
         raise _misfit("another key type means another key", "Add --new-key.")
     return Draft(url, url.user or "", options, host_key, secret, public_key)

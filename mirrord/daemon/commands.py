@@ -11,8 +11,10 @@ from mirrord.control import messages as m
 from mirrord.daemon import access
 from mirrord.daemon.access import Peer
 from mirrord.daemon.administration import Administration
+from mirrord.daemon.edits import Edit, Edits
 from mirrord.daemon.links import Links
 from mirrord.daemon.management import Management
+from mirrord.daemon.moves import Moves
 from mirrord.daemon.overview import Overview
 from mirrord.daemon.rulebook import Rulebook
 from mirrord.daemon.runner import Runner
@@ -22,7 +24,7 @@ from mirrord.errors import Failure, NotFound
 from mirrord.model import Entry, Hold, Mirror, Step
 from mirrord.policy import ledger, report
 from mirrord.store import ledgers, queue, views
-from mirrord.store.database import Connection, Database
+from mirrord.store.database import Database
 from mirrord.sync import upkeep
 from mirrord.text import readable
 
@@ -39,7 +41,9 @@ class Commands:
         watcher: Watcher,
         links: Links,
         runner: Runner,
+        edits: Edits,
         management: Management,
+        moves: Moves,
         overview: Overview,
         rules: Rulebook,
         admin: Administration,
@@ -52,7 +56,9 @@ class Commands:
         self._watcher = watcher
         self._links = links
         self._runner = runner
+        self._edits = edits
         self._management = management
+        self._moves = moves
 
     async def answer(self, peer: Peer, request: m.Request) -> object:
         db, management = self._db, self._management
@@ -87,14 +93,13 @@ class Commands:
                     await access.fetch(db, peer, request.mirror), request.drop, peer
                 )
             case m.Move():
-                moved = await management.move(peer, request.old, request.new, self._rules.url_by)
+                moved = await self._moves.move(peer, request.old, request.new, self._rules.url_by)
                 await self._rules.apply()
                 return await self._views(moved)
             case m.Concerns():
-                if not peer.is_admin:
-                    return []
-                about_key = await self._admin.key_concerns() if request.check_key else []
-                return about_key + self._admin.concerns()
+                return (
+                    await self._admin.concerns(thorough=request.check_key) if peer.is_admin else []
+                )
             case _:
                 access.require_admin(peer, "do this")
                 return await self._admin.answer(request)
@@ -134,19 +139,14 @@ class Commands:
                 url = ""
                 try:
                     mirror = await access.fetch(self._db, peer, mirror_id)
-                    if not mirror.enabled and selection != mirror_id:
-                        continue
-                    url = mirror.url
-                    plan, outcome = await self._runner.compare(mirror, asked_at)
-                    steps, same = tuple(map(_step_view, plan.steps)), outcome.result == "synced"
-                    # Steps that are simply still to be sent need no explanation.
-                    problem = outcome.problem
-                    problem = None if problem and problem.code == "target_busy" else problem
+                    if mirror.enabled or selection == mirror_id:
+                        url = mirror.url
+                        plans.append(
+                            _compared(mirror, await self._runner.compare(mirror, asked_at))
+                        )
                 except Failure as failure:
-                    steps, same, problem = (), None, failure.problem
-                plans.append(
-                    m.PlanView(mirror_id, url, same, steps, views.addressed(problem, mirror_id))
-                )
+                    problem = views.addressed(failure.problem, mirror_id)
+                    plans.append(m.PlanView(mirror_id, url, None, (), problem))
 
         async with trio.open_nursery() as workers:
             for _ in range(_COMPARISONS_AT_ONCE):
@@ -154,12 +154,13 @@ class Commands:
         return sorted(plans, key=lambda plan: plan.id)
 
     async def _approve(self, peer: Peer, request: m.Approve) -> m.PlanView:
+        mirror = await access.fetch(self._db, peer, request.mirror)
         if request.digest is None:
-            mirror = await access.fetch(self._db, peer, request.mirror)
             return _held_plan(mirror, (await self._db.run(ledgers.load_notes, mirror.id)).hold)
 
-        def approve(db: Connection, mirror: Mirror) -> m.PlanView:
-            notes = ledgers.load_notes(db, mirror.id)
+        def approve(edit: Edit) -> m.PlanView:
+            mirror = access.load_to_change(edit.db, peer, request.mirror)
+            notes = ledgers.load_notes(edit.db, mirror.id)
             plan = _held_plan(mirror, notes.hold)
             if plan.digest != request.digest:
                 raise Failure(
@@ -167,21 +168,19 @@ class Commands:
                     "what is held has changed since it was shown, so nothing was approved",
                     f"Run `mirrorctl approve {mirror.id}` again.",
                 )
-            ledgers.record(
-                db, mirror.id, Entry(notes=ledger.approving(notes, rescue=request.rescue))
-            )
-            queue.restart(db, mirror.id, self._scheduler.clock())
+            edit.record(mirror, Entry(notes=ledger.approving(notes, rescue=request.rescue)))
             return plan
 
-        async with self._management.holding(peer, request.mirror) as mirror:
-            plan = await self._db.run(approve, mirror)
+        plan = await self._edits.commit(approve)
         log.info("hold_approved", mirror=mirror.id, refs=len(plan.steps), uid=peer.uid)
         return plan
 
     async def _rescued(self, mirror: Mirror, drop: bool, peer: Peer) -> list[m.RescuedView]:
         async def ask(mirror: Mirror) -> list[m.RescuedView]:
             async with self._links.using(mirror, temporary=True) as link:
-                copies = await upkeep.list_rescued(link.remote, drop=drop)
+                copies = await upkeep.list_rescued(
+                    link.remote, drop=drop, contacted=link.ledger.notes.contacted
+                )
             return [
                 m.RescuedView(
                     readable(c.ref), readable(c.original), c.value.decode(), views.timestamp(c.at)
@@ -191,11 +190,28 @@ class Commands:
 
         if not drop:
             return await ask(mirror)
-        async with self._management.holding(peer, mirror.id) as mirror:
-            dropped = await ask(mirror)
-            await self._db.run(queue.request, [mirror.id], self._scheduler.clock())
+        await self._db.run(access.load_to_change, peer, mirror.id)
+        async with self._edits.exclusive(mirror.id):
+            dropped = await ask(await self._db.run(access.load_to_change, peer, mirror.id))
+            queued = await self._db.run(queue.request, [mirror.id], self._scheduler.clock())
+            self._scheduler.wake(queued, thorough=True)
         log.info("rescued_refs_dropped", mirror=mirror.id, refs=len(dropped), uid=peer.uid)
         return dropped
+
+
+def _compared(mirror: Mirror, found: upkeep.Comparison) -> m.PlanView:
+    problem = found.outcome.problem
+    # Steps that are simply still to be sent need no explanation.
+    problem = None if problem and problem.code == "target_busy" else problem
+    return m.PlanView(
+        mirror.id,
+        mirror.url,
+        found.outcome.result == "synced",
+        tuple(map(_step_view, found.plan.steps)),
+        views.addressed(problem, mirror.id),
+        source_public=found.source_public,
+        target_public=found.target_public,
+    )
 
 
 def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
@@ -204,7 +220,7 @@ def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
     problem = views.addressed(report.explain_hold(hold, mirror), mirror.id)
     losses = [step for step in hold.steps if step.drops]
     digest = hashlib.sha256(
-        msgspec.msgpack.encode((mirror.url, hold.code, sorted(hold.causes), losses))
+        msgspec.msgpack.encode((mirror.url, hold.codes, hold.folder, sorted(hold.causes), losses))
     ).hexdigest()
     return m.PlanView(
         mirror.id, mirror.url, False, tuple(map(_step_view, hold.steps)), problem, digest

@@ -61,9 +61,10 @@ class Door:
         self._changed.set()
         self._changed = trio.Event()
 
-    def passed(self) -> bool:
-        """Whether paused mirrors should hear of it."""
-        owed, self._owes_news, self._refused = self._owes_news, False, {}
+    def passed(self, *, resumes_others: bool) -> bool:
+        """Whether the caller must resume the paused mirrors."""
+        owed, self._refused = self._owes_news and resumes_others, {}
+        self._owes_news &= not resumes_others
         self._wide_until = trio.current_time() + _TRUSTED_FOR
         return owed
 
@@ -88,12 +89,12 @@ class Visit:
         self._mirror_id = mirror_id
         self._door = door
 
-    def passed(self) -> bool:
-        """Whether paused mirrors should hear of it."""
+    def passed(self, *, resumes_others: bool) -> bool:
+        """Whether the caller must resume the paused mirrors. A mere look leaves that to a sync."""
         if self._door is None:
             return False
         self._door.leave(self)
-        return self._door.passed()
+        return self._door.passed(resumes_others=resumes_others)
 
     def failed(self, problem: Problem | None) -> None:
         if self._door and problem:

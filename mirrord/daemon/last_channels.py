@@ -16,7 +16,7 @@ from msgspec.structs import asdict, replace
 from mirrord.config import Settings
 from mirrord.errors import Failure
 from mirrord.transport.messengers import Messenger, messengers
-from mirrord.transport.network import tls_context
+from mirrord.transport.tls import tls_context
 
 log = structlog.get_logger()
 

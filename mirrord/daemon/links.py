@@ -83,7 +83,7 @@ class Links:
                 await self.drop(mirror_id)
 
     async def _make(self, mirror: Mirror) -> _Kept:
-        secret = await trio.to_thread.run_sync(self._vault.credential_of, mirror)
+        secret = (await self._vault.read_key()).credential_of(mirror)
         ledger = await self._db.run(ledgers.load, mirror.id)
         host = parse_url(mirror.url).authority
         self._open[host] += 1

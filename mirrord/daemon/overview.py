@@ -16,12 +16,15 @@ class Overview:
     async def mirrors(self, mirror_ids: list[int]) -> list[MirrorView]:
         scheduler = self._scheduler
         found = await self._db.run(views.mirrors, mirror_ids, scheduler.clock())
+        present = views.timestamp(scheduler.clock())
         for view in found:
             trouble = scheduler.unrecorded.get(view.id) or self._watcher.unrecorded.get(view.repo)
             if trouble and view.enabled:
                 view.state, view.error = "retrying", trouble
             elif view.id in scheduler.running and view.state != "synced":
                 view.state, view.progress = "running", scheduler.running[view.id]
+            elif view.next_attempt_at and view.next_attempt_at <= present:
+                view.waiting_for = scheduler.waiting_for(view.id)
         return found
 
     async def all_mirrors(self) -> list[MirrorView]:

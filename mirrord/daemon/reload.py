@@ -3,6 +3,7 @@
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import structlog
@@ -14,15 +15,14 @@ from mirrord.config import Settings, read_token
 from mirrord.control import messages as m
 from mirrord.daemon import last_channels, rulebook
 from mirrord.daemon.listener import group_id
-from mirrord.daemon.logs import logging_failures
 from mirrord.daemon.rulebook import Rulebook
-from mirrord.daemon.secrets import Secrets
-from mirrord.errors import BadInput
+from mirrord.errors import BadInput, Failure
 from mirrord.model import Rule
+from mirrord.repo import disk
 from mirrord.text import readable
 from mirrord.transport import keys
 from mirrord.transport.messengers import Messenger, messengers
-from mirrord.transport.network import tls_context
+from mirrord.transport.tls import tls_context
 
 log = structlog.get_logger()
 
@@ -30,6 +30,7 @@ _NEED_RESTART = (
     *("socket", "socket_mode", "socket_group", "state_dir", "secret_key_file"),
     *("http_listen", "log_format"),
 )
+_NOT_SETTINGS = ("file", "blank", "client_sockets")
 
 
 class Setup(Struct, frozen=True):
@@ -68,41 +69,28 @@ class Reloader:
         read: Callable[[], Settings],
         spread: Callable[[Setup], None],
         rules: Rulebook,
-        secrets: Secrets,
     ) -> None:
         """`spread` hands a setup to each part of the daemon."""
         self.setup = setup
         self._read = read
         self._spread = spread
         self._rules = rules
-        self._secrets = secrets
         self._turn = trio.Lock()
 
     async def start(self) -> None:
-        """Before any attempt, so that a mirror whose rule has gone pushes nothing more."""
-        await trio.to_thread.run_sync(last_channels.remember, self.setup.settings)
-        await self._renew_tokens()
-        with logging_failures():
-            await self._rules.apply(search=False)
+        """Put the rules in force, and bring the mirrors that exist in line with them."""
+        async with self._turn:
+            await trio.to_thread.run_sync(last_channels.remember, self.setup.settings)
+            await self._rules.replace_rules(
+                self.setup.settings.rules, self.setup.tokens, deep=False
+            )
 
     async def reload(self, *, dry_run: bool) -> m.ReloadView:
         """Raises BadInput, with the old settings still in force, if the new ones are wrong."""
-        async with self._turn:
-            old = self.setup.settings
-            try:
-                new = await trio.to_thread.run_sync(lambda: look_up(self._read(), old.state_dir))
-                if old.file and not new.settings.file:
-                    raise BadInput("bad_setting", f"{readable(str(old.file))} has gone")
-            except BadInput as fault:
-                if not dry_run:
-                    log.error("reload_failed", error=fault.problem.message)
-                hint = f"{fault.problem.hint} The daemon keeps its settings.".strip()
-                raise BadInput("bad_setting", fault.problem.message, hint) from None
-            names = (
-                name
-                for name in old.__struct_fields__
-                if name not in ("file", "blank", "client_sockets")
-            )
+        # Reloads take turns only among themselves, so that the last one wins.
+        async with nullcontext() if dry_run else self._turn:
+            old, new = self.setup.settings, await self._look_up(dry_run)
+            names = (name for name in old.__struct_fields__ if name not in _NOT_SETTINGS)
             differing = [n for n in names if getattr(old, n) != getattr(new.settings, n)]
             later = tuple(name for name in differing if name in _NEED_RESTART)
             changed = tuple(name for name in differing if name not in later)
@@ -110,19 +98,43 @@ class Reloader:
                 placements = await self._rules.preview(new.settings.rules)
             else:
                 settings = replace(new.settings, **{name: getattr(old, name) for name in later})
-                self.setup = replace(new, settings=settings)
-                self._spread(self.setup)
-                await trio.to_thread.run_sync(last_channels.remember, settings)
-                await self._renew_tokens()
-                placements = await self._rules.apply()
+                placements = await self._put_in_force(replace(new, settings=settings))
                 log.info("reloaded", changed=",".join(changed), needs_restart=",".join(later))
         file = readable(str(new.settings.file)) if new.settings.file else None
-        return m.ReloadView(file, changed, later, tuple(map(rulebook.view, placements)))
+        return m.ReloadView(file, changed, later, tuple(placements))
 
-    async def _renew_tokens(self) -> None:
-        for rule, token in self.setup.tokens.items():
-            with logging_failures():
-                await self._secrets.ensure_token(rule.credential or "", rule.username, token)
+    async def _look_up(self, dry_run: bool) -> Setup:
+        old = self.setup.settings
+        try:
+            new = await off_the_loop(lambda: look_up(self._read(), old.state_dir))
+            if old.file and not new.settings.file:
+                raise BadInput("bad_setting", f"{readable(str(old.file))} has gone")
+        except BadInput as fault:
+            if not dry_run:
+                log.error("reload_failed", error=fault.problem.message)
+            hint = f"{fault.problem.hint} The daemon keeps its settings.".strip()
+            raise BadInput("bad_setting", fault.problem.message, hint) from None
+        return new
+
+    async def _put_in_force(self, new: Setup) -> list[m.PlacementView]:
+        def take_effect() -> None:
+            self.setup = new
+            self._spread(new)
+
+        placements = await self._rules.replace_rules(new.settings.rules, new.tokens, take_effect)
+        await trio.to_thread.run_sync(last_channels.remember, new.settings)
+        return list(map(rulebook.view, placements))
+
+
+async def off_the_loop(read: Callable[[], Setup]) -> Setup:
+    """A file on a disk that hangs must hold up neither the daemon nor its end."""
+    try:
+        return await disk.on_own_thread(read)
+    except Failure as failure:
+        if failure.problem != disk.stalled().problem:
+            raise
+        cause = f"reading the settings, or a file that they name, takes over {disk.PATIENCE:g} s"
+        raise BadInput("bad_setting", cause, "Check the disks that they are on.") from None
 
 
 def _with_normal_host_key(rule: Rule) -> Rule:

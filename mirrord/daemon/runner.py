@@ -14,7 +14,6 @@ from mirrord.daemon.scheduler import Scheduler, Turn
 from mirrord.daemon.watcher import Watcher
 from mirrord.errors import CREDENTIAL_PAUSED, Failure, NotFound, StoreFailure, internal_error
 from mirrord.model import Entry, Mirror, Outcome, Snapshot
-from mirrord.policy.plan import Plan
 from mirrord.policy.retry import JITTER
 from mirrord.policy.url import parse_url
 from mirrord.repo.objects import Workshop
@@ -78,10 +77,10 @@ class Runner:
             log.exception("internal_error", mirror=turn.mirror_id)
             return failed(internal_error(error))
 
-    async def compare(self, mirror: Mirror, asked_at: float) -> tuple[Plan, Outcome]:
+    async def compare(self, mirror: Mirror, asked_at: float) -> upkeep.Comparison:
         watched = self._watcher.track(mirror.repo)
         async with (
-            self._gate.seat(parse_url(mirror.url), long=True),
+            self._gate.seat(None, parse_url(mirror.url), long=True),
             self._doors.visit(mirror, asked_at, self._probe_interval) as visit,
             self._links.using(mirror, temporary=True) as link,
         ):
@@ -89,16 +88,18 @@ class Runner:
             source = watched.with_history((await watched.source.read(thorough=True)).snapshot)
             with self._workshop.objects(watched.source.repo, source.hash, shared=False) as objects:
                 try:
-                    found = await upkeep.compare(mirror, link, objects, source, self._clock())
+                    found = await upkeep.compare(
+                        mirror, link, objects, source, self._clock(), self._settings.stall_timeout
+                    )
                 except Failure as failure:
                     explained = before_login(failure, mirror)
                     visit.failed(explained.problem)
                     raise explained from None
-            await self._passed(visit, mirror)
+            visit.passed(resumes_others=False)
             return found
 
     async def _passed(self, visit: Visit, mirror: Mirror) -> None:
-        if visit.passed() and mirror.credential:
+        if visit.passed(resumes_others=True) and mirror.credential:
             host, now = parse_url(mirror.url).authority, self._clock()
             waiting = await self._db.run(queue.resume, mirror.id, mirror.credential, host, now)
             self._scheduler.wake(waiting, thorough=True)
@@ -110,8 +111,17 @@ class Runner:
         since = max(trio.current_time() - _FRESH_ENOUGH, turn.distrust_before or float("-inf"))
         source = await self._watcher.look(watched, since, mirror.id, thorough=thorough)
         async with self._links.using(mirror) as link:
-            patience, limit = 0 if thorough else turn.backoff, self._settings.max_push_size
-            terms = Terms(self._clock(), patience, limit, turn.first_try, turn.asked)
+            terms = Terms(
+                now=self._clock(),
+                clock=self._clock,
+                patience=0 if thorough else turn.backoff,
+                max_push_size=self._settings.max_push_size,
+                stall_timeout=self._settings.stall_timeout,
+                first_try=turn.first_try,
+                asked=turn.asked,
+                rereading=turn.rereading,
+                audited_at=turn.audited_at,
+            )
             around = _Surroundings(
                 self._db, self._watcher, mirror, partial(self._passed, visit, mirror)
             )
@@ -132,9 +142,11 @@ class _Surroundings:
 
     async def record(self, entry: Entry) -> None:
         # Only what precedes a push must reach the disk, and that takes all before it along.
-        precedes_push = any(entry.sent.values()) or entry.notes is not None
-        run = self._db.run if precedes_push else self._db.run_unsynced
+        precedes_push = any(sent and sent.ended_at is None for sent in entry.open.values())
+        run = self._db.run if precedes_push or entry.notes else self._db.run_unsynced
         await run(ledgers.record, self._mirror.id, entry)
+        if entry.emptied:
+            log.warning("target_emptied", mirror=self._mirror.id, url=self._mirror.url)
 
     async def note_login(self, host_key: str | None, *, worked: bool) -> None:
         mirror = self._mirror

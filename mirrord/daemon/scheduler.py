@@ -2,11 +2,12 @@
 work is due or a request wakes it. So nothing polls, and no mirror waits for another.
 """
 
+import math
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
-from weakref import WeakValueDictionary
 
 import structlog
 import trio
@@ -20,7 +21,7 @@ from mirrord.errors import CREDENTIAL_PAUSED, Failure, internal_error
 from mirrord.model import Outcome, Problem, Progress
 from mirrord.policy.retry import Decision, RetryPolicy
 from mirrord.policy.url import parse_url
-from mirrord.store import queue, views
+from mirrord.store import attempts, queue, views
 from mirrord.store.database import Database
 from mirrord.sync.seat import NoRoomToRunLong, Seat
 from mirrord.text import count
@@ -39,11 +40,14 @@ class Turn(Struct, frozen=True):
     # Set when a person, a timer or the audit asked: trust nothing read before this trio time.
     distrust_before: float | None
     seat: Seat
-    # The wait that the last failure earned.
+    # For how long an earlier refusal stands: until the timed retry, or as long as its wait was.
     backoff: float
     first_try: bool = True
     # A person waits for it, or did.
     asked: bool = False
+    # Its only purpose is to see whether an earlier push has landed.
+    rereading: bool = False
+    audited_at: float = 0
 
 
 class Ticket:
@@ -84,11 +88,12 @@ class Scheduler:
         self.on_attempt: list[Callable[[Outcome, float], None]] = []
         self._lanes: dict[int, _Lane] = {}
         self._backlog = Backlog(db, nursery, settings.concurrency_per_host, self._serve)
-        self._pauses: WeakValueDictionary[int, trio.Lock] = WeakValueDictionary()
+        self._pauses = Counter[int]()
+        # Paused mirrors that have work, or may have.
+        self._wake_after_pause: set[int] = set()
         self._tickets: dict[int, list[Ticket]] = {}
         self._distrust_before: dict[int, float] = {}
         self._refused_logins: dict[int, int] = {}
-        self._quiet_until: dict[int, float] = {}
         self.apply(settings)
 
     def apply(self, settings: Settings) -> None:
@@ -107,16 +112,10 @@ class Scheduler:
             f"{queued:,} queued, {len(self.running):,} running"
         )
 
-    async def start(
-        self,
-        attempt: Callable[[Turn], Awaitable[Outcome]],
-        first: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
-    ) -> None:
-        """Take up what was queued when the daemon last stopped, after `first`."""
+    async def start(self, attempt: Callable[[Turn], Awaitable[Outcome]]) -> None:
+        """Take up what was queued when the daemon last stopped."""
         self._attempt = attempt
-        await first()
-        quiet = await self._db.run(queue.quiet_times, self.clock())
-        self._quiet_until = {mirror: trio.current_time() + left for mirror, left in quiet.items()}
+        self._nursery.start_soon(self.gate.keep_seats_free)
         self.wake(await self._db.run(queue.waiting_mirrors))
 
     def wake(self, mirror_ids: Iterable[int], *, thorough: bool = False) -> None:
@@ -131,9 +130,12 @@ class Scheduler:
 
     def _rouse(self, mirror_id: int) -> _Lane | None:
         """None while the mirror is paused; the pause wakes it when it ends."""
+        if mirror_id in self._pauses:
+            self._wake_after_pause.add(mirror_id)
+            return None
         if lane := self._lanes.get(mirror_id):
             lane.woken.set()
-        elif not (mirror_id in self._pauses and self._pauses[mirror_id].locked()):
+        else:
             self._lanes[mirror_id] = lane = _Lane()
             self._nursery.start_soon(self._drive, mirror_id, lane)
         return lane
@@ -150,32 +152,43 @@ class Scheduler:
             self._tickets.setdefault(mirror_id, []).append(ticket)
             self._distrust_before[mirror_id] = asked
         try:
-            queued = await self._db.run(queue.request, mirror_ids, self.clock())
+            queued = await self._db.run(queue.request, mirror_ids, self.clock(), urgent=True)
         finally:
             # A lane that finds no work hands its tickets back.
             self.wake(mirror_ids)
         return {mirror_id: tickets[mirror_id] for mirror_id in queued}
 
-    def quiet_times(self) -> dict[int, float]:
-        """Seconds for which a push must not cause an attempt, by mirror."""
-        now = trio.current_time()
-        return {mirror: until - now for mirror, until in self._quiet_until.items() if until > now}
+    def waiting_for(self, mirror_id: int) -> str | None:
+        """Why a mirror that is due has no attempt under way."""
+        if mirror_id in self._pauses:
+            return "the end of a change to the mirror"
+        if mirror_id in self._lanes:
+            return self.gate.waiting_for(mirror_id)
+        return "its turn, behind other mirrors to its host"
 
     @asynccontextmanager
-    async def paused(self, mirror_id: int) -> AsyncIterator[None]:
-        """Cancel the mirror's attempt, and start none during the block. Its queue row stays."""
-        lock = self._pauses.setdefault(mirror_id, trio.Lock())
+    async def paused(self, mirror_ids: Collection[int]) -> AsyncIterator[None]:
+        """Cancel these mirrors' attempts, and start none during the block. Their queue rows stay.
+
+        Pauses may overlap, and none waits for another.
+        """
+        self._pauses.update(mirror_ids)
         try:
-            async with lock:
-                if lane := self._lanes.get(mirror_id):
-                    lane.scope.cancel()
-                    with trio.CancelScope(shield=True):
-                        await lane.ended.wait()
-                self._refused_logins.pop(mirror_id, None)
-                self._quiet_until.pop(mirror_id, None)
-                yield
+            lanes = {i: self._lanes[i] for i in mirror_ids if i in self._lanes}
+            self._wake_after_pause.update(lanes)
+            for lane in lanes.values():
+                lane.scope.cancel()
+            with trio.CancelScope(shield=True):
+                for lane in lanes.values():
+                    await lane.ended.wait()
+            yield
         finally:
-            self.wake([mirror_id], thorough=True)
+            self._pauses -= Counter(mirror_ids)
+            for mirror_id in mirror_ids:
+                self._refused_logins.pop(mirror_id, None)
+            woken = sorted(self._wake_after_pause.intersection(mirror_ids))
+            self._wake_after_pause.difference_update(woken)
+            self.wake(woken)
 
     async def _drive(self, mirror_id: int, lane: _Lane) -> None:
         with lane.scope:
@@ -211,48 +224,62 @@ class Scheduler:
         if job is None:
             self._hand_back(mirror_id, tickets, None)
             return False
-        if job.delay:
+        # In trio's time, which no change of the system's clock can move.
+        retry_at = None if job.retry_in is None else trio.current_time() + job.retry_in
+        if job.delay and not tickets:
             lane.served.set()
             with trio.move_on_after(job.delay):
                 await lane.woken.wait()
                 return True
-            self._distrust_before[mirror_id] = trio.current_time()
-        url = parse_url(job.url)
         # Pushes that come while it waits share this attempt, so the job is read again after.
-        queued_at = trio.current_time()
-        async with self.gate.seat(url, long=lane.needs_long_seat or not job.routine) as seat:
-            if trio.current_time() - queued_at > _NO_WAIT:
-                tickets = list(self._tickets.get(mirror_id, ()))
-                job = await self._db.run(queue.next_job, mirror_id, self.clock()) or job
-            try:
-                await self._run(job, seat, tickets)
-                lane.needs_long_seat = False
-            except NoRoomToRunLong:
-                lane.needs_long_seat = True
+        queued_at, long = trio.current_time(), lane.needs_long_seat or not job.routine
+        try:
+            async with self.gate.seat(mirror_id, parse_url(job.url), long=long) as seat:
+                if trio.current_time() - queued_at > _NO_WAIT:
+                    tickets = list(self._tickets.get(mirror_id, ()))
+                    job = await self._db.run(queue.next_job, mirror_id, self.clock()) or job
+                await self._run(job, seat, tickets, retry_at)
+            lane.needs_long_seat = False
+        except NoRoomToRunLong:
+            lane.needs_long_seat = True
         return True
 
-    async def _run(self, job: queue.Job, seat: Seat, tickets: list[Ticket]) -> None:
+    async def _run(
+        self, job: queue.Job, seat: Seat, tickets: list[Ticket], retry_at: float | None
+    ) -> None:
         mirror_id, started = job.mirror_id, self.clock()
+        if retry_is_due := retry_at is not None and retry_at <= trio.current_time() + _NO_WAIT:
+            self._distrust_before[mirror_id], retry_at = trio.current_time(), None
         turn = Turn(
             mirror_id,
             self._distrust_before.get(mirror_id),
             seat,
-            self._policy.backoff(job.attempts),
+            self._policy.backoff(job.attempts) if retry_at is None else math.inf,
             first_try=not job.attempts,
             asked=bool(tickets),
+            rereading=not (job.requests or retry_is_due or tickets),
+            audited_at=job.audited_at,
         )
         self.running[mirror_id] = seat.progress
         try:
-            outcome = await self._attempt(turn)
-            decision = self._policy.decide(outcome, job.attempts, random.random())
-            quiet = self._note_quiet_time(mirror_id, outcome)
-            # If this is lost, the attempt is only repeated.
-            revived = await self._db.run_unsynced(
-                queue.finish, job, outcome, decision, started, self.clock(), quiet
+            with seat.evictable():
+                outcome = await self._attempt(turn)
+            retry_in = None if retry_at is None else max(0, retry_at - trio.current_time())
+            decision = (
+                Decision("PENDING", job.attempts, retry_in)
+                if outcome.nothing_new
+                else self._policy.decide(outcome, job.attempts, retry_in, random.random())
             )
-            self.wake(revived, thorough=True)
+            quiet = self._quiet_time(mirror_id, outcome)
+            # If this is lost, the attempt is only repeated.
+            woken = await self._db.run_unsynced(
+                attempts.record, job, outcome, decision, started, self.clock(), quiet
+            )
+            self.wake(woken, thorough=True)
         finally:
             del self.running[mirror_id]
+        if outcome.nothing_new:
+            return
         if self._distrust_before.get(mirror_id) == turn.distrust_before:
             self._distrust_before.pop(mirror_id, None)
         self.unrecorded.pop(mirror_id, None)
@@ -263,14 +290,11 @@ class Scheduler:
             [attempt] = await self._db.run(views.attempts, mirror_id, 1)
             self._hand_back(mirror_id, tickets, attempt)
 
-    def _note_quiet_time(self, mirror_id: int, outcome: Outcome) -> float:
+    def _quiet_time(self, mirror_id: int, outcome: Outcome) -> float:
         refused = self._refused_logins.pop(mirror_id, 0)
         if outcome.credential_refused:
             self._refused_logins[mirror_id] = refused + 1
-        self._quiet_until.pop(mirror_id, None)
-        if quiet := self._policy.quiet_time(outcome, self._refused_logins.get(mirror_id, 0)):
-            self._quiet_until[mirror_id] = trio.current_time() + quiet
-        return quiet
+        return self._policy.quiet_time(outcome, self._refused_logins.get(mirror_id, 0))
 
     def _hand_back(
         self, mirror_id: int, tickets: list[Ticket], attempt: AttemptView | None
@@ -293,8 +317,10 @@ def _log_attempt(job: queue.Job, outcome: Outcome, decision: Decision, seconds: 
     if outcome.problem.code == CREDENTIAL_PAUSED:
         entry.debug("sync_paused")
     elif decision.state == "FAILED":
-        entry.warning("sync_failed", attempts=decision.attempts)
-    elif decision.wait is None or outcome.result == "held":
+        newly = decision.attempts > job.attempts
+        (entry.warning if newly else entry.info)("sync_failed", attempts=decision.attempts)
+    elif decision.retry_in is None or outcome.result == "held":
         entry.warning("sync_held")
     else:
-        entry.info("sync_retrying", attempts=decision.attempts, retry_in=round(decision.wait, 1))
+        retry_in = round(decision.retry_in, 1)
+        entry.info("sync_retrying", attempts=decision.attempts, retry_in=retry_in)

@@ -1,15 +1,15 @@
-"""Finds what no hook reported: changed sources, vanished ones, and targets due for an audit."""
+"""Timed work: finds sources that changed or vanished unreported, audits targets, and probes hosts
+that are down.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import msgspec
-import structlog
 import trio
 
 from mirrord.config import Settings
-from mirrord.daemon.access import DAEMON
 from mirrord.daemon.links import KEEP_SECONDS
 from mirrord.daemon.logs import logging_failures
 from mirrord.daemon.management import Management
@@ -20,10 +20,8 @@ from mirrord.errors import Failure
 from mirrord.repo import disk
 from mirrord.repo.locate import find_moved
 from mirrord.repo.stamp import is_unchanged
-from mirrord.store import queue, repositories
+from mirrord.store import outages, queue, repositories
 from mirrord.store.database import Database
-
-log = structlog.get_logger()
 
 _BATCH = 250
 _READERS = 4
@@ -63,6 +61,12 @@ class Sweep:
 
         await self._repeat([self.audit], tick)
 
+    async def probe_forever(self) -> None:
+        while True:
+            await self._sleep(lambda: self._settings.outage_probe)
+            with logging_failures():
+                self._scheduler.wake(await self._db.run(outages.probe, self._scheduler.clock()))
+
     async def audit(self) -> None:
         if interval := self._settings.audit_interval:
             due = await self._db.run(queue.due_for_audit, self._scheduler.clock(), interval)
@@ -80,9 +84,8 @@ class Sweep:
         if missing := [watched.source.repo.id for watched in were_missing if watched.missing]:
             grace = self._settings.missing_grace
             gone = await self._db.run(repositories.count_absence, missing, elapsed, grace)
-            for mirror_id in gone:
-                log.warning("repository_gone", mirror=mirror_id)
-                await self._management.discard(DAEMON, mirror_id)
+            if gone:
+                await self._management.remove_orphans(gone)
         await self._db.wipe_removed_secrets(new=False)
 
     async def _sweep_batch(self, batch: Sequence[Watched], moved: dict[bytes, bytes]) -> None:
@@ -126,7 +129,11 @@ class Sweep:
             for chore in chores:
                 with logging_failures():
                     await chore()
-            ended = trio.current_time()
-            while trio.current_time() < (due := ended + interval()):
-                with trio.move_on_at(due):
-                    await self._reloaded.wait()
+            await self._sleep(interval)
+
+    async def _sleep(self, interval: Callable[[], float]) -> None:
+        """A reload that changes the interval takes effect at once."""
+        began = trio.current_time()
+        while trio.current_time() < (due := began + interval()):
+            with trio.move_on_at(due):
+                await self._reloaded.wait()

@@ -38,6 +38,7 @@ class Watched:
         "asking",
         "digest",
         "hooked",
+        "identity",
         "lock",
         "notified",
         "packed",
@@ -56,6 +57,8 @@ class Watched:
         self.stamp_saved = True
         # Whether there is a packed-refs file, and how often it has vanished.
         self.packed = (bool(seen.has_packed_refs), seen.packed_refs_losses)
+        # A hash of its folder's id and its public mark, once they are known.
+        self.identity = hash((seen.folder, seen.mark)) if seen.folder else None
         self.lock = trio.Lock()
         # Whether the database knows that the hook works. None: it is about to be told.
         self.hooked: bool | None = bool(seen.hooked)
@@ -93,7 +96,7 @@ class Watcher:
         self.moved: dict[bytes, bytes] = {}
         # Changes that could not be queued, by the repository's path as it is shown.
         self.unrecorded: dict[str, Problem] = {}
-        # Hears of notifications about repositories that have no mirror.
+        # Hears of a path that has no mirror, or whose repository has gone, or is not as it was.
         self.on_stranger: Callable[[bytes], None] = lambda path: None
         self._db = db
         self._scheduler = scheduler
@@ -103,25 +106,24 @@ class Watcher:
         for seen in await self._db.run(repositories.load_all):
             self.repos[seen.repo.path] = Watched(seen)
 
-    def track(self, repo: Repository) -> Watched:
-        known = self.repos.get(repo.path)
-        if known is None or known.source.repo.id != repo.id:
-            known = self.repos[repo.path] = Watched(repositories.Seen(repo))
+    def watch(self, seen: repositories.Seen) -> Watched:
+        known = self.repos.get(seen.repo.path)
+        if known is None or known.source.repo.id != seen.repo.id:
+            known = self.repos[seen.repo.path] = Watched(seen)
         return known
+
+    def track(self, repo: Repository) -> Watched:
+        """If it was moved or removed since `repo` was read, the result is not kept."""
+        known = self.repos.get(repo.path)
+        is_present = known and known.source.repo.id == repo.id
+        return known if known and is_present else Watched(repositories.Seen(repo))
 
     def forget(self, repo: Repository) -> None:
         known = self.repos.get(repo.path)
         if known and known.source.repo.id == repo.id:
             del self.repos[repo.path]
             self.unrecorded.pop(readable(repo.path), None)
-
-    def relocate(self, old: Repository, new: Repository) -> None:
-        watched = self.repos.get(old.path)
-        self.forget(old)
-        self.moved = {real: path for real, path in self.moved.items() if path != old.path}
-        if watched and new.id == old.id:
-            watched.source, watched.stamp, watched.recent = Source(new), None, None
-            self.repos[new.path] = watched
+            self.moved = {real: path for real, path in self.moved.items() if path != repo.path}
 
     def notify(self, path: bytes, *, by_hook: bool = False) -> None:
         # In a linked work tree, the hook runs in GIT_DIR/worktrees/NAME.
@@ -156,11 +158,16 @@ class Watcher:
             raise
         except Failure as failure:
             code = failure.problem.code
-            if await self._record(watched, code.encode()):
+            if await self._record(watched, code.encode(), None):
                 log.warning(code, repo=readable(watched.source.repo.path), error=str(failure))
+                if code == MISSING:
+                    self.on_stranger(watched.source.repo.path)
             raise
-        if await self._record(watched, digest) or watched.asking:
+        if await self._record(watched, digest, snapshot) or watched.asking:
             watched.recent, watched.read_at = snapshot, began
+        before, watched.identity = watched.identity, hash((snapshot.folder, snapshot.mark))
+        if before not in (None, watched.identity):
+            self.on_stranger(watched.source.repo.path)
         # Packing changes no ref and queues nothing, but the holds must know of the file.
         packed = snapshot.has_packed_refs, snapshot.packed_refs_losses
         if packed != watched.packed:
@@ -189,7 +196,7 @@ class Watcher:
             reading = await watched.source.read()
         return watched.with_history(reading.snapshot), reading.digest, reading.stamp
 
-    async def _record(self, watched: Watched, digest: bytes) -> bool:
+    async def _record(self, watched: Watched, digest: bytes, source: Snapshot | None) -> bool:
         """Whether the source has changed."""
         repo, scheduler = watched.source.repo, self._scheduler
         changed = digest != watched.digest
@@ -200,8 +207,8 @@ class Watcher:
                     repositories.record_change,
                     repo.id,
                     digest,
+                    source,
                     scheduler.clock(),
-                    scheduler.quiet_times(),
                     watched.asking,
                 )
             except StoreFailure as failure:
@@ -224,9 +231,9 @@ class Watcher:
 
     async def check_unprompted(self, watched: Watched) -> None:
         """For the sweep: a change that it is the first to see is one that no hook reported."""
-        before = watched.refs_digest
+        before, identity = watched.refs_digest, watched.identity
         await self.check(watched)
-        after = watched.refs_digest
+        after = watched.refs_digest if watched.identity == identity else None
         if before and after and before != after and watched.notified is None:
             await self._note_hook(watched, heard=False)
 

@@ -16,7 +16,7 @@ from mirrord.errors import CREDENTIAL_PAUSED, HOST_TROUBLE, LOGIN_REFUSED
 FLOOD = 5
 _NO_KEY = ("no_secret_key", "wrong_secret_key")
 
-Event = Literal["failing", "held", "rescued", "recovered"]
+Event = Literal["failing", "held", "rescued", "emptied", "recovered"]
 
 
 class Case(Struct, frozen=True):

@@ -1,15 +1,22 @@
-"""When deletions and rewinds look like an accident, and so wait for a person."""
+"""When a sync looks like an accident, and so waits for a person."""
 
 from collections.abc import Iterator, Sequence
 
 from mirrord.model import BRANCHES, TAGS, Hold, Step
 from mirrord.policy.situation import Situation
 
+# These hold everything. The others hold only deletions and rewinds.
 FIRST_CONTACT = "first_contact"
+SOURCE_REPLACED = "source_replaced"
+WOULD_PUBLISH = "would_publish"
 _MASS_REMOVAL = "mass_removal"
 _GRAVEST_FIRST = ("source_lost_work", "no_branch_left", "packed_refs_lost", _MASS_REMOVAL)
 MASS_WINDOW = 3600.0
 MASS_MINIMUM = 10
+
+
+def holds_everything(hold: Hold | None) -> bool:
+    return hold is not None and hold.code in (FIRST_CONTACT, SOURCE_REPLACED, WOULD_PUBLISH)
 
 
 def is_approved(step: Step, at: Situation) -> bool:
@@ -26,8 +33,6 @@ def judge(steps: Sequence[Step], at: Situation) -> Hold | None:
     drops = [step for step in steps if step.drops and step.verdict == "send"]
     approved = {step.update.name for step in drops if is_approved(step, at)}
     signs = [(code, name) for code, names in _signs_of_loss(steps, drops, at) for name in names]
-    if not notes.contacted and _may_be_the_wrong_target(drops, approved, at):
-        return Hold(FIRST_CONTACT, frozenset(signs))
 
     # An approval answers the signs that were known then. Being one of many is no new harm.
     known = notes.approval.causes if notes.approval else frozenset()
@@ -36,10 +41,18 @@ def judge(steps: Sequence[Step], at: Situation) -> Hold | None:
         for code, name in signs
         if name not in approved or not (code == _MASS_REMOVAL or (code, name) in known)
     ]
-    if notes.hold and notes.hold.code != FIRST_CONTACT:
+    if notes.hold and FIRST_CONTACT not in notes.hold.codes:
         # Time, new refs and damage change what the rules would find; only a return ends a hold.
         still_dropped = {s.update.name for s in steps if s.drops and s.verdict != "ignore"}
         causes += [(code, name) for code, name in notes.hold.causes if name in still_dropped]
+    own = {s.update.name for s in drops if at.ledger.owns(s.update.name, s.update.old)}
+    applies = {
+        SOURCE_REPLACED: at.facts.other_folder or (at.facts.other_history and own - approved),
+        WOULD_PUBLISH: at.would_publish,
+        FIRST_CONTACT: not notes.contacted and _may_be_the_wrong_target(drops, approved, at),
+    }
+    if codes := [code for code, found in applies.items() if found]:
+        return Hold(codes[0], frozenset(causes), also=tuple(codes[1:]), folder=at.source.folder)
     if not causes:
         return None
     return Hold(min((code for code, _ in causes), key=_GRAVEST_FIRST.index), frozenset(causes))
@@ -87,7 +100,7 @@ def _signs_of_loss(
     earlier = recently_dropped(at.ledger.notes.dropped_at, at.now)
     # What came after a hold began is judged apart from what caused it.
     hold = at.ledger.notes.hold
-    held = {name for _, name in hold.causes} if hold and hold.code != FIRST_CONTACT else set()
+    held = {name for _, name in hold.causes} if hold and FIRST_CONTACT not in hold.codes else set()
     for kind in (BRANCHES, TAGS):
         now = {step.update.name for step in drops if step.update.name.startswith(kind)} - held
         lost = now | {name for name in earlier if name.startswith(kind)}

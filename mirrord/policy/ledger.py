@@ -1,11 +1,13 @@
 """What each reading of the target, and each push, adds to the ledger."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
+from typing import Literal
 
 from msgspec.structs import replace
 
-from mirrord.model import Approval, Entry, Notes, Refs, Step
+from mirrord.model import Approval, Entry, Notes, Refs, Step, Update, Visibility
 from mirrord.policy import holds
 from mirrord.policy.plan import Plan
 from mirrord.policy.situation import Situation
@@ -37,7 +39,7 @@ def after_reading(plan: Plan, at: Situation) -> Entry:
     # A target is a stranger until it has taken something, and damage hides nothing to be held.
     acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
     undecided = any(step.drops and step.code == "source_damaged" for step in plan.steps)
-    stranger = plan.hold is not None and plan.hold.code == holds.FIRST_CONTACT
+    stranger = holds.holds_everything(plan.hold)
     notes = replace(
         notes,
         contacted=notes.contacted or (acquainted and not undecided and not stranger),
@@ -47,7 +49,30 @@ def after_reading(plan: Plan, at: Situation) -> Entry:
         refusals={name: r for name, r in notes.refusals.items() if name in open_names},
         dropped_at=holds.recently_dropped(notes.dropped_at, at.now),
     )
-    return Entry(confirmed, dict.fromkeys(arrived | expired), former, notes)
+    return Entry(
+        confirmed,
+        dict.fromkeys(arrived | expired),
+        former,
+        notes,
+        possible_symrefs=_possible_symrefs(confirmed, at),
+        emptied=_is_emptied(at),
+    )
+
+
+def has_gone_back(entry: Entry, at: Situation, pushed: set[bytes]) -> bool:
+    """Whether a reading may be from a replica that is behind an earlier reading.
+
+    Only where believing it would do harm: it shows an empty target, or a ref that has gone back,
+    with no push of ours, to just what the source wants.
+    """
+    ledger = at.ledger
+    return entry.emptied or any(
+        name in ledger.confirmed
+        and name not in pushed
+        and value == at.source.refs.get(name)
+        and (value is None or (name, value) in ledger.former)
+        for name, value in entry.confirmed.items()
+    )
 
 
 def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
@@ -75,10 +100,42 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     approval = Approval(
         updates=earlier.updates | shown,
         causes=earlier.causes | notes.hold.causes,
-        first_contact=earlier.first_contact or notes.hold.code == holds.FIRST_CONTACT,
+        first_contact=earlier.first_contact or holds.FIRST_CONTACT in notes.hold.codes,
         not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
     )
-    return replace(notes, hold=None, approval=approval, dropped_at={})
+    folder = notes.hold.folder or notes.folder
+    known = notes.visibility or Visibility(synced_unchecked=notes.contacted)
+    if notes.folder not in (None, folder):
+        # What was allowed for the earlier repository is not allowed for this one.
+        known = replace(known, approved=False, synced_unchecked=False)
+    known = replace(known, approved=known.approved or holds.WOULD_PUBLISH in notes.hold.codes)
+    return replace(
+        notes, hold=None, approval=approval, dropped_at={}, folder=folder, visibility=known
+    )
+
+
+def _is_emptied(at: Situation) -> bool:
+    confirmed = at.ledger.confirmed
+    if any(name in confirmed or at.scope.covers(name) for name in at.target):
+        return False
+    return any(Update(name, tip, None) not in at.ledger.open for name, tip in confirmed.items())
+
+
+def _possible_symrefs(
+    changed: dict[bytes, bytes | None], at: Situation
+) -> dict[bytes, Literal[True] | None]:
+    """A ref that mirrord created is ordinary, and so is one whose id no other ref shares."""
+    ledger = at.ledger
+    unsure = {
+        name: value
+        for name, value in changed.items()
+        if name in ledger.possible_symrefs
+        or (name not in ledger.confirmed and Update(name, None, value) not in ledger.open)
+    }
+    holders = Counter(at.target.values()) if unsure else Counter()
+    twins = {name for name, value in unsure.items() if value and holders[value] > 1}
+    cleared = (unsure.keys() - twins) & ledger.possible_symrefs.keys()
+    return {name: True if name in twins else None for name in twins | cleared}
 
 
 def _still_needed(approval: Approval | None, open_names: set[bytes]) -> Approval | None:

@@ -43,7 +43,8 @@ class Plan(Struct, frozen=True):
 
 
 def make_plan(updates: Iterable[Update], at: Situation) -> Plan:
-    steps = list(_make_room([_classify(update, at) for update in updates]))
+    steps = [_classify(update, at) for update in updates]
+    steps = list(_make_room(steps if at.reveals_symrefs else _spare_twins(steps, at)))
     hold = holds.judge(steps, at)
     steps = list(_await_replacements(steps, at))
     saved = defaultdict(list)
@@ -79,6 +80,8 @@ def _classify(update: Update, at: Situation) -> Step:
             return replace(step, verdict="ignore", reason="it is the target's own, and is kept")
         if at.divergent == "keep":
             return _left(step, "diverged", "it was changed on the target, and is kept")
+    if update.name in at.deferred:
+        return _left(step, *at.deferred[update.name])
     refusal = at.refused.get(update.name)
     if refusal and refusal.update == update:
         return _left(step, refusal.code, refusal.reason)
@@ -127,7 +130,7 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], at: Situation) -> Ste
 
 
 def _is_held(step: Step, hold: Hold, causing: set[bytes], at: Situation) -> bool:
-    if hold.code == holds.FIRST_CONTACT:
+    if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
     doubted = step.update.name in causing or not holds.is_approved(step, at)
     return step.verdict in ("send", "rescue") and step.drops and doubted
@@ -151,6 +154,36 @@ def _await_replacements(steps: Sequence[Step], at: Situation) -> Iterator[Step]:
             yield replace(step, verdict="wait", code="not_replaced", reason=reason)
         else:
             yield step
+
+
+def _spare_twins(steps: Sequence[Step], at: Situation) -> list[Step]:
+    """Leave a ref that may be symbolic, on a target that would not say so.
+
+    Dropping it would hit the branch behind it. Once their ids part, it is known to be ordinary.
+    """
+    doubted = {
+        step.update.name
+        for step in steps
+        if step.drops and step.verdict == "send" and not at.ledger.is_ordinary(step.update.name)
+    }
+    actions = {step.update.name: step.action for step in steps}
+    branches = (
+        [item for item in at.target.items() if item[0].startswith(BRANCHES)] if doubted else []
+    )
+    staying = {value for name, value in branches if actions.get(name) != "delete"}
+    mirrored = {value for name, value in branches if at.source.refs.get(name) == value}
+
+    def spared(step: Step) -> Step:
+        name, old = step.update.name, step.update.old
+        has_twin = old in (staying if step.action == "delete" else mirrored)
+        if name not in doubted or not name.startswith(BRANCHES) or not has_twin:
+            return step
+        reason = "on the target, it may be a symbolic ref to a branch at the same commit"
+        if step.action == "delete" and not at.ledger.owns(name, old):
+            return replace(step, verdict="ignore", reason=reason)
+        return _left(step, "alias_on_target", reason)
+
+    return list(map(spared, steps))
 
 
 def _make_room(steps: Sequence[Step]) -> Iterator[Step]:

@@ -1,7 +1,7 @@
 """Puts the last plan of an attempt into words: what is mirrored, what is not, and what to try."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from mirrord.model import Behind, Change, Coverage, Hold, Mirror, Outcome, Problem, Update
@@ -47,12 +47,24 @@ _HINTS = {
     "name_conflict": "Remove or rename one of the two refs.",
     "not_replaced": "Let the target accept the new ref.",
     "alias_on_target": "Remove the symbolic ref on the target, or rename the ref in the source.",
+    "target_lagging": "mirrord reads the target again. If this lasts, look for a hook there that "
+    "undoes the change.",
+    "push_unanswered": "Nothing needs doing: mirrord reads the target again until stall_timeout "
+    "has passed since that push.",
     "target_busy": "Stop whatever else pushes to the target.",
 }
 
 
-def summarise(plan: Plan, at: Situation, mirror: Mirror, stuck: Iterable[bytes] = ()) -> Outcome:
-    """`stuck` are temporary refs that keep history which the source has dropped."""
+def summarise(
+    plan: Plan,
+    at: Situation,
+    mirror: Mirror,
+    stuck: Iterable[bytes] = (),
+    unsettled: Mapping[bytes, tuple[str, str]] = {},
+) -> Outcome:
+    """`stuck` are temporary refs that keep history which the source has dropped. About the refs
+    in `unsettled`, the reading proves nothing.
+    """
     open_steps = [step for step in plan.steps if step.verdict != "ignore"]
     # A step that could still be sent is one that kept losing races.
     behind = _lfs_faults(at, mirror) | {
@@ -63,6 +75,8 @@ def summarise(plan: Plan, at: Situation, mirror: Mirror, stuck: Iterable[bytes] 
     }
     for name in stuck:
         behind[name] = "step_refused", "it holds dropped history, and the target will not delete it"
+    for name, doubt in unsettled.items():
+        behind.setdefault(name, doubt)
     for name, cause in at.source.damage.items():
         if at.scope.may_cover_below(name) if name.endswith(b"/") else at.scope.covers(name):
             behind.setdefault(name, ("source_damaged", cause))
@@ -94,27 +108,47 @@ def summarise(plan: Plan, at: Situation, mirror: Mirror, stuck: Iterable[bytes] 
 
 def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
     drops = count(sum(step.drops for step in hold.steps), "ref")
-    if hold.code == holds.FIRST_CONTACT:
+    if holds.holds_everything(hold):
+        causes, hints = zip(*(_explain(code, hold, mirror) for code in hold.codes), strict=True)
+        return Problem(hold.code, f"{'; and '.join(causes)}, so nothing was sent", " ".join(hints))
+    hint = f"{_how_to_recover(mirror)} If the change is meant, {_APPROVE}"
+    return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)
+
+
+def _how_to_recover(mirror: Mirror) -> str:
+    source, refspec = readable(mirror.repo.path), "refs/*:refs/mirrord/recovered/*"
+    fetch = shlex.join(["git", "-C", source, "fetch", mirror.url, refspec])
+    return f"To get the work back, run `{fetch}` and move each ref back from there."
+
+
+def _explain(code: str, hold: Hold, mirror: Mirror) -> tuple[str, str]:
+    """The cause and the hint of a hold on everything."""
+    drops = sum(step.drops for step in hold.steps)
+    if code == holds.FIRST_CONTACT:
         cause = (
-            f"the first sync would delete or rewind {drops} on the target"
-            if any(step.drops for step in hold.steps)
+            f"the first sync would delete or rewind {count(drops, 'ref')} on the target"
+            if drops
             else "the target is not empty, and has nothing in common with the source"
         )
-        hint = f"Check the URL. If it is the right one, {_APPROVE}"
-        return Problem(hold.code, f"{cause}, so nothing was sent", hint)
-    fetch = [
-        "git",
-        "-C",
-        readable(mirror.repo.path),
-        "fetch",
-        mirror.url,
-        "refs/*:refs/mirrord/recovered/*",
-    ]
-    hint = (
-        f"To get the work back, run `{shlex.join(fetch)}` and move each ref back from there. "
-        f"If the change is meant, {_APPROVE}"
+        return cause, f"Check the URL. If it is the right one, {_APPROVE}"
+    if code == holds.WOULD_PUBLISH:
+        setting = (
+            f"To allow it for all of rule {mirror.rule}, give that `publish = true`."
+            if mirror.rule
+            else ""
+        )
+        return (
+            "anyone can read the target, and the source is not marked public",
+            "Make the target private, then run `mirrorctl sync <id>`. "
+            f"If the source may be published, {_APPROVE} {setting}".strip(),
+        )
+    loss = f" That drops {count(drops, 'ref')} from the target for good." if drops else ""
+    restored = f"This one may be from a backup. {_how_to_recover(mirror)} " if drops else ""
+    return (
+        "the source is another repository, or another history, than the one that was mirrored",
+        "Put the earlier one back, or say where it went with `mirrorctl move`. "
+        f"{restored}If this one is meant for that target, {_APPROVE}{loss}",
     )
-    return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)
 
 
 def describe(update: Update) -> Change:

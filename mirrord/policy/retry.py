@@ -1,4 +1,8 @@
-"""What the queue does after an attempt."""
+"""What the queue does after an attempt.
+
+Only the first failure and each timed retry count towards max_attempts, and lengthen the wait. An
+attempt that a push, a person or a probe brings forward leaves the series of retries as it was.
+"""
 
 from typing import Literal
 
@@ -16,8 +20,8 @@ FREE_REFUSED_LOGINS = 3
 class Decision(Struct, frozen=True):
     state: Literal["PENDING", "SYNCED", "FAILED"]
     attempts: int
-    # Seconds until the next attempt. None on a PENDING row: until something asks for one.
-    wait: float | None = None
+    # Seconds until the next timed retry. None on a PENDING row: until something asks for one.
+    retry_in: float | None = None
 
 
 class RetryPolicy(Struct, frozen=True):
@@ -25,27 +29,32 @@ class RetryPolicy(Struct, frozen=True):
     base: float
     cap: float
 
-    def decide(self, outcome: Outcome, earlier_attempts: int, chance: float) -> Decision:
-        """`chance`, from 0 to 1, spreads out mirrors that failed together."""
-        if outcome.result == "held":
-            wait = (
-                None
-                if outcome.retest_in is None
-                else min(max(outcome.retest_in, self.base), self.cap)
-            )
-            return Decision("PENDING", earlier_attempts, wait)
-        attempts = earlier_attempts + 1
+    def decide(
+        self, outcome: Outcome, attempts: int, retry_in: float | None, chance: float
+    ) -> Decision:
+        """`retry_in` is the time left until the next timed retry, if this attempt came before it.
+
+        `chance`, from 0 to 1, spreads out mirrors that failed together.
+        """
+        retry_after, retest_in = min(outcome.retry_after, MAX_RETRY_AFTER), outcome.retest_in
         if outcome.result == "synced":
-            return Decision("SYNCED", attempts)
+            return Decision("SYNCED", attempts + 1)
+        if outcome.result == "held":
+            wait = None if retest_in is None else min(max(retest_in, self.base), self.cap)
+            return Decision("PENDING", attempts, wait)
         if outcome.progressed:
-            wait = max(self.base, min(outcome.retry_after, MAX_RETRY_AFTER))
-            return Decision("PENDING", max(1, earlier_attempts), wait)
-        if outcome.retest_in is not None and self.max_attempts > 1:
-            return Decision("PENDING", max(1, earlier_attempts), outcome.retest_in)
+            counted = attempts if 0 < attempts < self.max_attempts else 1
+            return Decision("PENDING", counted, max(self.base, retry_after))
+        if retest_in is not None and self.max_attempts > 1:
+            return Decision("PENDING", max(1, attempts), retest_in)
         if attempts >= self.max_attempts:
             return Decision("FAILED", attempts)
-        wait = self.backoff(attempts) * (1 - JITTER * chance)
-        return Decision("PENDING", attempts, max(wait, min(outcome.retry_after, MAX_RETRY_AFTER)))
+        if attempts and retry_in is not None:
+            return Decision("PENDING", attempts, max(retry_in, retry_after))
+        if attempts + 1 == self.max_attempts:
+            return Decision("FAILED", attempts + 1)
+        wait = self.backoff(attempts + 1) * (1 - JITTER * chance)
+        return Decision("PENDING", attempts + 1, max(wait, retry_after))
 
     def backoff(self, attempts: int) -> float:
         return min(self.base * 2.0 ** min(max(0, attempts - 1), 64), self.cap)

@@ -18,7 +18,7 @@ from mirrord.text import readable
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
 _FIELD = re.compile(r"\{(path|flat|name)\}")
 # Nothing that means anything in a URL, to a shell or in a path.
-_SAFE_PART = re.compile(r"\w[\w+@-]*(\.[\w+@-]+)*")
+_SAFE_PART = re.compile(r"(?!(?i:\.git)$)\.?\w[\w+@-]*(\.[\w+@-]+)*")
 # It holds every user's keys and permissions.
 _ADMIN_REPO = "gitolite-admin"
 
@@ -57,6 +57,9 @@ def place(rule: Rule, root: bytes, repo: bytes) -> Placement:
     matching = [pattern for pattern in rule.match if _matches(pattern, parts)]
     if not matching:
         return verdict("none", f"{readable(path)} matches none of: {', '.join(rule.match)}")
+    hidden = [part for part in parts[:-1] if part.startswith(".")]
+    if not any(all(_names_hidden(pattern, part) for part in hidden) for pattern in matching):
+        return verdict("none", f"{readable(hidden[0])} matches only a pattern that has its dot")
     if skipping := next((pattern for pattern in rule.skip if _skips(pattern, parts)), None):
         return verdict("none", f"{readable(path)} is skipped by {skipping}")
     if parts[-1] == _ADMIN_REPO and not any(_parts_of(p)[-1] == _ADMIN_REPO for p in matching):
@@ -74,11 +77,29 @@ def place(rule: Rule, root: bytes, repo: bytes) -> Placement:
 
 
 def retired(mirror: Mirror) -> Mirror:
-    return replace(mirror, enabled=False, retired=mirror.enabled)
+    return replace(mirror, enabled=False, retired=wanted(mirror))
+
+
+def wanted(mirror: Mirror) -> bool:
+    """Whether it is enabled, or would be if it were not retired."""
+    return mirror.enabled or bool(mirror.retired)
+
+
+def unruled(mirror: Mirror) -> Mirror:
+    """As if it had been added by hand."""
+    options = replace(mirror.options, public_only=False)
+    return replace(mirror, rule=None, retired=None, options=options)
 
 
 def is_ruled(mirror: Mirror) -> bool:
     return mirror.rule is not None and mirror.retired is None
+
+
+def names_hidden(rule: Rule, root: bytes, folder: bytes) -> bool:
+    """Whether a hidden folder is to be searched. As in a shell, no wildcard stands for its dot."""
+    name = os.fsdecode(os.path.basename(folder))
+    named = any(_names_hidden(pattern, name) for pattern in rule.match)
+    return named and may_match_below(rule, root, folder)
 
 
 def may_match_below(rule: Rule, root: bytes, folder: bytes) -> bool:
@@ -97,19 +118,23 @@ def plan(
     rules: Sequence[Rule],
     roots: Mapping[str, bytes],
     found: Collection[bytes],
+    marks: Mapping[bytes, bool],
     mirrors: Sequence[Mirror],
     credentials: Mapping[str, str],
 ) -> list[Placement]:
     """A mirror's repository need not be among those `found`: a missing one keeps its mirrors.
 
-    `credentials` has each one's kind.
+    `marks` tells which repositories are marked public, and `credentials` has each one's kind.
     """
     ruled = [mirror for mirror in mirrors if mirror.rule]
     repos = sorted({*found, *(mirror.repo.path for mirror in ruled)})
+    # Where the mark was not seen, a mirror stays as it is.
+    public = {mirror.repo.path: mirror.retired is None for mirror in ruled} | dict(marks)
     wishes = [
         (rule, wish)
         for rule in rules
         for repo in repos
+        if not rule.options.public_only or public.get(repo)
         if (wish := place(rule, roots[rule.name], repo)).action != "none"
     ]
     placements = list(_settle(wishes, mirrors, credentials))
@@ -128,16 +153,28 @@ def _settle(
     by_rule: dict[tuple[str | None, bytes], Mirror] = {}
     for mirror in mirrors:
         holders[parse_url(mirror.url).rivalry] = mirror
-        by_rule[mirror.rule, mirror.repo.path] = mirror
+        if mirror.retired is None:
+            by_rule[mirror.rule, mirror.repo.path] = mirror
     targets = [parse_url(wish.url).rivalry if wish.url else "" for _, wish in wishes]
     suitors = defaultdict(set)
     for target, (_, wish) in zip(targets, wishes, strict=True):
         suitors[target].add(wish.repo)
 
+    yielded = {(rule.name, wish.repo) for rule, wish in wishes}
+
+    def keeps_target(holder: Mirror) -> bool:
+        """If not, another repository can take the mirror over, pending approval."""
+        return (
+            holder.rule is None
+            or holder.repo.path in suitors[parse_url(holder.url).rivalry]
+            or (holder.retired is None and (holder.rule, holder.repo.path) in yielded)
+        )
+
     granted: dict[str, str] = {}
     for target, (rule, wish) in zip(targets, wishes, strict=True):
         holder = holders.get(target)
-        rivals = ({holder.repo.path} if holder else suitors[target]) - {wish.repo}
+        claimants = {holder.repo.path} if holder and keeps_target(holder) else suitors[target]
+        rivals = claimants - {wish.repo}
         own = holder or by_rule.get((rule.name, wish.repo))
         if own and not holder and own.repo.path in suitors.get(parse_url(own.url).rivalry, ()):
             own = None  # another rule has taken over its target
@@ -153,9 +190,8 @@ def _settle(
         elif fault := _credential_fault(rule, wish.url, kinds):
             yield replace(wish, action="refuse", reason=fault)
         elif own:
-            yield replace(
-                wish, action="keep" if _is_as(rule, wish.url, own) else "change", mirror=own
-            )
+            same = own.repo.path == wish.repo and _is_as(rule, wish.url, own)
+            yield replace(wish, action="keep" if same else "change", mirror=own)
         else:
             yield wish
 
@@ -181,6 +217,10 @@ def _is_as(rule: Rule, url: str, mirror: Mirror) -> bool:
 
 def _parts_of(pattern: str) -> list[str]:
     return pattern.removesuffix(".git").split("/")
+
+
+def _names_hidden(pattern: str, name: str) -> bool:
+    return any(piece[:1] == "." and fnmatchcase(name, piece) for piece in _parts_of(pattern))
 
 
 def _skips(pattern: str, parts: Sequence[str]) -> bool:

@@ -14,6 +14,10 @@ class Facts(Struct):
     forward: set[tuple[bytes, bytes]] = set()
     # Ids whose history could not be read, and why.
     unreadable: dict[bytes, str] = {}
+    # Another repository is at the source's path.
+    other_folder: bool = False
+    # Many mirrored commits would go, and none would stay in common.
+    other_history: bool = False
 
 
 class Situation(Struct, frozen=True):
@@ -26,6 +30,12 @@ class Situation(Struct, frozen=True):
     now: float
     # Refusals that stand for now: their updates are not to be sent again.
     refused: dict[bytes, Refusal] = {}
+    # Refs that are not to be sent for now, whatever their update, each with a code and a reason.
+    deferred: dict[bytes, tuple[str, str]] = {}
+    # The target is public, and the source may be private.
+    would_publish: bool = False
+    # Whether the target can be made to name its symbolic refs.
+    reveals_symrefs: bool = True
 
 
 def differences(source: Snapshot, target: Refs, scope: Scope) -> list[Update]:

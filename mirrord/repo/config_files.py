@@ -5,7 +5,6 @@ file might hide refs. The repository's owner chooses most of these paths, throug
 and hooks. So a file that is closed to the owner is not read, and no hint offers to open it.
 """
 
-import errno
 import os
 import pwd
 import shlex
@@ -77,8 +76,7 @@ class ConfigFiles:
     def _failure(self, path: bytes, error: OSError, system: bool) -> Failure:
         if isinstance(error, PermissionError):
             return self.closed(path, system=system)
-        daemons_trouble = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-        return undecided(path, str(error.strerror), "" if daemons_trouble else _MEND)
+        return undecided(path, str(error.strerror))
 
     def _owner_may(self, status: os.stat_result, others_bit: int) -> bool:
         owner = self.repo.owner

@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from mirrord.repo.config_files import ConfigFiles, undecided
+from mirrord.repo.config_files import Closed, ConfigFiles, undecided
 from mirrord.text import readable
 
 _HOOKS = (b"/hooks/post-receive.d/gitea", b"/hooks/post-receive.d/forgejo")
@@ -22,28 +22,51 @@ _USUAL_HOMES = (b"../home", b"../../home", b"../../gitea/home")
 
 
 def find_home(files: ConfigFiles) -> bytes | None:
-    """None for a repository of any other server. Raises Failure if the home cannot be found."""
+    """None for a repository of any other server, or if the server's files are not on this machine.
+
+    Raises Failure if app.ini is here, and the home cannot be found.
+    """
     scripts = (files.read(files.repo.path + hook, _MAX_HOOK) for hook in _HOOKS)
     app_ini = next(filter(None, (_named_in(script) for script in scripts if script)), None)
     if app_ini is None:
-        return None
-    root = os.path.dirname(os.path.dirname(files.repo.path))  # of ROOT/owner/name.git
-    configured = list(_configured_homes(files, app_ini, root))
-    usual = [_resolve(root, home) for home in _USUAL_HOMES]
-    for home in configured:
-        if files.exists(home):
+        return home_with_central_hooks(files.repo.path)
+    # The server writes .gitconfig at each start, which tells its home from any other folder.
+    usual = (home for home in _usual_homes(files.repo.path) if files.exists(home + b"/.gitconfig"))
+    try:
+        configured = list(_configured_homes(files, app_ini, _root_of(files.repo.path)))
+    except Closed:
+        # app.ini holds the server's secrets. It may stay closed if the home is in a usual place.
+        if home := next(usual, None):
             return home
-    for home in usual:
-        # The server writes this file at each start, which tells its home from any other.
-        if files.exists(home + b"/.gitconfig"):
-            return home
-    place = shlex.quote(readable((configured or usual)[0]))
+        raise
+    home = next(filter(files.exists, configured), None) or next(usual, None)
+    if home or not configured:
+        return home
     raise undecided(
         b"the .gitconfig of Gitea or Forgejo",
         f"the server's home was not found from {readable(app_ini)}, which its hook names",
-        f"Make {place} a link to the folder that the server's HOME_PATH is on this machine. If "
-        "that server no longer has the repository, remove its hook from hooks/post-receive.d.",
+        f"Make {shlex.quote(readable(configured[0]))} a link to the folder that the server's "
+        "HOME_PATH is on this machine.",
     )
+
+
+def home_with_central_hooks(repo: bytes) -> bytes | None:
+    """Newer Forgejo keeps its hooks in its home, and none in the repositories."""
+    homes = filter(os.path.isdir, _usual_homes(repo))
+    return next((h for h in homes if any(os.path.lexists(h + hook) for hook in _HOOKS)), None)
+
+
+def has_own_hook(repo: bytes) -> bool:
+    return any(os.path.lexists(repo + hook) for hook in _HOOKS)
+
+
+def _usual_homes(repo: bytes) -> list[bytes]:
+    return [_resolve(_root_of(repo), home) for home in _USUAL_HOMES]
+
+
+def _root_of(repo: bytes) -> bytes:
+    """Repositories are at ROOT/owner/name.git."""
+    return os.path.dirname(os.path.dirname(repo))
 
 
 def _named_in(script: bytes) -> bytes | None:

@@ -9,11 +9,32 @@ import ctypes
 import os
 import struct
 
-from mirrord.model import BY_INODE_ALONE
+from msgspec import Struct
+
+from mirrord.model import BY_INODE_ALONE, PublicMark, Repository
+from mirrord.repo.locate import inode_of
+from mirrord.repo.public_mark import read_mark
 
 # From linux/fcntl.h and linux/stat.h.
 _AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET, _MAX_HANDLE = 0x1000, 0x800, 256, 80, 128
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Found(Struct, frozen=True):
+    """A git directory as it is on the disk. `repo` has no id yet."""
+
+    repo: Repository
+    folder: str
+    mark: PublicMark
+
+
+def identify_folder(git_dir: bytes) -> Found | None:
+    try:
+        status = os.stat(git_dir)
+    except OSError:
+        return None
+    repo, folder = Repository(0, git_dir, status.st_uid, inode_of(status)), folder_id_at(git_dir)
+    return Found(repo, folder, read_mark(git_dir)) if folder else None
 
 
 def folder_id(folder: int) -> str:

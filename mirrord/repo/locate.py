@@ -2,8 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from msgspec import Struct
+
+from mirrord.errors import raise_if_out_of_files
 from mirrord.model import Repository
 
 _MAX_POINTER = 4096 + len("gitdir: \r\n")
@@ -38,36 +41,60 @@ def find_moved(paths: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
             yield os.path.realpath(path), path
 
 
-def find_repositories(root: bytes, *, deep: bool = True) -> tuple[list[bytes], dict[bytes, str]]:
-    """The git directories under `root`, and why each folder that is closed to us is.
+class Search(Struct):
+    # Git directories, each with the inode number of its entry.
+    repos: dict[bytes, int] = {}
+    # Why each of these folders cannot be searched.
+    closed: dict[bytes, str] = {}
+    # Links to folders, and work trees whose git directory is elsewhere.
+    links: list[bytes] = []
 
-    Links and hidden folders are passed over, and so is all that is inside a repository.
+
+def find_repositories(
+    root: bytes, *, deep: bool = True, enters: Callable[[bytes], bool] = lambda hidden: False
+) -> Search:
+    """Follows no link, and searches neither a repository's inside nor a hidden folder that
+    `enters` does not ask for. A repository may have a hidden name.
     """
-    found, closed, folders = [], {}, [root]
+    found, folders = Search(), [root]
     while folders:
         folder = folders.pop()
         try:
             with os.scandir(folder) as listing:
-                inner = [e.path for e in listing if deep and _is_plain_folder(e)]
+                inner = [e for e in listing if deep and e.name != b"lost+found" and _is_folder(e)]
         except OSError as error:
+            raise_if_out_of_files()
             if folder != root and folder.endswith(b".git"):
-                found.append(folder)  # its mirror will say what is wrong
-            elif folder == root or isinstance(error, PermissionError):
-                closed[folder] = str(error.strerror)
+                found.repos[folder] = 0  # its mirror will say what is wrong
+            elif folder == root or not isinstance(error, FileNotFoundError):
+                found.closed[folder] = str(error.strerror)
             continue
-        for path in inner:
-            if is_git_dir(path):
-                found.append(path)
-            elif is_git_dir(path + b"/.git") and not os.path.islink(path + b"/.git"):
-                found.append(path + b"/.git")
-            else:
+        for entry in inner:
+            path, inside = entry.path, entry.path + b"/.git"
+            is_searched = not entry.name.startswith(b".") or enters(path)
+            if entry.is_symlink():
+                found.links += [path] if is_searched or find_git_dir(path) else []
+            elif is_git_dir(path) or _is_damaged_git_dir(path):
+                found.repos[path] = entry.inode()
+            elif is_git_dir(inside) and not os.path.islink(inside):
+                found.repos[inside] = entry.inode()
+            elif os.path.lexists(inside) and find_git_dir(path):
+                found.links.append(path)
+            elif is_searched:
                 folders.append(path)
-    return found, closed
+    return found
 
 
-def _is_plain_folder(entry: os.DirEntry[bytes]) -> bool:
-    hidden = entry.name.startswith(b".") or entry.name == b"lost+found"
-    return not hidden and entry.is_dir(follow_symlinks=False)
+def _is_folder(entry: os.DirEntry[bytes]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return True  # a link that we may not follow, or a loop
+
+
+def _is_damaged_git_dir(folder: bytes) -> bool:
+    parts = (os.path.lexists(folder + part) for part in (b"/HEAD", b"/objects"))
+    return folder.endswith(b".git") and os.path.isdir(folder + b"/refs") and any(parts)
 
 
 def is_git_dir(folder: bytes) -> bool:

@@ -156,6 +156,15 @@ class Objects:
         outside = await history.among(self._git, await self._revisions(present, tips), commits)
         return outside | (set(commits) - present.keys())
 
+    async def count_commits(self, wants: Set[bytes], haves: Set[bytes], most: int = -1) -> int:
+        """With `most`, the walk ends there."""
+        counting = ["rev-list", "--stdin", "--count", f"--max-count={most}"]
+        if not wants:
+            return 0
+        async with self._git.run(counting, await self._revisions(wants, haves)) as git:
+            output = await git.read_all()
+        return int(output)
+
     async def _revisions(self, wants: Collection[bytes], haves: Collection[bytes]) -> bytes:
         return lines([*wants, *(b"^" + have for have in await self._kinds_of(haves))])
 
@@ -182,4 +191,5 @@ class Objects:
         if self.hash != "sha1" or not is_trusted(self._repo.owner):
             return None
         async with self._asking:
-            return await trio.to_thread.run_sync(run)
+            # Abandoned on cancellation, so that a disk that hangs cannot hold up a pause.
+            return await trio.to_thread.run_sync(run, abandon_on_cancel=True)

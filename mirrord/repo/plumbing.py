@@ -11,11 +11,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
-import trio
-
 from mirrord.errors import SourceDamaged
 from mirrord.model import Hash, Repository
-from mirrord.repo import confinement
+from mirrord.repo import confinement, disk
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.process import Git, start_git
 from mirrord.text import quote
@@ -57,7 +55,7 @@ class Plumbing:
     @asynccontextmanager
     async def start(self, args: Args, stdin: bytes | Git = b"") -> AsyncIterator[Git]:
         if not is_trusted(self._repo.owner) and self._confined_to is None:
-            self._confined_to = await trio.to_thread.run_sync(self._open_own_folders)
+            self._confined_to = await disk.on_own_thread(self._open_own_folders)
         env = {
             "GIT_DIR": str(self._empty_repo),
             "GIT_OBJECT_DIRECTORY": os.fsdecode(self.folder),
@@ -77,7 +75,7 @@ class Plumbing:
                 raise await self.damage(git)
 
     async def damage(self, git: Git) -> SourceDamaged:
-        if lack := await trio.to_thread.run_sync(self._known_lack):
+        if lack := await disk.on_own_thread(self._known_lack):
             return SourceDamaged(f"the source lacks part of its history, since it is a {lack}")
         said = git.complaints.replace(b"\r", b"\n").split(b"\n")
         errors = quote(b"\n".join(line for line in said if line.startswith((b"error", b"fatal"))))

@@ -3,10 +3,10 @@
 import os
 
 from mirrord.model import PublicMark
+from mirrord.repo import gitea
 
 _MARK = b"/git-daemon-export-ok"
-# These servers keep the mark in exactly their public repositories. Each is known by its hook.
-_MARKING_SERVERS = (b"gitea", b"forgejo", b"soft-serve")
+_SOFT_SERVE_HOOK = b"/hooks/post-receive.d/soft-serve"
 
 
 def is_marked(repo: bytes) -> bool:
@@ -16,5 +16,10 @@ def is_marked(repo: bytes) -> bool:
 def read_mark(repo: bytes) -> PublicMark:
     if is_marked(repo):
         return "public"
-    hooks = (repo + b"/hooks/post-receive.d/" + server for server in _MARKING_SERVERS)
-    return "private" if any(map(os.path.lexists, hooks)) else "unmarked"
+    # These servers keep the mark in exactly their public repositories.
+    server_marks = (
+        gitea.has_own_hook(repo)
+        or os.path.lexists(repo + _SOFT_SERVE_HOOK)
+        or gitea.home_with_central_hooks(repo)
+    )
+    return "private" if server_marks else "unmarked"

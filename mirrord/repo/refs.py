@@ -11,6 +11,7 @@ import time
 
 from msgspec import Struct
 
+from mirrord.errors import raise_if_out_of_files
 from mirrord.files import read_small_file
 from mirrord.model import Hash, Refs, Snapshot
 from mirrord.repo.stamp import Mark, is_settled, mark_of
@@ -216,10 +217,12 @@ class RefFiles:
         try:
             head = read_file(self._git_dir, "HEAD", _MAX_REF_BYTES, os.O_NOFOLLOW)
         except OSError:
+            raise_if_out_of_files()
             return None
         return head[4:].strip() if head.startswith(b"ref:") else None
 
     def _damaged(self, key: bytes, what: str, cause: str | None) -> None:
+        raise_if_out_of_files()
         self._damage[key] = f"{what} in the source cannot be read: {cause}"
 
 

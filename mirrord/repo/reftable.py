@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
+from mirrord.errors import raise_if_out_of_files
 from mirrord.model import Snapshot
 from mirrord.repo.refs import (
     EVERYTHING,
@@ -49,6 +50,7 @@ class Reftables:
             finally:
                 os.close(folder)
         except OSError as error:
+            raise_if_out_of_files()
             cause = f"the reftables in the source cannot be read: {error.strerror}"
             return Snapshot({}, damage={EVERYTHING: cause}, has_packed_refs=True)
         head = values[b"HEAD"]

@@ -55,7 +55,9 @@ def body_of(file: int, length: int) -> Body:
     async def more() -> bytes:
         nonlocal at
         try:
-            piece = await trio.to_thread.run_sync(os.pread, file, min(CHUNK, length - at), at)
+            piece = await trio.to_thread.run_sync(
+                os.pread, file, min(CHUNK, length - at), at, abandon_on_cancel=True
+            )
             if not piece and at < length:
                 raise OSError(0, "it has shrunk")
         except OSError as error:

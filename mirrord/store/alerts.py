@@ -66,6 +66,14 @@ def take_rescuers(db: Connection) -> list[int]:
     return found
 
 
+def take_emptied(db: Connection) -> list[int]:
+    """The mirrors that have found their target empty since they were last taken."""
+    found = [row[0] for row in db.execute("SELECT id FROM push_mirror WHERE emptied")]
+    if found:
+        db.execute("UPDATE push_mirror SET emptied = 0 WHERE emptied")
+    return found
+
+
 def swap_refusals(db: Connection, digests: Set[str]) -> set[str]:
     """Returns those that were there before."""
     before = {row[0] for row in db.execute("SELECT digest FROM announced_refusal")}

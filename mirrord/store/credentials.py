@@ -30,15 +30,12 @@ def users(db: Connection, name: str) -> list[int]:
     ]
 
 
-def save(db: Connection, new: Credential, renew: Callable[[Mirror], Mirror], now: float) -> None:
-    """`renew` gives each of its mirrors the new secret."""
+def save(db: Connection, new: Credential) -> None:
     db.execute(
         """INSERT INTO credential VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (name) DO UPDATE
            SET auth_type = ?2, username = ?3, encrypted_secret = ?4, public_key = ?5""",
         (new.name, new.auth, new.username, new.sealed_secret, new.public_key),
     )
-    for mirror in filter(None, [mirrors.get(db, user) for user in users(db, new.name)]):
-        mirrors.update(db, renew(mirror), now, new_target=False)
 
 
 def remove(db: Connection, name: str) -> None:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from mirrord.model import Entry, Ledger, Notes
+from mirrord.model import Entry, Ledger, Notes, OpenUpdate, Update
 from mirrord.store.database import Connection
 
 
@@ -14,8 +14,18 @@ def load(db: Connection, mirror_id: int) -> Ledger:
         rows = db.execute(f"SELECT * FROM {table} WHERE mirror_id = ? ORDER BY 4", key)
         return {(name, value): at for _, name, value, at in rows}
 
+    sent = db.execute("SELECT * FROM open_update WHERE mirror_id = ?", key)
+    unsure = db.execute("SELECT name FROM possible_symref WHERE mirror_id = ?", key)
     return Ledger(
-        dict(confirmed), timed("sent_ref"), timed("former_ref"), load_notes(db, mirror_id)
+        dict(confirmed),
+        timed("sent_ref"),
+        timed("former_ref"),
+        load_notes(db, mirror_id),
+        {
+            Update(name, old or None, new or None): OpenUpdate(at, bool(acked), bool(repeated))
+            for _, name, old, new, at, acked, repeated in sent
+        },
+        {name: True for (name,) in unsure},
     )
 
 
@@ -43,13 +53,39 @@ def record(db: Connection, mirror_id: int, entry: Entry) -> None:
             f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?)",
             ((mirror_id, *key, at) for key, at in changes.items() if at is not None),
         )
-    if entry.notes is not None:
+    sent = [((mirror_id, u.name, u.old or b"", u.new or b""), o) for u, o in entry.open.items()]
+    db.executemany(
+        "DELETE FROM open_update WHERE (mirror_id, name, old_id, new_id) = (?, ?, ?, ?)",
+        (key for key, state in sent if state is None),
+    )
+    db.executemany(
+        "INSERT OR REPLACE INTO open_update VALUES (?, ?, ?, ?, ?, ?, ?)",
+        ((*key, *msgspec.structs.astuple(state)) for key, state in sent if state),
+    )
+    for name, possible in entry.possible_symrefs.items():
         db.execute(
-            "INSERT OR REPLACE INTO target_notes VALUES (?, ?)",
-            (mirror_id, msgspec.msgpack.encode(entry.notes)),
+            "INSERT OR REPLACE INTO possible_symref VALUES (?, ?)"
+            if possible
+            else "DELETE FROM possible_symref WHERE mirror_id = ? AND name = ?",
+            (mirror_id, name),
+        )
+    if entry.emptied:
+        db.execute("UPDATE push_mirror SET emptied = 1 WHERE id = ?", (mirror_id,))
+    if notes := entry.notes:
+        public = notes.visibility.target_public if notes.visibility else None
+        db.execute(
+            "INSERT OR REPLACE INTO target_notes VALUES (?, ?, ?, ?)",
+            (mirror_id, msgspec.msgpack.encode(notes), notes.folder, public),
         )
 
 
-def forget(db: Connection, mirror_id: int) -> None:
-    for table in ("confirmed_ref", "sent_ref", "former_ref", "target_notes"):
+def set_folder(db: Connection, mirror_id: int, folder: str | None) -> None:
+    notes = msgspec.structs.replace(load_notes(db, mirror_id), folder=folder)
+    record(db, mirror_id, Entry(notes=notes))
+
+
+def forget_target(db: Connection, mirror_id: int) -> None:
+    """Keeps only which folder the source is."""
+    for table in ("confirmed_ref", "sent_ref", "former_ref", "open_update", "possible_symref"):
         db.execute(f"DELETE FROM {table} WHERE mirror_id = ?", (mirror_id,))
+    record(db, mirror_id, Entry(notes=Notes(folder=load_notes(db, mirror_id).folder)))

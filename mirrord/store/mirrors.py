@@ -1,7 +1,7 @@
 """Mirrors and their settings."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import msgspec
@@ -42,6 +42,7 @@ def _mirror(row: sqlite3.Row) -> Mirror:
         credential=row["credential"],
         rule=row["rule"],
         retired=None if row["retired"] is None else bool(row["retired"]),
+        moved_from=row["moved_from"],
     )
 
 
@@ -62,6 +63,22 @@ def load_all(db: Connection, limit: int = -1) -> list[Mirror]:
 
 def load_ruled(db: Connection) -> list[Mirror]:
     return list(map(_mirror, db.execute(f"{_SELECT} WHERE m.rule IS NOT NULL")))
+
+
+def ruled_ids(db: Connection) -> list[int]:
+    return [row[0] for row in db.execute("SELECT id FROM push_mirror WHERE rule IS NOT NULL")]
+
+
+def elsewhere_than(db: Connection, places: Mapping[str, bytes]) -> list[tuple[Mirror, bytes]]:
+    """The mirrors of these folders that have another path than the folder has, each with that."""
+    rows = db.execute(
+        """SELECT mirror_id, source_folder, CAST(r.path AS BLOB) FROM target_notes
+           JOIN push_mirror m ON m.id = mirror_id JOIN repository r ON r.id = repository_id
+           WHERE source_folder IN (SELECT value FROM json_each(?))""",
+        (msgspec.json.encode(list(places)).decode(),),
+    )
+    strays = {mirror: places[folder] for mirror, folder, path in rows if path != places[folder]}
+    return [(mirror, path) for number, path in strays.items() if (mirror := get(db, number))]
 
 
 @contextmanager
@@ -116,7 +133,8 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
     db.execute(
         """UPDATE push_mirror SET remote_url = ?, target = ?, auth_type = ?, username = ?,
                encrypted_secret = ?, public_key = ?, host_key = ?, enabled = ?,
-               credential_worked = ?, options = ?, credential = ?, rule = ?, retired = ?
+               credential_worked = ?, options = ?, credential = ?, rule = ?, retired = ?,
+               moved_from = ?
            WHERE id = ?""",
         (
             mirror.url,
@@ -132,11 +150,12 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
             mirror.credential,
             mirror.rule,
             mirror.retired,
+            mirror.moved_from,
             mirror.id,
         ),
     )
     if new_target:
-        ledgers.forget(db, mirror.id)
+        ledgers.forget_target(db, mirror.id)
         db.execute(
             """UPDATE push_mirror SET last_success_at = NULL, last_result = NULL, last_error = NULL,
                    last_error_code = NULL, last_error_hint = NULL, refs_behind = NULL,

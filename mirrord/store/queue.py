@@ -1,23 +1,24 @@
-"""The queue. A PENDING row means "bring this mirror up to date", however many pushes asked."""
+"""The queue. A PENDING row means "bring this mirror up to date", however many pushes asked.
 
-from collections.abc import Iterable, Mapping
+A row is due at `next_attempt_at`, for the earliest of three reasons: a request (`requests` is above
+zero), the timed retry (`retry_at`), or a rereading of the target after a push whose fate is open.
+"""
+
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
 
-from mirrord.errors import CREDENTIAL_PAUSED, HOST_TROUBLE, LOGIN_REFUSED
-from mirrord.model import Outcome
+from mirrord.errors import CREDENTIAL_PAUSED, LOGIN_REFUSED
 from mirrord.policy.retry import Decision
 from mirrord.store.database import Connection
 
-KEPT_FINISHED_ROWS = 20
-KEPT_ATTEMPTS = 50
-KEPT_CHANGES = 100
 # Of a row of push_mirror, called m.
 HOST = "substr(target, 1, instr(target, '/') - 1)"
-IS_DEAD = (
-    "(SELECT state FROM mirror_sync WHERE mirror_id = m.id ORDER BY id DESC LIMIT 1) IS 'FAILED'"
-)
+IS_DEAD = """(SELECT state = 'FAILED' OR (state = 'PENDING' AND gave_up) FROM mirror_sync
+              WHERE mirror_id = m.id ORDER BY id DESC LIMIT 1) IS 1"""
+# Seconds for which only a person may cause an attempt. Its parameter is the time.
+QUIET_LEFT = "max(0, min(quiet_seconds, coalesce(quiet_from, 0) + quiet_seconds - :now))"
 _ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
 
 
@@ -26,45 +27,46 @@ class Job(Struct, frozen=True):
     mirror_id: int
     attempts: int
     requests: int
-    # Seconds until it is due.
+    # Seconds until it is due, and until the timed retry is, if there is one.
     delay: float
+    retry_in: float | None
     url: str
     # The last attempt went well, so this one is likely to be short.
     routine: bool
+    audited_at: float
 
 
 def request(
-    db: Connection,
-    mirror_ids: Iterable[int],
-    now: float,
-    *,
-    waits: Mapping[int, float] | None = None,
+    db: Connection, mirror_ids: Iterable[int], now: float, *, urgent: bool = False
 ) -> list[int]:
-    """Queue a sync, or pull the queued one forward. Returns the ids of the enabled mirrors."""
+    """Queue a sync, or pull the queued one forward. Returns the ids of the enabled mirrors.
+
+    Unless it is `urgent`, it waits for the end of the mirror's quiet time.
+    """
     queued = []
     for mirror_id in mirror_ids:
-        wait = waits.get(mirror_id, 0) if waits else 0
-        if db.execute(
-            """UPDATE push_mirror SET behind_since = coalesce(behind_since, ?)
-               WHERE id = ? AND enabled""",
-            (now, mirror_id),
-        ).rowcount:
-            db.execute(
-                """INSERT INTO mirror_sync (mirror_id, next_attempt_at, wait_seconds)
-                   VALUES (?, ?, ?)
-                   ON CONFLICT (mirror_id) WHERE state = 'PENDING' DO UPDATE
-                   SET next_attempt_at = excluded.next_attempt_at,
-                       wait_seconds = excluded.wait_seconds, requests = requests + 1""",
-                (mirror_id, now + wait, wait),
-            )
+        values = {"id": mirror_id, "now": now}
+        row = db.execute(
+            f"SELECT {QUIET_LEFT} FROM push_mirror WHERE id = :id AND enabled", values
+        ).fetchone()
+        if row:
+            _note_lag(db, mirror_id, now)
+            _schedule(db, mirror_id, now, 0 if urgent else row[0], requests=1)
             queued.append(mirror_id)
     return queued
 
 
 def restart(db: Connection, mirror_id: int, now: float) -> None:
-    """Only while no attempt runs."""
-    db.execute("DELETE FROM mirror_sync WHERE mirror_id = ? AND state = 'PENDING'", (mirror_id,))
-    request(db, [mirror_id], now)
+    """Queue a sync with no attempts used. Only while no attempt runs."""
+    key = (mirror_id,)
+    db.execute("DELETE FROM mirror_sync WHERE mirror_id = ? AND state = 'PENDING'", key)
+    db.execute("UPDATE push_mirror SET quiet_seconds = 0, outage = NULL WHERE id = ?", key)
+    request(db, key, now)
+    db.execute(
+        """UPDATE mirror_sync SET attempts = 0, gave_up = 0
+           WHERE mirror_id = ? AND state = 'PENDING'""",
+        key,
+    )
 
 
 def waiting_mirrors(db: Connection) -> list[int]:
@@ -80,95 +82,74 @@ def kinds_of_work(db: Connection, mirror_ids: list[int]) -> dict[int, tuple[str,
     rows = db.execute(
         f"""SELECT id, {HOST}, {_ROUTINE} FROM push_mirror
             WHERE id IN (SELECT value FROM json_each(?))""",
-        (_json(mirror_ids),),
+        (msgspec.json.encode(mirror_ids).decode(),),
     )
     return {mirror_id: (host, routine) for mirror_id, host, routine in rows}
-
-
-def quiet_times(db: Connection, now: float) -> dict[int, float]:
-    rows = db.execute(
-        """SELECT id, min(quiet_seconds, quiet_from + quiet_seconds - ?1) FROM push_mirror
-           WHERE quiet_seconds AND quiet_from + quiet_seconds > ?1""",
-        (now,),
-    )
-    return dict(rows)
 
 
 def next_job(db: Connection, mirror_id: int, now: float) -> Job | None:
     row = db.execute(
         f"""SELECT s.id, mirror_id, attempts, requests,
-                  max(0, min(next_attempt_at - ?, wait_seconds)), remote_url, {_ROUTINE}
-           FROM mirror_sync s JOIN push_mirror m ON m.id = mirror_id
-           WHERE mirror_id = ? AND state = 'PENDING' AND next_attempt_at IS NOT NULL""",
+                   max(0, min(next_attempt_at - ?1, wait_seconds)),
+                   max(0, min(retry_at - ?1, retry_seconds)), remote_url, {_ROUTINE}, audited_at
+            FROM mirror_sync s JOIN push_mirror m ON m.id = mirror_id
+            WHERE mirror_id = ?2 AND state = 'PENDING' AND next_attempt_at IS NOT NULL""",
         (now, mirror_id),
     ).fetchone()
     return row and Job(*row)
 
 
 def finish(
-    db: Connection,
-    job: Job,
-    outcome: Outcome,
-    decision: Decision,
-    started: float,
-    now: float,
-    quiet: float,
-) -> list[int]:
-    """Record an attempt. If a request came while it ran, another is due after `quiet` seconds.
-
-    Returns the other mirrors that it has queued.
-    """
-    revived = _revive_after_outage(db, job.mirror_id, now) if outcome.result == "synced" else []
-    error = outcome.problem.message if outcome.problem else None
-    [requests] = db.execute("SELECT requests FROM mirror_sync WHERE id = ?", (job.id,)).fetchone()
+    db: Connection, job: Job, decision: Decision, error: str | None, started: float, now: float
+) -> None:
+    """End a job's attempt. If a request came while it ran, another attempt is queued."""
+    asked_again = _was_asked_again(db, job)
     db.execute(
-        """UPDATE mirror_sync SET state = ?, attempts = ?, next_attempt_at = ?, wait_seconds = ?,
-               last_error = ?, finished_at = ? WHERE id = ?""",
-        (
-            decision.state,
-            decision.attempts,
-            None if decision.wait is None else now + decision.wait,
-            decision.wait or 0,
-            error,
-            None if decision.state == "PENDING" else now,
-            job.id,
-        ),
+        """UPDATE mirror_sync SET state = :state, attempts = :attempts, last_error = :error,
+               next_attempt_at = :now + :wait, wait_seconds = coalesce(:wait, 0),
+               retry_at = :now + :wait, retry_seconds = coalesce(:wait, 0), requests = 0,
+               gave_up = 0, finished_at = CASE :state WHEN 'PENDING' THEN NULL ELSE :now END
+           WHERE id = :id""",
+        {
+            "id": job.id,
+            "state": decision.state,
+            "attempts": decision.attempts,
+            "error": error,
+            "now": now,
+            "wait": decision.retry_in,
+        },
     )
-    _record_on_mirror(db, job.mirror_id, outcome, started, now, quiet)
-    if requests != job.requests:
+    if asked_again:
         # The request came at some time after `started`, so the lag is not understated.
-        request(db, [job.mirror_id], started if not quiet else now, waits={job.mirror_id: quiet})
-    _add_to_history(db, job.mirror_id, outcome, started, now)
-    return revived
+        _note_lag(db, job.mirror_id, started)
+        request(db, [job.mirror_id], now)
 
 
-def _revive_after_outage(db: Connection, mirror_id: int, now: float) -> list[int]:
-    """Call before recording a success. If it ends an outage, the host's dead letters are queued."""
-    row = db.execute(f"SELECT {HOST}, last_error_code FROM push_mirror WHERE id = ?", (mirror_id,))
-    host, code = row.fetchone()
-    if code not in HOST_TROUBLE:
-        return []
-    return _request_where(db, f"{HOST} = ? AND {IS_DEAD}", [host], HOST_TROUBLE, now)
+def finish_rereading(db: Connection, job: Job, retry_in: float | None, now: float) -> None:
+    """End an attempt that only read the target, and found nothing new. It leaves no record."""
+    if _was_asked_again(db, job):
+        return
+    db.execute("DELETE FROM mirror_sync WHERE id = ? AND gave_up", (job.id,))
+    db.execute(
+        """UPDATE mirror_sync SET next_attempt_at = :now + :wait, wait_seconds = coalesce(:wait, 0),
+               retry_at = :now + :wait, retry_seconds = coalesce(:wait, 0) WHERE id = :id""",
+        {"id": job.id, "now": now, "wait": retry_in},
+    )
+
+
+def schedule_rereading(db: Connection, mirror_id: int, now: float, wait: float) -> None:
+    _schedule(db, mirror_id, now, wait, requests=0)
 
 
 def resume(db: Connection, mirror_id: int, credential: str, host: str, now: float) -> list[int]:
     """Queue the other mirrors that wait for this credential to work on this host."""
-    codes, others = (
-        (CREDENTIAL_PAUSED, *LOGIN_REFUSED),
-        f"id != ? AND credential = ? AND {HOST} = ?",
-    )
-    return _request_where(db, others, [mirror_id, credential, host], codes, now)
-
-
-def _request_where(
-    db: Connection, where: str, values: list[object], codes: Iterable[str], now: float
-) -> list[int]:
+    codes = msgspec.json.encode((CREDENTIAL_PAUSED, *LOGIN_REFUSED)).decode()
     rows = db.execute(
-        f"""SELECT id FROM push_mirror m
-            WHERE last_error_code IN (SELECT value FROM json_each(?)) AND {where}""",
-        (_json(list(codes)), *values),
+        f"""SELECT id FROM push_mirror WHERE credential = ? AND {HOST} = ? AND id != ?
+            AND last_error_code IN (SELECT value FROM json_each(?))""",
+        (credential, host, mirror_id, codes),
     )
-    return request(db, [row[0] for row in rows], now)
+    return request(db, [row[0] for row in rows], now, urgent=True)
 
 
 def tally(db: Connection) -> tuple[int, int, int]:
@@ -197,60 +178,35 @@ def due_for_audit(db: Connection, now: float, interval: float) -> list[int]:
     return request(db, due, now)
 
 
-def _record_on_mirror(
-    db: Connection, mirror_id: int, outcome: Outcome, started: float, now: float, quiet: float
-) -> None:
-    problem = outcome.problem
+def _was_asked_again(db: Connection, job: Job) -> bool:
+    [requests] = db.execute("SELECT requests FROM mirror_sync WHERE id = ?", (job.id,)).fetchone()
+    return bool(requests != job.requests)
+
+
+def _note_lag(db: Connection, mirror_id: int, since: float) -> None:
     db.execute(
-        """UPDATE push_mirror SET last_attempt_at = :started, last_result = :result,
-               last_error = :message, last_error_code = :code, last_error_hint = :hint,
-               quiet_from = :now, quiet_seconds = :quiet,
-               refs_behind = :behind, coverage = coalesce(:coverage, coverage),
-               rescue_mark = coalesce(:rescue_mark, rescue_mark),
-               last_success_at = CASE :result WHEN 'synced' THEN :now ELSE last_success_at END,
-               behind_since = CASE :result WHEN 'synced' THEN NULL ELSE behind_since END
-           WHERE id = :id""",
-        {
-            "id": mirror_id,
-            "started": started,
-            "now": now,
-            "quiet": quiet,
-            "result": outcome.result,
-            "message": problem and problem.message,
-            "code": problem and problem.code,
-            "hint": problem and problem.hint,
-            "behind": _json(outcome.behind or None),
-            "rescue_mark": outcome.rescue_mark,
-            "coverage": _json(outcome.coverage),
-        },
+        "UPDATE push_mirror SET behind_since = ? WHERE id = ? AND behind_since IS NULL",
+        (since, mirror_id),
     )
 
 
-def _add_to_history(
-    db: Connection, mirror_id: int, outcome: Outcome, started: float, now: float
-) -> None:
-    db.execute(
-        """INSERT INTO sync_attempt (mirror_id, started_at, seconds, result, error, changes,
-                                     change_count, bytes_sent) VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
-        (
-            mirror_id,
-            started,
-            max(0, now - started),
-            outcome.result,
-            _json(outcome.problem),
-            _json(outcome.changes[:KEPT_CHANGES]),
-            len(outcome.changes),
-            outcome.bytes_sent,
-        ),
-    )
-    for table, kept in (("sync_attempt", KEPT_ATTEMPTS), ("mirror_sync", KEPT_FINISHED_ROWS)):
+def _schedule(db: Connection, mirror_id: int, now: float, wait: float, *, requests: int) -> None:
+    """Make the mirror due within `wait`. A mirror whose retries have stopped gets no new series."""
+    values = {"id": mirror_id, "at": now + wait, "wait": wait, "requests": requests}
+    if not db.execute(
+        """UPDATE mirror_sync SET requests = requests + :requests,
+               wait_seconds = CASE WHEN next_attempt_at <= :at THEN wait_seconds ELSE :wait END,
+               next_attempt_at = min(coalesce(next_attempt_at, :at), :at)
+           WHERE mirror_id = :id AND state = 'PENDING'""",
+        values,
+    ).rowcount:
+        last = db.execute(
+            "SELECT state, attempts FROM mirror_sync WHERE mirror_id = ? ORDER BY id DESC LIMIT 1",
+            (mirror_id,),
+        ).fetchone()
         db.execute(
-            f"""DELETE FROM {table} WHERE mirror_id = ?1 AND id <= (
-                    SELECT id FROM {table} WHERE mirror_id = ?1
-                    ORDER BY id DESC LIMIT 1 OFFSET ?2)""",
-            (mirror_id, kept),
+            """INSERT INTO mirror_sync (mirror_id, next_attempt_at, wait_seconds, requests,
+                                        attempts, gave_up)
+               VALUES (:id, :at, :wait, :requests, :attempts, :attempts > 0)""",
+            values | {"attempts": last[1] if last and last[0] == "FAILED" else 0},
         )
-
-
-def _json(value: object) -> str | None:
-    return None if value is None else msgspec.json.encode(value).decode()

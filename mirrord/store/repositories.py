@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from mirrord.model import Repository
+from mirrord.model import PublicMark, Repository, Snapshot
 from mirrord.store import queue
 from mirrord.store.database import Connection
 
@@ -17,14 +17,24 @@ class Seen(Struct, frozen=True):
     packed_refs_losses: int = 0
     # Whether a hook has been heard since the sweep last found a change.
     hooked: bool = False
+    folder: str | None = None
+    mark: PublicMark | None = None
+
+
+_SELECT = """
+    SELECT id, CAST(path AS BLOB), owner_uid, inode, refs_digest, stamp, has_packed_refs,
+           packed_refs_losses, hook_heard AND NOT unreported_changes, folder, public_mark
+    FROM repository
+"""
 
 
 def load_all(db: Connection) -> list[Seen]:
-    rows = db.execute(
-        """SELECT id, CAST(path AS BLOB), owner_uid, inode, refs_digest, stamp, has_packed_refs,
-                  packed_refs_losses, hook_heard AND NOT unreported_changes FROM repository"""
-    )
-    return [Seen(Repository(*row[:4]), *row[4:]) for row in rows]
+    return [Seen(Repository(*row[:4]), *row[4:]) for row in db.execute(_SELECT)]
+
+
+def at_path(db: Connection, path: bytes) -> Repository | None:
+    row = db.execute(f"{_SELECT} WHERE path = CAST(? AS TEXT)", (path,)).fetchone()
+    return row and Repository(*row[:4])
 
 
 def ensure(db: Connection, path: bytes, owner: int, inode: int) -> Repository:
@@ -34,10 +44,15 @@ def ensure(db: Connection, path: bytes, owner: int, inode: int) -> Repository:
         "INSERT OR IGNORE INTO repository (path, owner_uid, inode) VALUES (CAST(? AS TEXT), ?, ?)",
         (path, owner, inode),
     )
-    row = db.execute(
-        "SELECT id, owner_uid, inode FROM repository WHERE path = CAST(? AS TEXT)", (path,)
-    ).fetchone()
-    return Repository(row["id"], path, row["owner_uid"], row["inode"])
+    repo = at_path(db, path)
+    assert repo
+    return repo
+
+
+def note_first_mark(db: Connection, repo_id: int, mark: PublicMark) -> None:
+    """Later ones come with the readings of the source."""
+    query = "UPDATE repository SET public_mark = coalesce(public_mark, ?) WHERE id = ?"
+    db.execute(query, (mark, repo_id))
 
 
 def set_owner(db: Connection, repo: Repository) -> None:
@@ -63,37 +78,46 @@ def note_hook(db: Connection, repo_id: int, *, heard: bool) -> None:
     db.execute(f"UPDATE repository SET {change} WHERE id = ?", (repo_id,))
 
 
-def move(db: Connection, old: Repository, found: Repository) -> Repository:
-    """If mirrors have been made at the new place meanwhile, those of `old` join them."""
-    db.execute(
-        """UPDATE OR IGNORE repository SET path = CAST(? AS TEXT), owner_uid = ?, inode = ?,
-               stamp = NULL, missing_seconds = 0 WHERE id = ?""",
-        (found.path, found.owner, found.inode, old.id),
-    )
-    new = ensure(db, found.path, found.owner, found.inode)
-    if new.id != old.id:
+def move_mirror(db: Connection, mirror_id: int, to: Repository) -> tuple[Seen, Repository | None]:
+    """Returns its new repository, and its old one if no mirror is left there."""
+    old = db.execute(
+        f"{_SELECT} WHERE id = (SELECT repository_id FROM push_mirror WHERE id = ?)", (mirror_id,)
+    ).fetchone()[:4]
+    others = "SELECT 1 FROM push_mirror WHERE repository_id = ? AND id != ?"
+    is_last = not db.execute(others, (old[0], mirror_id)).fetchone()
+    if is_last:
         db.execute(
-            "UPDATE push_mirror SET repository_id = ? WHERE repository_id = ?", (new.id, old.id)
+            """UPDATE OR IGNORE repository SET path = CAST(? AS TEXT), owner_uid = ?, inode = ?,
+                   stamp = NULL, missing_seconds = 0 WHERE id = ?""",
+            (to.path, to.owner, to.inode, old[0]),
         )
-        db.execute("DELETE FROM repository WHERE id = ?", (old.id,))
-    return new
+    new = ensure(db, to.path, to.owner, to.inode)
+    db.execute("UPDATE push_mirror SET repository_id = ? WHERE id = ?", (new.id, mirror_id))
+    if is_last and new.id != old[0]:
+        db.execute("DELETE FROM repository WHERE id = ?", (old[0],))
+    row = db.execute(f"{_SELECT} WHERE id = ?", (new.id,)).fetchone()
+    return Seen(new, *row[4:]), Repository(*old) if is_last else None
 
 
 def record_change(
     db: Connection,
     repo_id: int,
     digest: bytes,
+    source: Snapshot | None,
     now: float,
-    waits: Mapping[int, float],
     except_for: Collection[int],
 ) -> list[int]:
-    """Queue its mirrors in the transaction that marks the change as seen. Returns their ids."""
+    """Queue its mirrors in the transaction that marks the change as seen. Returns their ids.
+
+    `source` is None if it could not be read.
+    """
     db.execute(
-        "UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0 WHERE id = ?",
-        (digest, repo_id),
+        """UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0,
+               folder = coalesce(?, folder), public_mark = coalesce(?, public_mark) WHERE id = ?""",
+        (digest, source and source.folder, source and source.mark, repo_id),
     )
     rows = db.execute("SELECT id FROM push_mirror WHERE repository_id = ?", (repo_id,))
-    return queue.request(db, [row[0] for row in rows if row[0] not in except_for], now, waits=waits)
+    return queue.request(db, [row[0] for row in rows if row[0] not in except_for], now)
 
 
 def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]) -> None:
@@ -104,8 +128,10 @@ def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]
     )
 
 
-def count_absence(db: Connection, repo_ids: list[int], seconds: float, grace: float) -> list[int]:
-    """Returns the mirrors of those that have now been missing for longer than `grace`."""
+def count_absence(
+    db: Connection, repo_ids: list[int], seconds: float, grace: float
+) -> dict[int, int]:
+    """Returns those that have now been missing for longer than `grace`, by their mirrors."""
     db.executemany(
         "UPDATE repository SET missing_seconds = missing_seconds + ? WHERE id = ?",
         [(seconds, repo_id) for repo_id in repo_ids],
@@ -116,4 +142,4 @@ def count_absence(db: Connection, repo_ids: list[int], seconds: float, grace: fl
         (grace,),
     )
     missing = set(repo_ids)
-    return [mirror_id for mirror_id, repo_id in rows if repo_id in missing]
+    return {mirror_id: repo_id for mirror_id, repo_id in rows if repo_id in missing}

@@ -23,8 +23,10 @@ _PROBLEM = msgspec.json.Decoder(Problem | None)
 def mirrors(db: Connection, mirror_ids: Collection[int], now: float) -> list[MirrorView]:
     rows = db.execute(
         """SELECT m.*, CAST(r.path AS BLOB) AS path, s.state, s.attempts, s.next_attempt_at,
-                  s.wait_seconds, r.hook_heard, r.unreported_changes
+                  s.wait_seconds, s.gave_up, r.hook_heard, r.unreported_changes, r.public_mark,
+                  n.target_public
            FROM push_mirror m JOIN repository r ON r.id = m.repository_id
+           LEFT JOIN target_notes n ON n.mirror_id = m.id
            LEFT JOIN mirror_sync s
                ON s.id = (SELECT max(id) FROM mirror_sync WHERE mirror_id = m.id)
            WHERE m.id IN (SELECT value FROM json_each(?)) ORDER BY m.id""",
@@ -51,6 +53,12 @@ def attempts(db: Connection, mirror_id: int, limit: int = -1) -> list[AttemptVie
         )
         for row in rows
     ]
+
+
+def public_targets(db: Connection) -> dict[int, bool]:
+    """By mirror, where it is known."""
+    rows = db.execute("SELECT mirror_id, target_public FROM target_notes")
+    return {mirror_id: bool(public) for mirror_id, public in rows if public is not None}
 
 
 def timestamp(at: float) -> str:
@@ -91,6 +99,8 @@ def _mirror(row: sqlite3.Row, now: float) -> MirrorView:
         rule=row["rule"],
         retired=row["retired"] is not None,
         hook=_hook(row),
+        source_public=row["public_mark"] and row["public_mark"] == "public",
+        target_public=None if row["target_public"] is None else bool(row["target_public"]),
     )
 
 
@@ -106,6 +116,8 @@ def _state(row: sqlite3.Row) -> State:
         return "disabled"
     if row["state"] != "PENDING":
         return "synced" if row["state"] == "SYNCED" else "failed"
+    if row["gave_up"]:
+        return "failed"
     if row["next_attempt_at"] is None or (row["last_result"] == "held" and row["wait_seconds"]):
         return "held"
     if row["attempts"] == 0 or row["last_result"] == "held":

@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mirrord.errors import ConnectionLost, GatewayTrouble, LengthRequired
+from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, LengthRequired
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
 from mirrord.model import Body, Update
@@ -16,6 +17,7 @@ from mirrord.repo import spool
 from mirrord.repo.objects import Objects
 from mirrord.sync.effort import together
 from mirrord.sync.lfs import LfsUploads
+from mirrord.sync.push_tracker import PushTracker
 from mirrord.sync.seat import Seat
 from mirrord.sync.survey import Link
 
@@ -24,6 +26,8 @@ from mirrord.sync.survey import Link
 _BRISK = 2.0
 # If git was silent for this long in the middle of a pack, the target may have tired of waiting.
 _PAUSE = 0.5
+# After any failure but these and a gateway's, the target is known not to have acted on the push.
+_MAY_HAVE_LANDED = ("timeout", "bad_response", "answer_too_large")
 
 
 class OverLimit(Exception):
@@ -49,13 +53,16 @@ def wants_of(updates: Sequence[Update]) -> set[bytes]:
 
 
 class Courier:
-    def __init__(self, link: Link, objects: Objects, lfs: LfsUploads, seat: Seat) -> None:
+    def __init__(
+        self, link: Link, objects: Objects, lfs: LfsUploads, seat: Seat, tracker: PushTracker
+    ) -> None:
         # Of the last push.
         self.size = 0
         self._link = link
         self._objects = objects
         self._lfs = lfs
         self._seat = seat
+        self.tracker = tracker
         self._paused = False
 
     async def push(
@@ -140,15 +147,33 @@ class Courier:
         self, updates: Sequence[Update], request: Body, offered: frozenset[bytes]
     ) -> ReportReader:
         report, lost = ReportReader(updates, offered), ConnectionLost("it sent no report")
-        began = trio.current_time()
+        began, whole, turned_down = trio.current_time(), request.more is None, False
+
+        async def more() -> bytes:
+            nonlocal whole
+            assert request.more
+            piece = await request.more()
+            whole = not piece
+            return piece
+
         self._seat.begin_transfer("sending")
         self._seat.count_push()
         try:
-            await self._link.remote.push(self._seat.counted(request), report)
+            body = request if whole else replace(request, more=more)
+            await self._link.remote.push(self._seat.counted(body), report)
         except ConnectionLost as error:
             lost = error
+        except Failure as failure:
+            in_doubt = isinstance(failure, GatewayTrouble)
+            turned_down = not in_doubt and failure.problem.code not in _MAY_HAVE_LANDED
+            raise
         finally:
             self.size = request.length or self._seat.progress.bytes_sent
+            if report.complete:
+                self.tracker.note_push(updates, report.refusals())
+                self._link.pushed_at = trio.current_time()
+            elif whole and not turned_down:
+                self.tracker.note_push(updates, None)
         self._link.brisk = bool(request.more) or trio.current_time() - began < _BRISK
         if report.complete:
             return report

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mirrord.errors import ConnectionLost, SourceDamaged
+from mirrord.errors import ConnectionLost, Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
 from mirrord.model import Refs, Refusal, Step, Update
 from mirrord.policy import narrowing, rescue
+from mirrord.policy.situation import Situation
 from mirrord.sync.courier import Holdings
 from mirrord.sync.seat import Seat
 from mirrord.sync.stairs import Answer, Stairs
@@ -19,6 +20,8 @@ from mirrord.sync.survey import Link
 _FORGOTTEN = ("ref_locked", "source_damaged")
 # When a push has more refused refs than this, each keeps only the end of the target's words.
 _FEW, _SHORT_WORDS = 5, 200
+# From this size, a refused upload is not repeated before its retry is due.
+_COSTLY = 2**20
 
 
 class _PlanOutdated(Exception):
@@ -60,8 +63,8 @@ class Delivery:
             self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
             self._unseen_push = updates, remembered.refs, answer
 
-    async def send(self, steps: Sequence[Step], seen: Advertisement) -> None:
-        self._target = self._holdings(seen)
+    async def send(self, steps: Sequence[Step], seen: Advertisement, at: Situation) -> None:
+        self._target, self._at = self._holdings(seen), at
         self._steps = {
             rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
             for step in steps
@@ -128,6 +131,12 @@ class Delivery:
             names = [update.name for update in group]
             reasons = dict.fromkeys(names, damage.problem.message)
             answer = Answer(reasons, codes=dict.fromkeys(names, "source_damaged"))
+        except Failure as failure:
+            # An HTTP status, as from a filter in front of the target, refuses the upload too.
+            refused = failure.problem.code in ("target_error", "access_denied")
+            for update in group if refused and self._seat.bytes_sent - before >= _COSTLY else ():
+                self._refuse(update, failure.problem.message, singled_out=False, costly=True)
+            raise
         reasons, self._words = answer.reasons, answer.words
         doubtful = narrowing.in_doubt([u for u in group if u.name not in answer.blocked], reasons)
         if doubtful:
@@ -138,7 +147,8 @@ class Delivery:
             if reason := reasons.get(update.name):
                 code = answer.codes.get(update.name, "ref_rejected")
                 said = f"{reason}: {words}" if words and code == "ref_rejected" else reason
-                self._refuse(update, said, code, singled_out=update not in unsure)
+                costly = answer.bytes_sent >= _COSTLY
+                self._refuse(update, said, code, singled_out=update not in unsure, costly=costly)
             else:
                 self.refused.pop(self._steps[update].update.name, None)
                 self.accepted[update] = None
@@ -149,7 +159,7 @@ class Delivery:
     async def _push(self, group: Sequence[Update]) -> Answer:
         aliases, seen = self._link.aliases, self._target.seen
         drops = [update for update in group if update.old and self._steps[update].drops]
-        pushed = [*group, *aliases.tripwires(drops, group, seen.refs)]
+        pushed = [*group, *aliases.tripwires(drops, group, self._at)]
         earlier, self._unseen_push = self._unseen_push, None
         climbed = self._stairs.climbed
         try:
@@ -170,7 +180,13 @@ class Delivery:
         return answer
 
     def _refuse(
-        self, update: Update, reason: str, code: str = "ref_rejected", *, singled_out: bool = True
+        self,
+        update: Update,
+        reason: str,
+        code: str = "ref_rejected",
+        *,
+        singled_out: bool = True,
+        costly: bool = False,
     ) -> None:
         step = self._steps[update]
         earlier = self._link.ledger.notes.refusals.get(step.update.name)
@@ -186,4 +202,6 @@ class Delivery:
             code = "default_branch"
         elif code == "ref_rejected" and singled_out and narrowing.protects_branch(reason):
             code = "branch_protected"
-        self.refused[step.update.name] = Refusal(step.update, code, reason, self._now, singled_out)
+        self.refused[step.update.name] = Refusal(
+            step.update, code, reason, self._now, singled_out, costly
+        )

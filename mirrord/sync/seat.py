@@ -1,6 +1,8 @@
 """An attempt's place among the others: its share of the limits, its pace, and its progress."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import trio
@@ -10,7 +12,7 @@ from mirrord.policy.pacing import Pace
 
 
 class NoRoomToRunLong(Exception):
-    """The attempt has a large transfer ahead, and must queue again for a seat that allows it."""
+    """The attempt takes long, and must queue again for a seat that allows it."""
 
 
 class Seat:
@@ -30,11 +32,17 @@ class Seat:
         self._limits_if_long = limits_if_long
         self._long = long
         self._taken: list[trio.Semaphore] = []
+        self._taken_at = 0.0
+        # The limit that it waits for.
+        self.awaited: trio.Semaphore | None = None
+        self._eviction = trio.CancelScope()
 
     async def take(self) -> None:
         for limit in [*(self._limits_if_long if self._long else ()), *self._limits]:
+            self.awaited = limit
             await limit.acquire()
             self._taken.append(limit)
+        self.awaited, self._taken_at = None, trio.current_time()
 
     def leave(self) -> None:
         while self._taken:
@@ -49,6 +57,29 @@ class Seat:
             limit.acquire_nowait()
             self._taken.append(limit)
         self._long = True
+
+    @property
+    def everyday_seconds(self) -> float:
+        """For how long it has had one of the seats that are kept for short attempts."""
+        everyday = self._taken and not self._long and not self.awaited
+        return trio.current_time() - self._taken_at if everyday else 0
+
+    def make_room(self, wanted: Counter[trio.Semaphore]) -> None:
+        """Become a long attempt, or else end for one of the mirrors that `wanted` counts."""
+        with suppress(NoRoomToRunLong):
+            self.run_long()
+            return
+        if contested := next((limit for limit in self._limits if wanted[limit]), None):
+            wanted[contested] -= 1
+            self._eviction.cancel()
+
+    @contextmanager
+    def evictable(self) -> Iterator[None]:
+        """Raises NoRoomToRunLong if `make_room` has cancelled the block."""
+        with self._eviction:
+            yield
+        if self._eviction.cancelled_caught:
+            raise NoRoomToRunLong
 
     def begin_transfer(self, phase: Literal["sending", "lfs"]) -> None:
         self.progress.phase, self.progress.bytes_sent = phase, 0

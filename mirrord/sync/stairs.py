@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, SourceDamaged, TooLarge
 from mirrord.gitwire import pktline
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, in_batches
-from mirrord.model import Body, Mirror, Obstacle, Refs, Snapshot, Update
+from mirrord.model import Body, Entry, Mirror, Obstacle, Refs, Snapshot, Update
 from mirrord.policy import narrowing, sizing
 from mirrord.policy.plan import Plan
 from mirrord.repo.history import Stretch
@@ -36,6 +37,7 @@ class Answer(Struct):
     codes: dict[bytes, str] = {}
     # Those that need one particular commit which the target will not take.
     blocked: set[bytes] = set()
+    bytes_sent: int = 0
 
 
 class _Balked(Exception):
@@ -109,7 +111,7 @@ class Stairs:
         self, updates: Sequence[Update], target: Holdings, *, from_memory: bool = False
     ) -> Answer:
         """Raises ConnectionLost if the target must be read again."""
-        answer, self._from_memory = Answer(), from_memory
+        answer, self._from_memory, before = Answer(), from_memory, self._seat.bytes_sent
         while updates := await self._unblocked(updates, target, answer):
             try:
                 report = await self._fit(updates, target, None, self._limit)
@@ -122,6 +124,7 @@ class Stairs:
                 answer.reasons |= report.refusals()
                 answer.words = report.words
             break
+        answer.bytes_sent = self._seat.bytes_sent - before
         return answer
 
     async def tidy(self, plan: Plan, seen: Advertisement, source: Snapshot) -> list[bytes]:
@@ -133,7 +136,7 @@ class Stairs:
         steps = {name: seen.refs[name] for name in others if name.startswith(self._prefix)}
         if not steps or plan.hold:
             return []
-        spent = await self._not_behind(steps, wants_of([step.update for step in plan.steps]))
+        spent = await self.not_behind(steps, wants_of([step.update for step in plan.steps]))
         made = frozenset[bytes]().union(*self._steps)
         self.gained_ground = any(steps[name] in made for name in steps.keys() - spent)
         deletions = [Update(name, value, None) for name, value in spent.items()]
@@ -142,9 +145,9 @@ class Stairs:
             report = await self._courier.push(batch, Holdings(seen, set(), set()))
             for name in {update.name for update in batch} - report.refusals().keys():
                 del seen.refs[name], spent[name]
-        return sorted(await self._not_behind(spent, set(source.refs.values())))
+        return sorted(await self.not_behind(spent, set(source.refs.values())))
 
-    async def _not_behind(self, steps: Refs, tips: set[bytes]) -> Refs:
+    async def not_behind(self, steps: Refs, tips: set[bytes]) -> Refs:
         if not (steps and tips):
             return dict(steps)
         try:
@@ -183,6 +186,9 @@ class Stairs:
                 *earlier, stretch = await self._objects.divide(wants, target.haves, budget)
                 for step in earlier:
                     await self._climb(step, target, limit)
+                # A part of a step may have ended at one of that step's own tips.
+                made = {self._prefix + tip for step in earlier for tip in step.tips}
+                updates = [update for update in updates if update.name not in made]
                 balk, measure = None if earlier else balk, False
                 continue
             if balk and stretch and stretch.commits <= 1:
@@ -218,8 +224,10 @@ class Stairs:
     async def _climb(self, step: Stretch, target: Holdings, limit: int) -> None:
         self._seat.run_long()
         await self._check_memory(target)
-        await self._journal.note(step_prefix=self._prefix)
-        report = await self._fit(sizing.steps_to(step.tips, self._prefix), target, step, limit)
+        updates = sizing.steps_to(step.tips, self._prefix)
+        notes = replace(self._journal.notes, step_prefix=self._prefix)
+        await self._journal.record(Entry(notes=notes, open=self._courier.tracker.announce(updates)))
+        report = await self._fit(updates, target, step, limit)
         for reason in report.refusals().values():
             if narrowing.is_passing(reason):
                 raise _Refused("ref_locked", reason)

@@ -1,17 +1,20 @@
 """Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from mirrord.errors import Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
-from mirrord.model import TAGS, Ledger, Options, Refs, Refusal, Snapshot, Update
+from mirrord.model import TAGS, Ledger, Mirror, Refs, Refusal, Snapshot, Update, Visibility
+from mirrord.policy import visibility
 from mirrord.policy.plan import Plan, make_plan
 from mirrord.policy.scope import Scope
 from mirrord.policy.situation import Facts, Situation, differences
 from mirrord.repo.objects import Objects
-from mirrord.sync.aliases import Aliases
+from mirrord.sync import source_check
+from mirrord.sync.aliases import Aliases, reveals_symrefs
 from mirrord.sync.effort import compute
 from mirrord.transport.remote import Remote
 
@@ -30,15 +33,21 @@ class Link(Struct):
     brisk: bool = True
     # Whether a pack must be complete before it is sent, as opposed to streamed from git.
     needs_finished_packs: bool = False
+    # When the target last answered a push, in trio's time.
+    pushed_at: float = -math.inf
 
 
 class Survey:
     """Lasts for one attempt."""
 
-    def __init__(self, link: Link, objects: Objects, options: Options, now: float) -> None:
+    def __init__(self, link: Link, objects: Objects, mirror: Mirror, now: float) -> None:
         self._link = link
         self._objects = objects
-        self._options = options
+        self._mirror = mirror
+        self._options = mirror.options
+        self._reveals_symrefs = True
+        # Set once the target has been asked whether it is public.
+        self.visibility: Visibility | None = None
         self._now = now
         self._facts = Facts()
         self._checked_ids: set[bytes] = set()
@@ -54,12 +63,36 @@ class Survey:
                 f"the target is a {theirs} repository, and the source uses {ours}",
                 f"git cannot push between the two. Create the target again with {ours}.",
             )
+        self._reveals_symrefs = reveals_symrefs(seen.capabilities)
         return seen
 
+    async def is_same_source(self, source: Snapshot) -> bool:
+        scope = Scope(self._options, source)
+        return await source_check.is_same_source(self._link.ledger, source, scope, self._objects)
+
+    def known_visibility(self, source: Snapshot) -> Visibility:
+        notes = self._link.ledger.notes
+        return self.visibility or visibility.with_source(notes, self._mirror, source.mark)
+
+    def needs_private_target(self, source: Snapshot, *, replaced: bool) -> bool:
+        known = self.known_visibility(source)
+        return visibility.needs_private_target(known, self._options, source.mark, replaced=replaced)
+
     async def plan(
-        self, source: Snapshot, target: Refs, refused: dict[bytes, Refusal]
+        self,
+        source: Snapshot,
+        target: Refs,
+        refused: dict[bytes, Refusal],
+        deferred: Mapping[bytes, tuple[str, str]] = {},
     ) -> tuple[Plan, Situation]:
-        link, size = self._link, len(source.refs) + len(target)
+        link, facts, size = self._link, self._facts, len(source.refs) + len(target)
+        if self._mirror.rule and self._options.public_only and source.mark != "public":
+            cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
+            raise Failure("source_not_public", cause, "The rule retires this mirror by itself.")
+        facts.other_folder = not await self.is_same_source(source)
+        would_publish = bool(self.known_visibility(source).target_public) and (
+            self.needs_private_target(source, replaced=facts.other_folder)
+        )
         while True:
             scope = Scope(self._options, source, link.aliases.among(target))
             updates = await compute(size, differences, source, target, scope)
@@ -69,15 +102,41 @@ class Survey:
                 target,
                 scope,
                 link.ledger,
-                self._facts,
+                facts,
                 self._options.divergent,
                 self._now,
                 refused,
+                {**await self._on_top_of_refused(updates, target, refused), **deferred},
+                would_publish,
+                self._reveals_symrefs,
+            )
+            facts.other_history = not facts.other_folder and (
+                await source_check.replaces_all_history(updates, at, self._objects)
             )
             plan = await compute(size, make_plan, updates, at)
             doubtful = link.aliases.in_doubt(plan.steps, target)
             if not doubtful or not await link.aliases.ask(link.remote, doubtful):
                 return plan, at
+
+    async def _on_top_of_refused(
+        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Refusal]
+    ) -> dict[bytes, tuple[str, str]]:
+        """The updates that would repeat a large upload which an earlier attempt had refused."""
+        costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
+        tips = {tip for tip in costly if tip}
+        wants = {u.new for u in updates if u.new and u.new in self._facts.present} if tips else None
+        if not wants:
+            return {}
+        try:
+            brings = await self._objects.containing(wants, set(target.values()), tips)
+        except SourceDamaged:
+            return {}  # sending tells which refs are damaged
+        on_top = ((u.name, costly[brings[u.new]]) for u in updates if u.new and u.new in brings)
+        return {
+            name: (refusal.code, refusal.reason)
+            for name, refusal in on_top
+            if name == refusal.update.name or refusal.code != "branch_protected"
+        }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
         notes, facts = self._link.ledger.notes, self._facts

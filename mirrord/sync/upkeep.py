@@ -3,6 +3,7 @@
 None of it creates a missing repository.
 """
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, Failure
@@ -18,13 +19,15 @@ from mirrord.model import (
     Snapshot,
     Update,
 )
-from mirrord.policy import report, sizing
+from mirrord.policy import open_updates, report, sizing
 from mirrord.policy.plan import Plan
 from mirrord.policy.rescue import Rescued, rescued_refs
+from mirrord.policy.scope import OWN_NAMESPACE
 from mirrord.policy.situation import Situation
 from mirrord.repo.objects import Objects
 from mirrord.sync import lfs
 from mirrord.sync.survey import Link, Survey
+from mirrord.sync.visibility import VisibilityCheck
 from mirrord.text import readable
 from mirrord.transport import refusals
 from mirrord.transport.remote import Remote
@@ -40,22 +43,39 @@ _LFS_ABSENT = Problem(
 )
 
 
+class Comparison(Struct, frozen=True):
+    plan: Plan
+    outcome: Outcome
+    source_public: bool
+    target_public: bool | None
+
+
 async def compare(
-    mirror: Mirror, link: Link, objects: Objects, source: Snapshot, now: float
-) -> tuple[Plan, Outcome]:
-    """What a sync would do. Writes nothing."""
+    mirror: Mirror, link: Link, objects: Objects, source: Snapshot, now: float, timeout: float
+) -> Comparison:
+    """What a sync would do. Writes nothing. `timeout` is stall_timeout."""
     await _check_exists(link.remote, link.ledger.notes.contacted)
-    survey = Survey(link, objects, mirror.options, now)
-    plan, at = await survey.plan(source, (await survey.read_target()).refs, {})
+    survey = Survey(link, objects, mirror, now)
+    target = (await survey.read_target()).refs
+    await VisibilityCheck(survey, link, now, asked=True).ask_if_due(source, target)
+    plan, at = await survey.plan(source, target, {})
+    still_open = open_updates.still_open(link.ledger.open, target, link.ledger, now, timeout)
+    unsettled = {
+        name: doubt
+        for name, doubt in open_updates.unsettled(still_open, target).items()
+        if not name.startswith(OWN_NAMESPACE)
+    }
     dropped = await _steps_with_dropped_history(mirror, objects, at)
     absent: list[Behind] = []
     if mirror.options.lfs:
         at, absent = await _ask_about_lfs(link.remote, objects, at)
-    outcome = _with_behind(report.summarise(plan, at, mirror), _DROPPED_HISTORY, dropped)
-    return plan, _with_behind(outcome, _LFS_ABSENT, absent)
+    outcome = report.summarise(plan, at, mirror, (), unsettled)
+    outcome = _with_behind(_with_behind(outcome, _DROPPED_HISTORY, dropped), _LFS_ABSENT, absent)
+    target_public = survey.known_visibility(source).target_public
+    return Comparison(plan, outcome, source.mark == "public", target_public)
 
 
-async def list_rescued(remote: Remote, *, drop: bool, contacted: bool = False) -> list[Rescued]:
+async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[Rescued]:
     """`contacted`: the ledger shows that the target has been synced to."""
     await _check_exists(remote, contacted)
     seen = await remote.advertise()

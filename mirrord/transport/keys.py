@@ -10,9 +10,11 @@ from mirrord.model import KeyType
 # GitLab asks for at least 2048 bits, and CodeCommit takes at most 16384.
 _RSA_BITS = 3072
 
+# The private key, and the line that goes into the target's deploy keys.
+KeyPair = tuple[bytes, str]
 
-def generate_key(kind: KeyType) -> tuple[bytes, str]:
-    """The private key, and the line that goes into the target's deploy keys."""
+
+def generate_key(kind: KeyType) -> KeyPair:
     if kind == "rsa":
         key = asyncssh.generate_private_key("ssh-rsa", key_size=_RSA_BITS)
     else:

@@ -11,9 +11,6 @@ from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
 from mirrord.transport.remote import Remote
 from mirrord.transport.ssh import SshRemote
-from mirrord.transport.tls import tls_context
-
-__all__ = ["Network", "tls_context"]
 
 
 class Network:

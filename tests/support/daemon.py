@@ -128,6 +128,9 @@ class Daemon:
         """Without starting mirrorctl, for waiting and for setting up."""
         return Client(load_settings(env=self.env)).ask(request, object, timeout=120)
 
+    def notify(self, path):
+        Client(load_settings(env=self.env)).notify(bytes(path))
+
     def sql(self, query, *values):
         path = Path(self.env["MIRRORD_STATE_DIR"], "mirrord.db")
         with contextlib.closing(sqlite3.connect(path)) as db, db:

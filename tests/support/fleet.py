@@ -41,9 +41,13 @@ class Fleet:
     def views(self):
         return self.daemon.ask(messages.Status())
 
+    def of(self, path):
+        """The views of the mirrors that the repository at this path has."""
+        return [view for view in self.views() if view["repo"] == str(path)]
+
     def settled(self, *repos):
         def ids():
-            return {view["repo"]: view["id"] for view in self.views()}
+            return {view["repo"]: view["id"] for view in self.views() if not view["retired"]}
 
         self.daemon.wait(lambda: {str(repo.source.path) for repo in repos} <= ids().keys())
         for repo in repos:

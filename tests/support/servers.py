@@ -274,6 +274,8 @@ class PythonHttps(Server):
     def __init__(self, folder, authority):
         super().__init__(folder)
         self.fault, self.requests, self.token = None, [], TOKEN
+        # The names of the repositories that anyone may fetch from.
+        self.public = set()
         self._httpd = _TlsServer(("127.0.0.1", 0), _Handler)
         self._httpd.owner = self
         self._httpd.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -309,7 +311,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         body = self.read_body()
         login = base64.b64encode(f"{USERNAME}:{owner.token}".encode()).decode()
-        if self.headers["Authorization"] == f"Basic {login}":
+        open_to_all = "upload-pack" in self.path and self.path.split("/")[1] in owner.public
+        if self.headers["Authorization"] == f"Basic {login}" or open_to_all:
             self.answer(*self.run_git(body))
         else:
             self.answer(401, b"bad credentials\n", {"WWW-Authenticate": 'Basic realm="git"'})

@@ -1,0 +1,30 @@
+"""Whether the repository at a mirror's path is the one that the mirror was made for."""
+
+from mirrord.model import BY_INODE_ALONE, Ledger, Snapshot
+from mirrord.policy.scope import Scope
+
+# In the place of a folder's id: the mirror was another repository's, so only a person can adopt.
+OTHER_REPOSITORY = "other"
+# A history of this many commits is not replaced by an unrelated one without approval.
+MIN_COMMITS = 10
+
+
+def is_lasting(folder: str) -> bool:
+    """Whether no later folder can get the same id."""
+    return folder != OTHER_REPOSITORY and not folder.endswith(BY_INODE_ALONE)
+
+
+def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | None:
+    """None if folders cannot tell. It is then the same if it has any tip that was mirrored."""
+    known = ledger.notes.folder
+    if known == source.folder and is_lasting(known):
+        return True
+    if known in (None, source.folder):
+        return (
+            True if not ledger.confirmed or ledger.confirmed.items() & source.refs.items() else None
+        )
+    if known == OTHER_REPOSITORY:
+        return False
+    # A copy on a new disk has exactly the refs that were last mirrored.
+    differing = ledger.confirmed.items() ^ source.refs.items()
+    return any(map(scope.covers, source.refs)) and not any(scope.covers(n) for n, _ in differing)

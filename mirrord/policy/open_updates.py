@@ -1,0 +1,66 @@
+"""What a reading of the target proves about the updates that were sent before it.
+
+Large forges list refs from replicas, so a reading may be older than a push that was acknowledged.
+And a push that got no answer may land minutes later, as long as the ref still has its old value.
+An update is open until a reading shows it, or until stall_timeout has passed.
+"""
+
+from collections.abc import Mapping
+
+from mirrord.model import Ledger, OpenUpdate, Refs, Update
+
+OpenUpdates = Mapping[Update, OpenUpdate]
+
+LAGGING = "target_lagging", "the target has accepted a change, and does not list it yet"
+UNANSWERED = "push_unanswered", "an earlier push got no answer, and could still change it"
+_FIRST_REREADING = 1.0
+
+
+def may_still_land(earlier: OpenUpdate | None) -> bool:
+    return earlier is not None and (earlier.repeated or not earlier.acknowledged)
+
+
+def still_open(
+    updates: OpenUpdates, target: Refs, ledger: Ledger, now: float, timeout: float
+) -> dict[Update, OpenUpdate]:
+    remaining = {}
+    for update, sent in updates.items():
+        shown = target.get(update.name)
+        is_older = shown == update.old or (update.name, shown) in ledger.former
+        if age(sent, now) > timeout:
+            continue
+        if shown != update.new and (is_older or not sent.acknowledged):
+            remaining[update] = sent
+        elif sent.repeated:
+            # One of its pushes has landed. The other could, if the ref ever goes back.
+            remaining[update] = OpenUpdate(sent.ended_at, repeated=True)
+    return remaining
+
+
+def unsettled(updates: OpenUpdates, target: Refs) -> dict[bytes, tuple[str, str]]:
+    """The refs about which this reading proves nothing, each with a code and a reason."""
+    return {
+        update.name: LAGGING if sent.acknowledged else UNANSWERED
+        for update, sent in sorted(updates.items(), key=lambda item: item[1].acknowledged)
+        if sent.acknowledged or target.get(update.name) == update.old
+    }
+
+
+def has_landed_since(updates: OpenUpdates, target: Refs, confirmed: Refs) -> bool:
+    """Whether this reading is the first to show one of the updates."""
+    return any(
+        target.get(update.name) == update.new
+        and (sent.acknowledged or confirmed.get(update.name) != update.new)
+        for update, sent in updates.items()
+    )
+
+
+def next_rereading(ages: list[float], timeout: float) -> float | None:
+    """Seconds until the target is read again. Each wait is as long as all before it together."""
+    if not ages or (youngest := min(ages)) > timeout:
+        return None
+    return min(max(youngest, _FIRST_REREADING), timeout - youngest + _FIRST_REREADING / 10)
+
+
+def age(sent: OpenUpdate, now: float) -> float:
+    return 0 if sent.ended_at is None else abs(now - sent.ended_at)

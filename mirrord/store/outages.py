@@ -1,0 +1,49 @@
+"""Which mirrors an outage of their host has stopped, and waking them when it ends.
+
+`push_mirror.outage` is set while a mirror's last failure looks like an outage:
+
+    stopped   any mirror that gets through to the host wakes it
+    woken     it has been woken, and its attempt has not ended
+    alone     it failed again, though the host was up. So that each further success on the host
+              costs nothing, it is only woken when a probe or a retry finds an outage over.
+"""
+
+from mirrord.errors import HOST_TROUBLE
+from mirrord.model import Outcome
+from mirrord.store import queue
+from mirrord.store.database import Connection
+from mirrord.store.queue import HOST, QUIET_LEFT
+
+
+def note_outcome(db: Connection, mirror_id: int, outcome: Outcome, now: float) -> list[int]:
+    """Returns the mirrors that this outcome has woken."""
+    host, before = db.execute(
+        f"SELECT {HOST}, outage FROM push_mirror WHERE id = ?", (mirror_id,)
+    ).fetchone()
+    after = None
+    if outcome.problem and outcome.problem.code in HOST_TROUBLE:
+        after = "alone" if before in ("woken", "alone") else "stopped"
+    if after != before:
+        db.execute("UPDATE push_mirror SET outage = ? WHERE id = ?", (after, mirror_id))
+    # Only an attempt that has read the target knows its coverage.
+    if after or outcome.coverage is None:
+        return []
+    ended_an_outage = before in ("stopped", "alone")
+    waiting = f"{HOST} = ? AND outage IS NOT NULL AND outage IN ('stopped', ?)"
+    values = (host, "alone" if ended_an_outage else "stopped")
+    ids = [row[0] for row in db.execute(f"SELECT id FROM push_mirror WHERE {waiting}", values)]
+    if ids:
+        db.execute(f"UPDATE push_mirror SET outage = 'woken' WHERE {waiting}", values)
+    return queue.request(db, ids, now)
+
+
+def probe(db: Connection, now: float) -> list[int]:
+    """Queue one mirror of each host that is down: the one that has waited longest."""
+    rows = db.execute(
+        f"""SELECT {HOST}, id FROM push_mirror m
+            WHERE outage IS NOT NULL AND enabled AND {QUIET_LEFT} = 0 AND NOT EXISTS (
+                SELECT 1 FROM mirror_sync WHERE mirror_id = m.id AND state = 'PENDING' AND requests)
+            ORDER BY outage = 'stopped', last_attempt_at DESC""",
+        {"now": now},
+    )
+    return queue.request(db, dict(rows).values(), now)

@@ -1,0 +1,44 @@
+"""Asks the source's objects whether it is the repository that was mirrored so far."""
+
+from collections.abc import Sequence
+
+from mirrord.errors import SourceDamaged
+from mirrord.model import Ledger, Snapshot, Update
+from mirrord.policy import holds, identity
+from mirrord.policy.scope import Scope
+from mirrord.policy.situation import Situation
+from mirrord.repo.objects import Objects
+from mirrord.sync.effort import compute
+
+
+async def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope, objects: Objects) -> bool:
+    size = 0 if ledger.notes.folder == source.folder else len(source.refs)
+    same = await compute(size, identity.is_same_source, ledger, source, scope)
+    return bool(await objects.present(set(ledger.confirmed.values()))) if same is None else same
+
+
+async def replaces_all_history(updates: Sequence[Update], at: Situation, objects: Objects) -> bool:
+    """Whether many mirrored commits would go, and none would stay in common with the source."""
+    ledger, source, facts = at.ledger, at.source, at.facts
+    old = {u.old for u in updates if u.old and ledger.owns(u.name, u.old)}
+    if not old or source.damage or any((u.old, u.new) in facts.forward for u in updates):
+        return False
+    if any(
+        source.refs.get(name) == tip and at.scope.covers(name) for name, tip in at.target.items()
+    ):
+        return False
+    if not (new := {u.new for u in updates if u.new and u.new in facts.present}):
+        return False  # nothing could be sent, and other holds keep the target's refs
+    if pruned := bool(old - facts.present):
+        # They cannot be counted. source_lost_work holds their removal, but would let new refs go.
+        held = ledger.notes.hold and holds.SOURCE_REPLACED in ledger.notes.hold.codes
+        if not held and all(update.old for update in updates):
+            return False
+        old = await objects.present(old | {tip for _, tip in ledger.former})
+    try:
+        going = await objects.count_commits(old, new)
+        if going < identity.MIN_COMMITS and not pruned:
+            return False
+        return await objects.count_commits(old, set(), most=going + 1) == going and not old & new
+    except SourceDamaged:
+        return pruned

@@ -1,0 +1,135 @@
+"""Changing mirrors: no sync runs under half of a change, and no change waits for a target."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mirrord.control import messages
+from tests.support.daemon import BIN, code
+from tests.support.fleet import Fleet
+from tests.support.servers import TOKEN, USERNAME
+
+OWN_TOKEN = f'username = "{USERNAME}"\ntoken_file = "token"\n'
+
+
+@pytest.fixture
+def fleet(new_daemon, https, folder):
+    return Fleet(new_daemon(), https, folder)
+
+
+@pytest.mark.parametrize("way", ["reload", "restart"])
+def test_a_mended_token_and_a_new_skip_take_effect_together(fleet, folder, way):
+    app, secret, wip = (fleet.repo(name) for name in ("app", "secret", "wip"))
+    wip.source.commit("wip")
+    for number in range(5000):
+        (fleet.root / f"empty/{number}").mkdir(parents=True)
+    (folder / "token").write_text("a-stale-token")
+    daemon = fleet.write(OWN_TOKEN, credential=None).daemon.start()
+    daemon.wait(lambda: [view["state"] for view in fleet.views()] == ["retrying"] * 3)
+    (folder / "token").write_text(TOKEN)
+    fleet.write(f'{OWN_TOKEN}skip = ["secret"]\nexclude = ["*/wip"]', credential=None)
+    daemon.ctl("reload") if way == "reload" else daemon.restart()
+    fleet.settled(app)
+    daemon.wait(wip.target.refs)
+    assert (secret.target.refs(), list(wip.target.refs())) == ({}, ["refs/heads/main"])
+
+
+def test_a_drop_that_hangs_holds_up_no_change(daemon, source, https, folder):
+    stuck, other = (daemon.add(source, https).settled() for _ in range(2))
+    stuck.target.commit("theirs")
+    stuck.sync()
+    stuck.target.hook(
+        "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.02; done"
+    )
+    with ThreadPoolExecutor() as pool:
+        try:
+            dropping = pool.submit(stuck.ctl, "rescued", "--drop", status=1)
+            daemon.wait((stuck.target.path / "entered").exists)
+            for mirror in (stuck, other):
+                mirror.ctl("disable", timeout=30)
+            assert "was changed" in dropping.result().stderr
+        finally:
+            (folder / "go").touch()
+
+
+def test_a_change_that_is_refused_interrupts_no_push(mirror, source, folder):
+    entered = mirror.target.path / "entered"
+    mirror.target.hook(
+        "pre-receive", f"echo >> entered; until [ -e {folder}/go ]; do sleep 0.02; done"
+    )
+    source.push_commit()
+    mirror.daemon.wait(entered.exists)
+    mirror.ctl("set", "--only", "main", status=2)
+    (folder / "go").touch()
+    assert (mirror.settled().view()["attempts"], entered.read_text()) == (0, "\n")
+
+
+def test_the_daemon_serves_and_stops_while_a_rule_makes_rsa_keys(new_daemon, ssh, source, folder):
+    fleet = Fleet(new_daemon(), ssh, folder)
+    daemon = fleet.write('match = ["none"]', credential=None).daemon.start()
+    by_hand = daemon.add(source, ssh).settled()
+    for number in range(2000):
+        os.makedirs(fleet.root / f"app{number}.git/objects")
+        (fleet.root / f"app{number}.git/HEAD").touch()
+    fleet.write('key_type = "rsa"', credential=None)
+    threads = f"/proc/{daemon.process.pid}/stat"
+
+    def cpu_ticks():
+        with open(threads) as status:
+            return int(status.read().split()[13])
+
+    idle = cpu_ticks()
+    with subprocess.Popen([BIN / "mirrorctl", "reload"], env=daemon.env) as reloading:
+        daemon.wait(lambda: cpu_ticks() > idle + 3 * os.sysconf("SC_CLK_TCK"))
+        assert len(fleet.views()) == 1
+        assert by_hand.daemon.json("set", by_hand.id, "--new-key", "--key-type", "rsa")
+        by_hand.ctl("disable")
+        assert reloading.poll() is None
+        daemon.stop()
+
+
+def test_each_mirror_of_a_rule_gets_an_rsa_key_of_its_own(new_daemon, ssh, folder):
+    fleet = Fleet(new_daemon(), ssh, folder)
+    for name in ("a", "b"):
+        fleet.repo(name)
+    fleet.write('key_type = "rsa"', credential=None).daemon.start().ctl("reload")
+    keys = {view["public_key"] for view in fleet.views()}
+    assert [key.split()[0] for key in keys] == ["ssh-rsa"] * 2
+
+
+def test_a_retired_mirror_that_was_set_resumes_with_its_rule(fleet):
+    app = fleet.repo("app")
+    fleet.start().settled(app)
+    fleet.write('skip = ["app"]').daemon.ctl("reload")
+    app.ctl("set", "--no-lfs")
+    fleet.write().daemon.ctl("reload")
+    view = app.settled().view()
+    assert (view["rule"], view["options"]["lfs"]) == ("all", True)
+
+
+def test_a_secret_key_file_that_is_a_pipe_holds_up_nothing(new_daemon, source, https, folder):
+    daemon = new_daemon(secret_key="", secret_key_file=folder / "key")
+    (folder / "key").write_text("a-key")
+    mirror = daemon.start().add(source, https).settled()
+    (folder / "key").unlink()
+    os.mkfifo(folder / "key")
+    daemon.restart()
+    assert code(mirror.sync()) == "no_secret_key"
+    assert "a pipe" in mirror.ctl("set", "--token-file", "-", stdin=TOKEN, status=1).stderr
+    mirror.ctl("disable")
+
+
+def test_mirrors_that_are_added_while_the_key_changes_all_open(new_daemon, source, https, folder):
+    daemon = new_daemon(secret_key="", secret_key_file=folder / "keys/secret.key")
+    daemon.ctl("init", program="mirrord")
+    daemon.start()
+    with ThreadPoolExecutor(2) as pool:
+        rekeying = pool.submit(lambda: [daemon.ctl("rekey") for _ in range(5)])
+        while not rekeying.done():
+            choices = messages.Choices(https.url(https.new_repo()), USERNAME, TOKEN)
+            daemon.ask(messages.Add(bytes(source.path), choices))
+        rekeying.result()
+    daemon.restart()
+    daemon.ctl("sync", "--all", "--wait")

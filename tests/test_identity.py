@@ -1,0 +1,263 @@
+"""A repository is its folder, and not its path."""
+
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+
+from mirrord.model import BY_INODE_ALONE, Ledger, Notes, Options, Snapshot
+from mirrord.policy.identity import is_same_source
+from mirrord.policy.scope import Scope
+from mirrord.repo import identity
+from tests.support.daemon import code
+from tests.support.fleet import Fleet
+from tests.support.repos import Repo, Source
+
+
+@pytest.fixture
+def fleet(new_daemon, https, folder):
+    return Fleet(new_daemon(), https, folder)
+
+
+def copy_in_place(source, aside):
+    source.path.rename(aside)
+    shutil.copytree(aside, source.path, symlinks=True)
+
+
+@pytest.mark.parametrize("birth_time", [True, False])
+def test_a_folders_id_survives_a_move_and_nothing_else(folder, monkeypatch, birth_time):
+    if not birth_time:
+        monkeypatch.setattr(identity, "_birth_time", lambda folder: None)
+    first = Repo(folder / "a.git")
+    known = identity.folder_id_at(bytes(first.path))
+    moved = first.path.rename(folder / "b.git")
+    assert identity.folder_id_at(bytes(moved)) == known
+    assert identity.folder_id_at(bytes(shutil.copytree(moved, folder / "c.git"))) != known
+    shutil.rmtree(moved)
+    assert identity.folder_id_at(bytes(Repo(moved).path)) != known
+
+
+def test_where_only_the_inode_is_known_history_decides():
+    weak, main = f"7 {BY_INODE_ALONE}", b"refs/heads/main"
+    ledger = Ledger({main: b"a" * 40}, notes=Notes(folder=weak))
+    verdicts = [
+        is_same_source(ledger, source, Scope(Options(), source))
+        for source in (Snapshot({main: tip * 40}, folder=weak) for tip in (b"a", b"b"))
+    ]
+    assert verdicts == [True, None]
+
+
+@pytest.mark.parametrize("successor", ["new", "fork", "empty"])
+def test_another_repository_at_the_path_sends_nothing(mirror, source, folder, successor):
+    before = mirror.target.refs()
+    mirror.target.git("config", "receive.denyDeleteCurrent", "ignore")
+    if successor == "fork":
+        copy_in_place(source, folder / "old.git")
+    else:
+        shutil.rmtree(source)
+        Repo(source.path)
+    if successor != "empty":
+        source.commit("dev")
+    view = mirror.sync()
+    assert (view["state"], code(view), mirror.target.refs()) == ("held", "source_replaced", before)
+    if successor != "empty":
+        assert "refs/heads/dev" in mirror.ctl("approve", "--yes").stdout
+        mirror.settled()
+        source.commit("dev")
+        assert mirror.sync()["state"] == "synced"
+
+
+def test_a_copy_from_a_backup_is_held_until_its_hint_has_brought_the_work_back(
+    mirror, source, folder
+):
+    shutil.copytree(source, folder / "backup")
+    today = source.commit()
+    mirror.sync()
+    shutil.rmtree(source)
+    (folder / "backup").rename(source.path)
+    view = mirror.sync()
+    fetch = re.search("`(git .*?)`", view["error"]["hint"])[1]
+    source.git(*shlex.split(fetch.replace(view["url"], str(mirror.target.path)))[1:])
+    assert code(mirror.sync()) == "source_replaced"
+    source.set({"main": source.tip("refs/mirrord/recovered/heads/main")})
+    assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", today)
+
+
+def test_an_approval_is_for_the_folder_that_was_shown(mirror, source, folder):
+    copy_in_place(source, folder / "first.git")
+    source.commit("dev")
+    assert code(mirror.sync()) == "source_replaced"
+    copy_in_place(source, folder / "second.git")
+    mirror.ctl("approve", "--yes")
+    assert (code(mirror.sync()), mirror.target.tip("dev")) == ("source_replaced", None)
+
+
+def test_a_copy_with_the_same_refs_is_adopted_even_during_an_outage(mirror, source, https, folder):
+    copy_in_place(source, folder / "old-disk.git")
+    https.fault = lambda request: request.answer(503)
+    assert code(mirror.sync()) == "target_unavailable"
+    https.fault = None
+    source.commit("dev")
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_an_empty_repository_is_no_copy_of_another_empty_one(daemon, https, folder):
+    source = Source(folder / "empty.git")
+    mirror = daemon.add(source, https).settled()
+    copy_in_place(source, folder / "old.git")
+    assert code(mirror.sync()) == "source_replaced"
+
+
+@pytest.mark.parametrize(("commits", "held"), [(9, False), (10, True)])
+def test_an_unrelated_history_in_the_same_folder_is_held(mirror, source, folder, commits, held):
+    source.grow(commits - 1, 10)
+    mirror.sync()
+    before, other = mirror.target.refs(), Repo(folder / "other.git")
+    other.commit("trunk")
+    for repo in (source, mirror.target):
+        repo.git("config", "receive.denyDeleteCurrent", "ignore")
+    other.copy_to(source)
+    view = mirror.sync()
+    assert (code(view), mirror.target.refs() == before) == (
+        "source_replaced" if held else None,
+        held,
+    )
+    if held:
+        source.git("gc", "-q", "--prune=now")
+        assert (code(mirror.sync()), mirror.target.refs()) == ("source_replaced", before)
+        mirror.ctl("approve", "--yes")
+        mirror.settled()
+
+
+def test_a_rewrite_that_keeps_one_commit_is_mirrored(mirror, source):
+    root = source.tip()
+    source.grow(12, 10)
+    mirror.sync()
+    source.commit(parents=[root])
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_a_push_at_its_new_path_brings_the_mirror_along(mirror, source, folder):
+    old = source.path
+    mirror.source = Source(old.rename(folder / "moved.git"))
+    Repo(old).commit("private")
+    assert code(mirror.sync()) == "source_replaced"
+    mirror.source.push_commit()
+    assert mirror.settled().view()["repo"] == str(folder / "moved.git")
+    mirror.daemon.ctl("move", old, mirror.source)
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_move_takes_a_copy_that_has_gone_on_but_not_a_stranger(mirror, source, folder):
+    stranger = Repo(folder / "stranger.git")
+    stranger.commit("private")
+    mirror.source = Source(shutil.copytree(source, folder / "copy.git"))
+    mirror.source.commit()
+    shutil.rmtree(source)
+    mirror.daemon.ctl("move", source, stranger)
+    assert (code(mirror.sync()), mirror.target.tip("private")) == ("source_replaced", None)
+    shutil.rmtree(stranger)
+    mirror.daemon.ctl("move", stranger, mirror.source)
+    mirror.settled()
+
+
+def test_a_rename_under_a_rule_is_followed_quietly(fleet):
+    app = fleet.repo("app")
+    fleet.start(top='sweep_interval = "50ms"').settled(app)
+    old_target, before = app.target, app.target.refs()
+    app.target = fleet.server.new_repo("renamed.git")
+    app.source.path = app.source.path.rename(fleet.root / "renamed.git")
+    fleet.settled(app)
+    app.source.commit()
+    app.settled()
+    assert [view["retired"] for view in fleet.of(app.source.path)] == [True, False]
+    assert old_target.refs() == before
+    fleet.daemon.ctl("health")
+
+
+@pytest.mark.parametrize("noticed_between", [True, False])
+def test_a_retired_mirror_waits_for_approval_for_its_next_repository(fleet, noticed_between):
+    app = fleet.repo("app")
+    fleet.start().settled(app)
+    before, path = app.target.refs(), app.source.path
+    fleet.server.new_repo("renamed.git")
+    renamed = path.rename(fleet.root / "renamed.git")
+    if noticed_between:
+        fleet.daemon.ctl("reload")
+    shutil.copytree(renamed, path)
+    if not noticed_between:
+        app.source.commit("dev")
+    for _ in range(2):
+        fleet.daemon.ctl("reload")
+        assert (code(app.sync()), app.target.refs()) == ("source_replaced", before)
+    assert [view["id"] for view in fleet.of(path)] == [app.id]
+    app.ctl("approve", "--yes")
+    app.settled()
+
+
+def test_two_repositories_that_swap_names_send_nothing(fleet):
+    one, other = fleet.repo("one"), fleet.repo("other")
+    fleet.start().settled(one, other)
+    before = [one.target.refs(), other.target.refs()]
+    aside = one.source.path.rename(fleet.root / "aside")
+    other.source.path.rename(one.source.path)
+    aside.rename(other.source.path)
+    fleet.daemon.ctl("reload")
+    assert [code(mirror.sync()) for mirror in (one, other)] == ["source_replaced"] * 2
+    assert [one.target.refs(), other.target.refs()] == before
+
+
+@pytest.mark.parametrize("way", ["in place", "behind a link", "under a new root"])
+def test_a_move_to_a_new_disk_needs_no_approval(fleet, folder, way):
+    app, lib = fleet.repo("app"), fleet.repo("tools/lib")
+    fleet.start('skip = ["*.old"]').settled(app, lib)
+    if way == "in place":
+        copy_in_place(app.source, fleet.root / "app.old")
+    else:
+        disk = shutil.copytree(fleet.root, folder / "disk")
+        shutil.rmtree(fleet.root)
+        for repo in (app, lib):
+            repo.source.path = disk / repo.source.path.relative_to(fleet.root)
+        if way == "behind a link":
+            fleet.root.symlink_to(disk)
+        else:
+            fleet.root = disk
+    fleet.write('skip = ["*.old"]').daemon.ctl("reload")
+    for repo in (app, lib):
+        repo.sync()
+        repo.source.commit()
+        assert repo.sync()["state"] == "synced"
+    assert len(fleet.views()) == 2
+    fleet.daemon.ctl("health")
+
+
+def test_move_still_makes_an_ordinary_mirror_after_the_daemon_has_followed(fleet):
+    app = fleet.repo("app")
+    fleet.start().settled(app)
+    old = app.source.path
+    app.source.path = old.rename(fleet.root / "renamed.git")
+    fleet.daemon.ctl("reload")
+    [view] = fleet.daemon.json("move", old, app.source)
+    assert (view["id"], view["rule"], view["enabled"]) == (app.id, None, True)
+
+
+def test_a_repository_with_a_hidden_name_is_mirrored(fleet):
+    repos = [fleet.repo(".github"), fleet.repo("eng/.profile"), fleet.repo(".archive/old")]
+    trashed = fleet.repo(".trash/secret")
+    fleet.start('match = ["**", ".archive/**"]').settled(*repos)
+    assert len(fleet.views()) == 3
+    assert "only a pattern that has its dot" in fleet.daemon.ctl("rules", trashed.source).stdout
+
+
+def test_what_a_rule_matches_and_does_not_mirror_is_named(fleet, folder):
+    app, broken = fleet.repo("app"), fleet.repo("broken")
+    (broken.source.path / "HEAD").unlink()
+    (fleet.root / "alias.git").symlink_to(app.source)
+    (fleet.root / "big.git").symlink_to(Repo(folder / "disk/big.git"))
+    (fleet.root / "team").symlink_to(folder / "disk")
+    fleet.start().settled(app)
+    refused = [os.path.basename(r["repo"]) for r in fleet.daemon.json("rules")[0]["refused"]]
+    assert refused == ["big.git", "team"]
+    fleet.daemon.wait(lambda: [*map(code, fleet.of(broken.source.path))] == ["source_unreadable"])

@@ -1,0 +1,152 @@
+"""`synced` is true although readings lag, and pushes land late."""
+
+import pytest
+
+from mirrord.gitwire.pktline import FLUSH, encode
+from mirrord.policy.open_updates import next_rereading
+from tests.support.daemon import behind, code
+from tests.support.replica import LateLanding, Replica
+from tests.support.repos import Source
+
+MAIN = "refs/heads/main"
+
+
+def test_a_reading_that_lags_is_repeated_and_no_push_is(mirror, source, https):
+    replica = Replica(https, readings=3)
+    source.push_commit()
+    mirror.settled()
+    source.set({"topic": source.tip()})
+    mirror.sync()
+    source.set({"topic": None})
+    mirror.sync()
+    assert (replica.pushes, {attempt["result"] for attempt in mirror.history()}) == (3, {"synced"})
+
+
+def test_a_rescue_is_not_taken_for_refused_while_the_target_lags(mirror, https):
+    theirs = mirror.target.commit()
+    Replica(https, readings=2)
+    assert (mirror.sync()["state"], mirror.target.rescued()) == ("synced", [(MAIN, theirs)])
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_push_that_is_withdrawn_at_once_is_withdrawn_on_the_target(
+    new_daemon, source, https, restart
+):
+    mirror = new_daemon().start().add(source, https).settled()
+    before, replica = source.tip(), Replica(https, readings=10**6)
+    withdrawn = source.push_commit()
+    mirror.daemon.wait(lambda: mirror.target.tip() == withdrawn)
+    if restart:
+        mirror.daemon.kill()
+    source.set({"main": before})
+    replica.readings = 0
+    replica.lag_again(3)
+    if restart:
+        mirror.daemon.start()
+    view = mirror.sync()
+    assert view["state"] != "synced" or mirror.target.tip() == before
+    mirror.settled()
+
+
+def test_a_second_replica_that_is_further_behind_proves_nothing(mirror, source, https):
+    before, replica = source.tip(), Replica(https)
+    source.commit()
+    mirror.sync()
+    source.set({"main": before})
+    replica.lag_again(2)
+    assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", before)
+
+
+def test_a_long_lag_is_no_refusal_and_ends_by_itself(new_daemon, source, https):
+    mirror = new_daemon().start().add(source, https).settled()
+    replica = Replica(https, readings=10**6)
+    source.push_commit()
+    assert code(mirror.until("partial")) == "target_lagging"
+    replica.lag_again(0)
+    mirror.settled()
+    assert replica.pushes == 1
+
+
+def test_a_push_that_lands_late_is_seen_without_a_retry(mirror, source, https):
+    late = LateLanding(https, pushes=10)
+    source.push_commit()
+    mirror.until("retrying")
+    attempts, readings = len(mirror.history()), len(https.requests)
+    mirror.daemon.wait(lambda: len(https.requests) > readings)
+    assert (len(mirror.history()), {method for method, _, _ in https.requests[readings:]}) == (
+        attempts,
+        {"GET"},
+    )
+    late.land()
+    mirror.settled()
+
+
+@pytest.mark.parametrize("change", ["commit", "branch", "deletion"])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_late_push_that_undoes_a_change_is_corrected(new_daemon, source, https, change, restart):
+    source.commit("topic")
+    mirror = new_daemon().start().add(source, https).settled()
+    before, late = source.refs(), LateLanding(https, pushes=10)
+    name = {"commit": MAIN, "branch": "refs/heads/new", "deletion": "refs/heads/topic"}[change]
+    source.set({name: None}) if change == "deletion" else source.commit(name)
+    assert code(mirror.sync()) == "connection_lost"
+    source.set({name: before.get(name)})
+    late.to_take = 0
+    if restart:
+        mirror.daemon.restart()
+    view = mirror.sync()
+    assert (code(view), list(behind(view))) == ("push_unanswered", [name])
+    mirror.ctl("verify", status=3)
+    late.land()
+    landed = len(mirror.history())
+    mirror.daemon.wait(lambda: len(mirror.history()) > landed and mirror.target.refs() == before)
+
+
+def test_a_push_that_never_lands_is_forgotten_after_stall_timeout(new_daemon, source, https):
+    mirror = new_daemon(stall_timeout="3s").start().add(source, https).settled()
+    before, late = source.tip(), LateLanding(https, pushes=10)
+    source.commit()
+    mirror.sync()
+    source.set({"main": before})
+    late.to_take = 0
+    mirror.sync()
+    mirror.settled()
+    assert mirror.daemon.sql("SELECT * FROM open_update") == []
+
+
+def test_a_push_that_was_being_sent_when_the_daemon_died_is_watched(new_daemon, source, https):
+    mirror = new_daemon().start().add(source, https).settled()
+    target, before = mirror.target, source.tip()
+    target.hook("pre-receive", "touch entered; until [ -e go ]; do sleep 0.02; done")
+    withdrawn = source.push_commit()
+    mirror.daemon.wait((target.path / "entered").exists)
+    mirror.daemon.kill()
+    source.set({"main": before})
+    mirror.daemon.start()
+    assert code(mirror.sync()) == "push_unanswered"
+    (target.path / "go").touch()
+    mirror.daemon.wait(
+        lambda: any(c["old"] == withdrawn for a in mirror.history() for c in a["changes"])
+    )
+    mirror.settled()
+
+
+def test_rereadings_come_soon_and_then_more_slowly():
+    age, waits = 0, []
+    while (wait := next_rereading([age], 600)) is not None:
+        waits.append(round(wait))
+        age += wait
+    assert waits == [1, 1, 2, 4, 8, 16, 32, 64, 128, 256, 88]
+
+
+def test_an_empty_source_is_not_in_sync_with_a_missing_target(daemon, https, folder):
+    def list_nothing(request):
+        """As Gitea answers for a repository that a push would create."""
+        listing = encode(b"0" * 40 + b" capabilities^{}\0report-status\n") + FLUSH
+        kind = {"Content-Type": "application/x-git-receive-pack-advertisement"}
+        return request.path.endswith("=git-receive-pack") and request.answer(200, listing, kind)
+
+    https.fault, url = list_nothing, f"https://127.0.0.1:{https.port}/absent.git"
+    assert (
+        code(daemon.add(Source(folder / "empty.git"), https, url=url).sync()) == "target_not_found"
+    )

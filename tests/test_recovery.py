@@ -1,0 +1,94 @@
+"""Getting back in sync after outages, refusals and hangs."""
+
+import random
+
+from mirrord.control import messages
+from tests.support.daemon import behind, code
+from tests.support.repos import Source
+
+
+def unavailable(request):
+    return request.answer(503)
+
+
+def test_pushes_during_a_short_outage_use_up_no_attempts(new_daemon, source, https):
+    mirror = new_daemon(max_attempts=3).start().add(source, https).settled()
+    https.fault = unavailable
+    for _ in range(8):
+        attempts = len(mirror.history())
+        source.push_commit()
+        mirror.daemon.wait(lambda before=attempts: len(mirror.history()) > before)
+    assert mirror.until("retrying")["attempts"] == 1
+
+
+def test_a_probe_ends_an_outage_for_every_dead_letter(new_daemon, source, https):
+    daemon = new_daemon(max_attempts=2, retry_base="10ms", outage_probe="100ms").start()
+    mirrors = [daemon.add(source, https).settled() for _ in range(3)]
+    https.fault = unavailable
+    source.push_commit()
+    for mirror in mirrors:
+        mirror.until("failed")
+    probed = len(https.requests)
+    daemon.wait(lambda: len(https.requests) > probed + 3)
+    assert [mirror.until("failed")["attempts"] for mirror in mirrors] == [2] * 3
+    https.fault = None
+    for mirror in mirrors:
+        mirror.settled()
+
+
+def test_an_idle_neighbours_sync_wakes_a_dead_letter(new_daemon, source, https, folder):
+    daemon = new_daemon(max_attempts=1).start()
+    dead, idle = (daemon.add(repo, https).settled() for repo in (source, Source(folder / "idle")))
+    https.fault = unavailable
+    source.commit()
+    assert dead.sync()["state"] == "failed"
+    https.fault = None
+    idle.sync()
+    dead.settled()
+
+
+def test_pushes_on_top_do_not_repeat_a_large_refused_upload(mirror, source):
+    hook = mirror.target.hook("pre-receive", "exit 1")
+    source.push_commit(files={"noise": random.Random(1).randbytes(2**21)})
+    mirror.until("partial")
+    for name in ("main", "topic", "main"):
+        attempts = len(mirror.history())
+        source.push_commit(name)
+        mirror.daemon.wait(lambda before=attempts: len(mirror.history()) > before)
+    assert sum(attempt["bytes_sent"] for attempt in mirror.history()) < 3 * 2**20
+    view = mirror.until("partial")
+    assert (code(view), set(behind(view))) == ("ref_rejected", set(source.refs()))
+    hook.unlink()
+    assert mirror.sync()["state"] == "synced"
+
+
+def test_dropping_the_refused_commit_is_mirrored_at_once(mirror, source):
+    before = source.tip()
+    hook = mirror.target.hook("pre-receive", "exit 1")
+    source.push_commit(files={"noise": random.Random(1).randbytes(2**21)})
+    mirror.until("partial")
+    hook.unlink()
+    source.set({"main": before})
+    source.push_commit()
+    mirror.settled()
+
+
+def test_hung_pushes_leave_a_seat_and_a_waiting_mirror_says_why(new_daemon, source, https, folder):
+    daemon, other = new_daemon(concurrency_per_host=4).start(), Source(folder / "other.git")
+    other.commit()
+    hung = [daemon.add(source, https).settled() for _ in range(4)]
+    healthy = daemon.add(other, https).settled()
+    for mirror in hung:
+        mirror.target.hook(
+            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.1; done"
+        )
+    source.push_commit()
+    daemon.wait(lambda: all((mirror.target.path / "entered").exists() for mirror in hung))
+    other.push_commit()
+    daemon.wait(lambda: "concurrency_per_host" in (healthy.view()["waiting_for"] or ""))
+    assert "waits for other attempts" in daemon.ctl("status").stdout
+    healthy.settled()
+    (folder / "go").touch()
+    daemon.ask(messages.Sync(None))
+    for mirror in hung:
+        mirror.settled()

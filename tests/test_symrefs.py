@@ -1,0 +1,82 @@
+"""What a target's hooks see of a deletion, and targets that do not name their symbolic refs."""
+
+import pytest
+
+from tests.support.daemon import code
+from tests.support.servers import OpenSsh
+
+MAIN = "refs/heads/main"
+
+
+def watch_hooks(target):
+    """Returns a function that gives the refs that the target's hooks have seen."""
+    (log := target.path / "seen").touch()
+    target.hook("pre-receive", f"cut -d' ' -f3 >> {log}")
+    return lambda: log.read_text().split()
+
+
+@pytest.fixture
+def silent_server(new_server):
+    """It has no protocol v2, and says that it is JGit."""
+
+    class Silent(OpenSsh):
+        def authorize(self, public_key):
+            line = 'GIT_USER_AGENT=JGit/4.11 sh -c \\"$SSH_ORIGINAL_COMMAND\\"'
+            super().authorize(f'command="{line}" {public_key}')
+
+    return new_server(Silent)
+
+
+@pytest.mark.parametrize("doomed", ["refs/heads/merged", "refs/tags/v1"])
+def test_hooks_see_a_deletion_alone(new_daemon, source, server, doomed):
+    source.set(dict.fromkeys(["merged", "refs/tags/v1", "refs/tags/v1.0"], source.tip()))
+    mirror = new_daemon().start().add(source, server).settled()
+    mirror.daemon.restart()
+    seen = watch_hooks(mirror.target)
+    source.set({doomed: None})
+    assert (mirror.sync()["state"], seen()) == ("synced", [doomed])
+
+
+def test_a_ref_that_was_found_on_the_target_is_still_tested(daemon, source, shared_server):
+    server = shared_server("openssh")
+    target = server.new_repo()
+    source.copy_to(target)
+    target.git("symbolic-ref", "refs/heads/master", MAIN)
+    source.set({"master": source.tip()})
+    mirror = daemon.add(source, server, target=target).settled()
+    target.hook("reference-transaction", f'[ "$1" != committed ] || cat >> {target.path}/changed')
+    source.set({"master": None})
+    assert mirror.sync()["state"] == "synced"
+    assert not (target.path / "changed").exists()
+
+
+def test_an_alias_costs_no_branch_that_only_the_target_has(daemon, source, shared_server):
+    commit = source.commit("old")
+    mirror = daemon.add(source, shared_server("openssh"), "--divergent", "keep").settled()
+    mirror.target.set({"theirs": commit})
+    mirror.target.git("symbolic-ref", "refs/heads/old", "refs/heads/theirs")
+    source.set({"old": None})
+    mirror.sync()
+    assert mirror.target.tip("theirs") == commit
+
+
+def test_an_alias_that_the_target_does_not_name_is_left_alone(daemon, source, silent_server):
+    mirror = daemon.add(source, silent_server).settled()
+    mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
+    seen = watch_hooks(mirror.target)
+    assert (mirror.sync()["state"], seen()) == ("synced", [])
+    for change in (source.commit, source.amend):
+        change()
+        assert mirror.sync()["state"] == "synced"
+    assert (seen(), mirror.target.tip("master")) == ([MAIN, MAIN], source.tip())
+
+
+def test_a_twin_on_such_a_target_goes_once_it_has_not_moved_along(daemon, source, silent_server):
+    target, commit = silent_server.new_repo(), source.tip()
+    source.set({"merged": commit})
+    source.copy_to(target)
+    mirror = daemon.add(source, silent_server, target=target).settled()
+    source.set({"merged": None})
+    assert (code(mirror.sync()), target.tip("merged")) == ("alias_on_target", commit)
+    source.commit()
+    assert (mirror.sync()["state"], target.refs()) == ("synced", source.refs())
