@@ -41,6 +41,5 @@ def test_every_link_between_the_pages_leads_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").iterdir()):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
-            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], (
-                page
-            )
+            anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+            assert anchor in ["", *anchors], page

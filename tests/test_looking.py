@@ -22,8 +22,8 @@ from mirrord.transport.bridge import Bridge
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.http import HttpRemote
 from mirrord.transport.network import Network
-from mirrord.transport.tls import tls_context
 from mirrord.transport.ssh import SshRemote
+from mirrord.transport.tls import tls_context
 from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps
 

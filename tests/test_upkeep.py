@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 import trio
 
@@ -16,7 +17,8 @@ from mirrord.store import credentials, ledgers, mirrors
 from mirrord.store.database import Database, migrations
 from mirrord.vault import Vault
 from tests.support.daemon import SECRET_KEY, bound_by_file_modes, code
-from tests.support.repos import Source, owned_by
+from tests.support.fleet import Fleet
+from tests.support.repos import Repo, Source, owned_by
 from tests.support.servers import TOKEN
 
 FIXTURES = sorted((Path(__file__).parent / "databases").glob("*.db"))
@@ -178,6 +180,39 @@ def test_no_restore_loses_work_on_a_target(new_daemon, source, https, ssh, folde
 def test_the_newest_fixture_has_todays_schema():
     with closing(sqlite3.connect(f"file:{FIXTURES[-1]}?immutable=1", uri=True)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (len(migrations()),)
+
+
+def as_stored_by_schema_2(database):
+    """Rewrites the database with only the columns and notes that 0.2.0 had."""
+    today = database.rename(database.with_name("today.db"))
+    with closing(sqlite3.connect(database, isolation_level=None)) as db:
+        db.executescript(f"{';'.join(migrations()[:2])}; PRAGMA user_version = 2")
+        db.execute("ATTACH ? AS today", [str(today)])
+        for table in ("repository", "credential", "push_mirror", "confirmed_ref", "target_notes"):
+            names = ",".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"INSERT INTO main.{table} SELECT {names} FROM today.{table}")
+        for mirror_id, notes in db.execute("SELECT * FROM main.target_notes").fetchall():
+            old = msgspec.msgpack.decode(notes)
+            del old["folder"], old["visibility"]
+            query = "UPDATE main.target_notes SET notes = ? WHERE mirror_id = ?"
+            db.execute(query, (msgspec.msgpack.encode(old), mirror_id))
+
+
+def test_an_upgrade_holds_only_what_is_private_or_replaced(new_daemon, https, folder):
+    fleet = Fleet(new_daemon(), https, folder)
+    app, copied, private, replaced = repos = [fleet.repo(name) for name in "acpr"]
+    fleet.start().settled(*repos)
+    fleet.daemon.stop()
+    as_stored_by_schema_2(fleet.daemon.folder / "state/mirrord.db")
+    https.public |= {repo.target.path.name for repo in (app, copied, private)}
+    shutil.copytree(copied.source.path.rename(folder / "old-disk"), copied.source)
+    (private.source.path / "hooks/post-receive.d").mkdir(parents=True)
+    (private.source.path / "hooks/post-receive.d/gitea").touch()
+    shutil.rmtree(replaced.source)
+    for repo in repos:
+        Repo(repo.source.path).commit()
+    fleet.daemon.start()
+    assert [code(repo.sync()) for repo in repos] == [None, None, "would_publish", "source_replaced"]
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
