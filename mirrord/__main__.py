@@ -7,15 +7,17 @@ from typing import Any, NoReturn
 import click
 
 from mirrord import __version__
-from mirrord.cli import manage, options, render
+from mirrord.cli import options
 from mirrord.cli.client import Client
-from mirrord.cli.hook_commands import ensure_hook
+from mirrord.cli.commands import mirrors
+from mirrord.cli.commands.hook import ensure_hook
 from mirrord.cli.keyfile import create_key_file
+from mirrord.cli.output import render
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
 from mirrord.errors import Failure
 from mirrord.model import Mirror
-from mirrord.policy.url import parse_url
+from mirrord.policy.net.url import parse_url
 from mirrord.text import readable
 
 
@@ -34,7 +36,7 @@ def mirrord() -> None:
 @click.argument("repo", required=False)
 @click.argument("url", required=False)
 @options.mirror_options
-@manage.no_hook_option
+@mirrors.no_hook_option
 @options.config_option
 def run(repo: str | None, url: str | None, no_hook: bool, config: str | None, **given: Any) -> None:
     """Serve in the foreground, until SIGTERM. SIGHUP reloads the settings.
@@ -86,7 +88,7 @@ def _prepare_mirror(
             [view] = client.ask(m.Status(existing.id), list[m.MirrorView])
             _resume(view, options_given=_any_given(given))
         else:
-            click.echo(manage.added(client.ask(m.Add(path, choices), m.MirrorView)))
+            click.echo(mirrors.added(client.ask(m.Add(path, choices), m.MirrorView)))
         if not no_hook:
             ensure_hook(client, path)
 

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
 from mirrord.model import Credential, Mirror
-from mirrord.policy.url import Url, parse_url
+from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
 
 PREFIX = "enc1:"

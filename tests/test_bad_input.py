@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mirrord.control import framing, messages
-from mirrord.daemon.server import MAX_CONNECTIONS_PER_USER
+from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
 from mirrord.errors import Failure
 from mirrord.gitwire.pktline import encode
 from mirrord.text import quote, readable

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mirrord.control import messages
 from mirrord.errors import Failure
-from mirrord.policy.plan import MAX_DAILY_RESCUES
+from mirrord.policy.refs.plan import MAX_DAILY_RESCUES
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "40"))
 SEED = os.environ.get("CHAOS_SEED", "1")

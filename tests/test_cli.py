@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from mirrord.cli import terminal
+from mirrord.cli.output import terminal
 from tests.support.daemon import BIN
 from tests.support.repos import Source
 from tests.support.servers import TOKEN, USERNAME

@@ -6,8 +6,8 @@ import pytest
 from mirrord.config import _READERS, SYSTEM_SOCKET, load_settings, read_token
 from mirrord.config.values import parse_duration
 from mirrord.errors import BadInput
-from mirrord.policy.pacing import rate_for
-from mirrord.transport.tls import tls_context
+from mirrord.policy.push.rate_limit import rate_for
+from mirrord.transport.https.tls import tls_context
 from tests.support.servers import TOKEN
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from mirrord.errors import Failure
-from mirrord.repo import confinement
+from mirrord.repo.git import sandbox
 from tests.support.daemon import as_user, code
 from tests.support.repos import Repo, owned_by
 from tests.support.servers import TOKEN
@@ -132,13 +132,13 @@ def test_alternates_of_the_same_owner_work(daemon, source, https, folder):
 
 
 def test_a_kernel_without_landlock_gets_a_search_for_links(source, folder, monkeypatch):
-    monkeypatch.setattr(confinement, "has_landlock", lambda: False)
+    monkeypatch.setattr(sandbox, "has_landlock", lambda: False)
     objects, owner = bytes(source.path / "objects"), source.path.stat().st_uid
     with ExitStack() as closing:
-        assert len(confinement.open_object_stores(objects, owner, closing)) == 1
+        assert len(sandbox.open_object_stores(objects, owner, closing)) == 1
         (source.path / "objects/pack/elsewhere.pack").symlink_to(folder)
         with pytest.raises(Failure, match=r"elsewhere\.pack"):
-            confinement.open_object_stores(objects, owner, closing)
+            sandbox.open_object_stores(objects, owner, closing)
 
 
 def test_nothing_in_a_sources_config_is_run(new_daemon, source, https, folder):

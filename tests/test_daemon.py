@@ -17,7 +17,7 @@ import trio
 
 from mirrord.errors import Failure
 from mirrord.model import Repository
-from mirrord.repo import disk, stamp
+from mirrord.repo import blocking, stat_cache
 from mirrord.repo import source as source_module
 from tests.support.daemon import BIN, code
 from tests.support.repos import Source
@@ -109,10 +109,10 @@ def test_the_sweep_finds_what_no_hook_reported(new_daemon, source, https):
 def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(source):
     source.commit("a/b")
     path, folders = os.fsencode(source), [b"refs/", b"refs/heads/", b"refs/heads/a/"]
-    assert stamp.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
-    taken = stamp.take_stamp(path, folders, time.time_ns() + 10**10)
-    assert stamp.is_unchanged(path, taken)
-    while stamp.is_unchanged(path, taken):  # until the file system's clock ticks
+    assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
+    taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10)
+    assert stat_cache.is_unchanged(path, taken)
+    while stat_cache.is_unchanged(path, taken):  # until the file system's clock ticks
         source.commit("a/b")
 
 
@@ -261,7 +261,7 @@ async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkey
 
     reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
     monkeypatch.setattr(os, "open", hang)
-    monkeypatch.setattr(disk, "PATIENCE", 0.3)
+    monkeypatch.setattr(blocking, "PATIENCE", 0.3)
     for _ in range(50):
         with pytest.raises(Failure, match="stalled"):
             await reader.read()

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from mirrord.repo.refs import RefFiles
+from mirrord.repo.refs.files import RefFiles
 from tests.support.daemon import bound_by_file_modes, code
 
 TEAM = "refs/heads/team/work"

@@ -13,8 +13,11 @@ import trio
 from mirrord.cli.client import Client
 from mirrord.config import load_settings
 from mirrord.daemon.app import open_daemon
-from mirrord.policy import pacing
-from mirrord.repo import nearby, plumbing, refs, spool, stamp
+from mirrord.policy.push import rate_limit
+from mirrord.repo import stat_cache
+from mirrord.repo.git import object_commands
+from mirrord.repo.objects import in_process, spool
+from mirrord.repo.refs import files
 from tests.support.daemon import BIN, code
 from tests.support.repos import Source
 from tests.support.waiting import wait_for
@@ -107,9 +110,9 @@ async def test_mirrors_of_one_source_share_the_reading_and_the_pack(
     def scenario():
         mirrors = [daemon.add(source, https, "--no-hook").settled() for _ in range(6)]
         source.commit(files=None if size == "small" else noise(3))
-        readings = counting(monkeypatch, refs.RefFiles, "read")
-        in_process = counting(monkeypatch, nearby.Nearby, "pack")
-        gits = counting(monkeypatch, plumbing, "start_git")
+        readings = counting(monkeypatch, files.RefFiles, "read")
+        packed = counting(monkeypatch, in_process.Nearby, "pack")
+        gits = counting(monkeypatch, object_commands, "start_git")
         # No upload ends before all have begun, as when they go over a real network.
         all_begun = threading.Barrier(len(mirrors))
         https.fault = lambda request: request.command == "POST" and all_begun.wait(30) is None
@@ -117,7 +120,7 @@ async def test_mirrors_of_one_source_share_the_reading_and_the_pack(
         for mirror in mirrors:
             mirror.settled()
         by_git = [call for call in gits if call[0][0] == "pack-objects"]
-        return len(readings), len(in_process), len(by_git)
+        return len(readings), len(packed), len(by_git)
 
     async with open_daemon(load_settings(env=daemon.env), "key"):
         counts = await trio.to_thread.run_sync(scenario)
@@ -143,14 +146,14 @@ def test_a_reading_opens_only_the_files_that_changed(source, monkeypatch):
     source.git("pack-refs")
     source.set({f"refs/{kind}/n{n}": old for kind in ("heads", "notes") for n in range(200)})
     git_dir = os.open(source, os.O_RDONLY)
-    monkeypatch.setattr(stamp, "_SETTLING_NS", 20_000_000)
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", 20_000_000)
     wait_for(lambda: time.time_ns() > (source.path / "refs/notes").stat().st_ctime_ns + 10**8)
-    first = refs.RefFiles(git_dir, follow_links=True)
+    first = files.RefFiles(git_dir, follow_links=True)
     first.read(())
     source.commit("n7")
     source.set({"n8": None})
-    opened = counting(monkeypatch, refs, "read_file")
-    snapshot = refs.RefFiles(git_dir, first.memory, follow_links=True).read(())
+    opened = counting(monkeypatch, files, "read_file")
+    snapshot = files.RefFiles(git_dir, first.memory, follow_links=True).read(())
     os.close(git_dir)
     assert {name.decode(): value.decode() for name, value in snapshot.refs.items()} == source.refs()
     assert {call[1] for call in opened} - {"packed-refs"} == {"n7", "HEAD"}
@@ -191,10 +194,10 @@ async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it
     sleep = trio.sleep
 
     async def virtual_minute(seconds):
-        if not 30 < seconds <= pacing.WINDOW:
+        if not 30 < seconds <= rate_limit.WINDOW:
             return await sleep(seconds)
         await minute_passed.wait()
-        return monkeypatch.setattr(pacing, "WINDOW", 0)
+        return monkeypatch.setattr(rate_limit, "WINDOW", 0)
 
     def scenario():
         source.commit("secret")

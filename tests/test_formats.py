@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mirrord.repo.reftable import Reftables
+from mirrord.repo.refs.reftable import Reftables
 from tests.conftest import require
 from tests.support import lfs
 from tests.support.daemon import code

@@ -8,11 +8,11 @@ import pytest
 
 from mirrord.config import load_settings
 from mirrord.errors import Failure
-from mirrord.policy.url import parse_url
-from mirrord.transport.bridge import Bridge
+from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer
-from mirrord.transport.http import HttpRemote
-from mirrord.transport.ssh import SshRemote
+from mirrord.transport.https.git import HttpRemote
+from mirrord.transport.ssh.asyncio_bridge import Bridge
+from mirrord.transport.ssh.git import SshRemote
 
 PUBLIC, PUBLIC_6 = "93.184.216.34", "2606:2800:220:1::1"
 

@@ -10,7 +10,8 @@ import pytest
 
 from mirrord.errors import Failure
 from mirrord.model import Repository
-from mirrord.repo import git_config, stamp
+from mirrord.repo import stat_cache
+from mirrord.repo.config import reader as config_reader
 from mirrord.repo.source import Source
 from tests.conftest import require
 from tests.support.daemon import bound_by_file_modes, code
@@ -274,16 +275,16 @@ async def test_a_forgejo_with_central_hooks_is_known_by_its_home(folder, home):
 @pytest.fixture
 def gits(monkeypatch):
     """The gits that were started. Files count as settled at once, so that readings are cached."""
-    started, start_git = [], git_config.start_git
+    started, start_git = [], config_reader.start_git
 
     def counted(args, *rest, **options):
         started.append(args)
         return start_git(args, *rest, **options)
 
-    monkeypatch.setattr(git_config, "start_git", counted)
-    monkeypatch.setattr(git_config, "_SYSTEM_GIT", True)
-    monkeypatch.setattr(git_config, "_SYSTEM_FILE", os.fsencode(os.devnull))
-    monkeypatch.setattr(stamp, "_SETTLING_NS", -(10**10))
+    monkeypatch.setattr(config_reader, "start_git", counted)
+    monkeypatch.setattr(config_reader, "_SYSTEM_GIT", True)
+    monkeypatch.setattr(config_reader, "_SYSTEM_FILE", os.fsencode(os.devnull))
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", -(10**10))
     return started
 
 
@@ -312,9 +313,9 @@ async def test_the_cache_and_the_sweep_notice_a_file_that_appears_changes_or_goe
     ]:
         gits.clear()
         vouched = (await source.read()).stamp
-        assert (stamp.is_unchanged(source.repo.path, vouched), gits) == (True, [])
+        assert (stat_cache.is_unchanged(source.repo.path, vouched), gits) == (True, [])
         change()
-        assert not stamp.is_unchanged(source.repo.path, vouched)
+        assert not stat_cache.is_unchanged(source.repo.path, vouched)
         assert await rules_of(source) == rules
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mirrord.repo.nearby import Nearby
+from mirrord.repo.objects.in_process import Nearby
 from tests.support.repos import Repo
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from mirrord.cli import hook_places, hooks
 from mirrord.config import SYSTEM_SOCKET
+from mirrord.hooks import script, servers
 from tests.support.repos import Repo
 
 RECORD = 'cat >> "$GIT_DIR/seen"'
@@ -29,7 +29,7 @@ def test_the_hook_sends_one_msgpack_message_to_the_socket_it_remembers(source, f
     path = folder / "it's a $socket"
     with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
         listener.settimeout(30)
-        hook_places.install(os.fsencode(source), path)
+        servers.install(os.fsencode(source), path)
         source.push_commit()
         connection, _ = listener.accept()
         with connection, connection.makefile("rb") as stream:
@@ -58,7 +58,7 @@ def test_a_push_is_unharmed_whether_the_daemon_is_absent_frozen_or_dead(new_daem
 
 def test_the_contributed_hook_is_what_install_writes():
     contributed = Path(__file__).parents[1] / "contrib/hooks/post-receive"
-    assert contributed.read_text() == "#!/bin/sh\n" + hooks.script(str(SYSTEM_SOCKET))
+    assert contributed.read_text() == "#!/bin/sh\n" + script.script(str(SYSTEM_SOCKET))
 
 
 def plain(repo):

@@ -9,7 +9,7 @@ import pytest
 
 from mirrord.model import BY_INODE_ALONE, Ledger, Notes, Options, Snapshot
 from mirrord.policy.identity import is_same_source
-from mirrord.policy.scope import Scope
+from mirrord.policy.refs.scope import Scope
 from mirrord.repo import identity
 from tests.support.daemon import code
 from tests.support.fleet import Fleet

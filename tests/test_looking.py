@@ -15,15 +15,15 @@ from mirrord.gitwire.pktline import FLUSH, encode
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.symrefs import SymrefReader
 from mirrord.model import Update
-from mirrord.policy.forges import https_address
-from mirrord.policy.url import parse_url
-from mirrord.transport import keys
-from mirrord.transport.bridge import Bridge
+from mirrord.policy.net.forges import https_address
+from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer
-from mirrord.transport.http import HttpRemote
-from mirrord.transport.network import Network
-from mirrord.transport.ssh import SshRemote
-from mirrord.transport.tls import tls_context
+from mirrord.transport.https.git import HttpRemote
+from mirrord.transport.https.tls import tls_context
+from mirrord.transport.remotes import Network
+from mirrord.transport.ssh import keys
+from mirrord.transport.ssh.asyncio_bridge import Bridge
+from mirrord.transport.ssh.git import SshRemote
 from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps
 

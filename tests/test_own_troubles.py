@@ -16,10 +16,10 @@ import pytest
 import structlog
 
 from mirrord.control import framing, messages
+from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
 from mirrord.daemon.logs import logging_failures, logging_to_stderr
-from mirrord.daemon.server import MAX_CONNECTIONS_PER_USER
 from mirrord.errors import Failure, internal_error
-from mirrord.repo.process import start_git
+from mirrord.repo.git.process import start_git
 from tests.support.daemon import code
 from tests.support.fleet import Fleet
 from tests.support.repos import Source

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from mirrord.model import Ledger, Notes, Options, Snapshot
-from mirrord.policy import ledger, rescue
-from mirrord.policy.plan import make_plan
-from mirrord.policy.scope import Scope
-from mirrord.policy.situation import Facts, Situation, differences
+from mirrord.policy.refs import ledger, rescue
+from mirrord.policy.refs.inputs import Facts, Situation, differences
+from mirrord.policy.refs.plan import make_plan
+from mirrord.policy.refs.scope import Scope
 from mirrord.sync.attempt import MAX_ROUNDS
 
 HOUR = 3600

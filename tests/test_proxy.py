@@ -7,10 +7,10 @@ import trio
 
 from mirrord.config import load_settings
 from mirrord.errors import Failure
-from mirrord.policy.proxy import Proxy, parse_proxy
-from mirrord.policy.url import parse_url
+from mirrord.policy.net.proxy import Proxy, parse_proxy
+from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer, system_connect
-from mirrord.transport.http import HttpRemote
+from mirrord.transport.https.git import HttpRemote
 from tests.support import lfs
 from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME, OpenSsh, PythonHttps, Tinyproxy

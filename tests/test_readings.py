@@ -3,7 +3,7 @@
 import pytest
 
 from mirrord.gitwire.pktline import FLUSH, encode
-from mirrord.policy.open_updates import next_rereading
+from mirrord.policy.refs.open_updates import next_rereading
 from tests.support.daemon import behind, code
 from tests.support.replica import LateLanding, Replica
 from tests.support.repos import Source

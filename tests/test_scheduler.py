@@ -9,8 +9,8 @@ import trio
 import trio.testing
 
 from mirrord.config import Settings
-from mirrord.daemon import scheduler
-from mirrord.daemon.scheduler import Scheduler
+from mirrord.daemon.engine import scheduler
+from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.model import Coverage, Mirror, Options, Outcome, Problem, Repository
 from mirrord.store import attempts, mirrors, outages, queue, views
 from mirrord.store.database import Database

@@ -4,7 +4,7 @@ import pytest
 
 from mirrord.errors import BadInput
 from mirrord.model import Options, Snapshot
-from mirrord.policy.scope import Scope, check_patterns
+from mirrord.policy.refs.scope import Scope, check_patterns
 from tests.support.daemon import code
 
 NAMES = "heads/main heads/wip/x tags/v1 notes/commits pull/1/head pulled/x stash mirrord/tmp/x"

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from mirrord.transport.tls import tls_context
+from mirrord.transport.https.tls import tls_context
 from tests.support.repos import ENV
 from tests.support.servers import TOKEN, USERNAME, PythonHttps
 

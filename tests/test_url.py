@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mirrord.errors import BadInput
-from mirrord.policy.url import parse_url
+from mirrord.policy.net.url import parse_url
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mirrord.transport import refusals
+from mirrord.transport import errors
 from tests.support.daemon import code
 from tests.support.repos import Source
 
@@ -56,11 +56,11 @@ def test_a_protected_branch_is_named(mirror, source, words):
     ],
 )
 def test_a_forges_words_over_ssh_give_the_code(words, expected):
-    assert refusals.from_ssh(words).problem.code == expected
+    assert errors.from_ssh(words).problem.code == expected
 
 
 def test_a_token_that_may_be_wrong_in_any_way_is_not_called_expired():
     words = (
         "HTTP Basic: Access denied. The token was either incorrect, expired, or improperly scoped"
     )
-    assert refusals.from_http(401, words, "").problem.code == "auth_failed"
+    assert errors.from_http(401, words, "").problem.code == "auth_failed"

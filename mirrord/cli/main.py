@@ -5,7 +5,8 @@ from typing import NoReturn
 import click
 
 from mirrord import __version__
-from mirrord.cli import doctor, fleet, hook_commands, inspect, manage, operate, options, upkeep
+from mirrord.cli import options
+from mirrord.cli.commands import backup, doctor, hook, mirrors, rules, status, sync
 
 
 @click.command()
@@ -28,18 +29,18 @@ def completion(shell: str) -> None:
     invoke_without_command=True,
     context_settings=options.HELP,
     commands=[
-        *(manage.add, manage.set_, manage.enable, manage.disable, manage.remove, manage.move),
+        *(mirrors.add, mirrors.set_, mirrors.enable, mirrors.disable, mirrors.remove, mirrors.move),
         *(
-            inspect.status,
-            inspect.show,
-            inspect.log,
-            inspect.verify,
-            inspect.check_health,
-            inspect.mcp,
+            status.status,
+            status.show,
+            status.log,
+            status.verify,
+            status.check_health,
+            status.mcp,
         ),
-        *(operate.sync, operate.approve, operate.rescued),
-        *(fleet.credential, fleet.rules, fleet.reload),
-        *(hook_commands.hook, doctor.doctor, upkeep.rekey, upkeep.backup, completion),
+        *(sync.sync, sync.approve, sync.rescued),
+        *(rules.credential, rules.rules, rules.reload),
+        *(hook.hook, doctor.doctor, backup.rekey, backup.backup, completion),
     ],
 )
 @options.config_option
@@ -54,7 +55,7 @@ def mirrorctl(context: click.Context, config: str | None, as_json: bool) -> None
       mirrorctl add /srv/git/app.git git@example.org:acme/app.git
     """
     if context.invoked_subcommand is None:
-        context.invoke(inspect.status)
+        context.invoke(status.status)
 
 
 def main() -> NoReturn:

@@ -91,7 +91,7 @@ def read_choices(url: str | None, given: dict[str, Any], *, needs_token: bool) -
     for name in ("only", "include", "exclude"):
         values[name] = tuple(filter(None, values[name])) if values[name] else None
     if url is not None:
-        from mirrord.policy.url import parse_url
+        from mirrord.policy.net.url import parse_url
 
         over_https = parse_url(url).scheme != "ssh"
         needs_token = needs_token and over_https and not values["credential"]

@@ -10,7 +10,7 @@ from mirrord.config import values
 from mirrord.errors import BadInput
 from mirrord.model import Options, Rule
 from mirrord.policy import rules
-from mirrord.policy.scope import check_patterns
+from mirrord.policy.refs.scope import check_patterns
 from mirrord.text import readable
 
 

@@ -93,7 +93,7 @@ def networks(value: object) -> tuple[str, ...]:
 
 def hosts(value: object) -> tuple[str, ...]:
     """Spelled as URLs' hosts are, or a rule could silently match nothing."""
-    from mirrord.policy.url import normal_host
+    from mirrord.policy.net.url import normal_host
 
     def normal(pattern: str) -> str:
         if "*" not in pattern:
@@ -108,7 +108,7 @@ def hosts(value: object) -> tuple[str, ...]:
 
 
 def proxy(value: object) -> str | None:
-    from mirrord.policy.proxy import parse_proxy
+    from mirrord.policy.net.proxy import parse_proxy
 
     if value == "":
         return None
@@ -176,7 +176,7 @@ def address(value: object) -> tuple[str, int]:
 
 
 def link(value: object) -> str:
-    from mirrord.policy.url import parse_link
+    from mirrord.policy.net.url import parse_link
 
     try:
         parse_link(text(value))

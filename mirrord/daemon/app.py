@@ -14,34 +14,34 @@ from mirrord import __version__
 from mirrord.config import Settings
 from mirrord.control import messages as m
 from mirrord.daemon import systemd
-from mirrord.daemon.access import Peer
-from mirrord.daemon.administration import Administration
-from mirrord.daemon.alerts import Alerts
-from mirrord.daemon.commands import Commands
-from mirrord.daemon.doors import Doors
-from mirrord.daemon.edits import Edits
+from mirrord.daemon.admin.edits import Edits
+from mirrord.daemon.admin.mirrors import Management
+from mirrord.daemon.admin.moves import Moves
+from mirrord.daemon.admin.named_credentials import Secrets
+from mirrord.daemon.admin.permissions import Peer
+from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.alerts.review import Alerts
+from mirrord.daemon.api.admin_requests import Administration
+from mirrord.daemon.api.mirror_requests import Commands
+from mirrord.daemon.api.socket_server import Server
+from mirrord.daemon.api.status import Overview
+from mirrord.daemon.engine.connection_cache import Links
+from mirrord.daemon.engine.login_breaker import Doors
+from mirrord.daemon.engine.runner import Runner
+from mirrord.daemon.engine.scheduler import STORE_RETRY, Scheduler
+from mirrord.daemon.engine.watcher import Watcher
 from mirrord.daemon.file_budget import FileBudget
-from mirrord.daemon.links import Links
-from mirrord.daemon.listener import listening, state_locked
 from mirrord.daemon.logs import logging_failures
-from mirrord.daemon.management import Management
-from mirrord.daemon.moves import Moves
-from mirrord.daemon.overview import Overview
 from mirrord.daemon.reload import Reloader, Setup, look_up, off_the_loop
-from mirrord.daemon.rulebook import Rulebook
-from mirrord.daemon.runner import Runner
-from mirrord.daemon.scheduler import STORE_RETRY, Scheduler
-from mirrord.daemon.secrets import Secrets
-from mirrord.daemon.server import Server
+from mirrord.daemon.startup import listening, state_locked
 from mirrord.daemon.sweep import Sweep
-from mirrord.daemon.watcher import Watcher
 from mirrord.errors import BadInput, DatabaseDamaged, Failure, StoreFailure
 from mirrord.model import Mirror
-from mirrord.repo.objects import Workshop
+from mirrord.repo.objects.reader import Workshop
 from mirrord.store import backup, mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable
-from mirrord.transport.network import Network
+from mirrord.transport.remotes import Network
 from mirrord.vault import Vault
 
 log = structlog.get_logger()
@@ -106,7 +106,7 @@ class Daemon:
     async def start(self, listener: socket.socket, http: socket.socket | None) -> None:
         start_soon = self._nursery.start_soon
         if http:
-            from mirrord.daemon.http_status import HttpStatus
+            from mirrord.daemon.api.http_server import HttpStatus
 
             status = HttpStatus(
                 self._overview,
@@ -180,7 +180,7 @@ async def open_daemon(
         listener = stack.enter_context(systemd.passed_socket() or listening(settings))
         if settings.http_listen:
             # Imported only here, since the library for metrics takes memory.
-            from mirrord.daemon.http_status import listening_on
+            from mirrord.daemon.api.http_server import listening_on
 
             http = stack.enter_context(listening_on(settings.http_listen))
         async with trio.open_nursery() as nursery:

@@ -13,16 +13,17 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings, read_token
 from mirrord.control import messages as m
-from mirrord.daemon import last_channels, rulebook
-from mirrord.daemon.listener import group_id
-from mirrord.daemon.rulebook import Rulebook
+from mirrord.daemon.admin import rule_reconciler
+from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.alerts import last_channels
+from mirrord.daemon.alerts.channels import Messenger, messengers
+from mirrord.daemon.startup import group_id
 from mirrord.errors import BadInput, Failure
 from mirrord.model import Rule
-from mirrord.repo import disk
+from mirrord.repo import blocking
 from mirrord.text import readable
-from mirrord.transport import keys
-from mirrord.transport.messengers import Messenger, messengers
-from mirrord.transport.tls import tls_context
+from mirrord.transport.https.tls import tls_context
+from mirrord.transport.ssh import keys
 
 log = structlog.get_logger()
 
@@ -123,17 +124,19 @@ class Reloader:
 
         placements = await self._rules.replace_rules(new.settings.rules, new.tokens, take_effect)
         await trio.to_thread.run_sync(last_channels.remember, new.settings)
-        return list(map(rulebook.view, placements))
+        return list(map(rule_reconciler.view, placements))
 
 
 async def off_the_loop(read: Callable[[], Setup]) -> Setup:
     """A file on a disk that hangs must hold up neither the daemon nor its end."""
     try:
-        return await disk.on_own_thread(read)
+        return await blocking.on_own_thread(read)
     except Failure as failure:
-        if failure.problem != disk.stalled().problem:
+        if failure.problem != blocking.stalled().problem:
             raise
-        cause = f"reading the settings, or a file that they name, takes over {disk.PATIENCE:g} s"
+        cause = (
+            f"reading the settings, or a file that they name, takes over {blocking.PATIENCE:g} s"
+        )
         raise BadInput("bad_setting", cause, "Check the disks that they are on.") from None
 
 

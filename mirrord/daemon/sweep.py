@@ -10,16 +10,16 @@ import msgspec
 import trio
 
 from mirrord.config import Settings
-from mirrord.daemon.links import KEEP_SECONDS
+from mirrord.daemon.admin.mirrors import Management
+from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.engine.connection_cache import KEEP_SECONDS
+from mirrord.daemon.engine.scheduler import Scheduler
+from mirrord.daemon.engine.watcher import Watched, Watcher
 from mirrord.daemon.logs import logging_failures
-from mirrord.daemon.management import Management
-from mirrord.daemon.rulebook import Rulebook
-from mirrord.daemon.scheduler import Scheduler
-from mirrord.daemon.watcher import Watched, Watcher
 from mirrord.errors import Failure
-from mirrord.repo import disk
+from mirrord.repo import blocking
 from mirrord.repo.locate import find_moved
-from mirrord.repo.stamp import is_unchanged
+from mirrord.repo.stat_cache import is_unchanged
 from mirrord.store import outages, queue, repositories
 from mirrord.store.database import Database
 
@@ -101,7 +101,7 @@ class Sweep:
             watched.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
         doubtful = batch
         with suppress(Failure):  # a disk hangs; reading each repository shows whose
-            doubtful = await disk.on_own_thread(stat_all)
+            doubtful = await blocking.on_own_thread(stat_all)
         remaining = iter(doubtful)
 
         async def read_some() -> None:

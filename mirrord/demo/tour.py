@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from mirrord.control.messages import MirrorView
-from mirrord.demo.server import GitSshServer
+from mirrord.demo.ssh_server import GitSshServer
 from mirrord.errors import Failure, NotFound
 from mirrord.repo.locate import is_git_dir
 from mirrord.text import quote, readable

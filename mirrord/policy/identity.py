@@ -1,7 +1,7 @@
 """Whether the repository at a mirror's path is the one that the mirror was made for."""
 
 from mirrord.model import BY_INODE_ALONE, Ledger, Snapshot
-from mirrord.policy.scope import Scope
+from mirrord.policy.refs.scope import Scope
 
 # In the place of a folder's id: the mirror was another repository's, so only a person can adopt.
 OTHER_REPOSITORY = "other"

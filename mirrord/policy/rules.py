@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mirrord.errors import BadInput
 from mirrord.model import Mirror, Rule
-from mirrord.policy.url import Url, parse_url
+from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"

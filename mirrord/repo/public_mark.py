@@ -3,7 +3,7 @@
 import os
 
 from mirrord.model import PublicMark
-from mirrord.repo import gitea
+from mirrord.repo.config import gitea
 
 _MARK = b"/git-daemon-export-ok"
 _SOFT_SERVE_HOOK = b"/hooks/post-receive.d/soft-serve"

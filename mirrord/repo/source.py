@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from mirrord.errors import Failure
 from mirrord.model import Repository, Snapshot
-from mirrord.repo import disk, stamp
-from mirrord.repo.config_files import UNREADABLE
-from mirrord.repo.git_config import GitConfig, read_config, read_plain_config
+from mirrord.repo import blocking, stat_cache
+from mirrord.repo.config.files import UNREADABLE
+from mirrord.repo.config.reader import GitConfig, read_config, read_plain_config
 from mirrord.repo.identity import folder_id
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.public_mark import read_mark
-from mirrord.repo.refs import Memory, RefFiles
-from mirrord.repo.reftable import Reftables
+from mirrord.repo.refs.files import Memory, RefFiles
+from mirrord.repo.refs.reftable import Reftables
 from mirrord.text import readable
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Reading(Struct, frozen=True):
     snapshot: Snapshot
     # Equal for equal snapshots, however the refs are stored.
     digest: bytes
-    stamp: stamp.Stamp | None
+    stamp: stat_cache.Stamp | None
 
 
 class Source:
@@ -50,7 +50,7 @@ class Source:
 
     @property
     def stalled(self) -> bool:
-        return any(time.monotonic() - began > disk.PATIENCE for began in self._calls)
+        return any(time.monotonic() - began > blocking.PATIENCE for began in self._calls)
 
     async def read(self, *, thorough: bool = False) -> Reading:
         """`thorough` reads every file, and so sees a write in place, which stat can miss."""
@@ -60,7 +60,7 @@ class Source:
         if reading := await self._on_disk(lambda: self._read_if_known(began)):
             return reading
         config = await read_config(self.repo, self._on_disk)
-        if not config.conditional and stamp.is_settled(config.marks.values(), began):
+        if not config.conditional and stat_cache.is_settled(config.marks.values(), began):
             self._config = config
         return await self._on_disk(lambda: self._read_refs(config, began))
 
@@ -75,13 +75,13 @@ class Source:
                 self._calls.remove(began)
 
         if self.stalled:
-            raise disk.stalled()
+            raise blocking.stalled()
         began = time.monotonic()
-        return await disk.on_own_thread(call)
+        return await blocking.on_own_thread(call)
 
     def _read_if_known(self, began: int) -> Reading | None:
         config = self._config
-        if config is None or not stamp.are_current(config.marks):
+        if config is None or not stat_cache.are_current(config.marks):
             self._config = None
             os.close(self._open())
             config = read_plain_config(self.repo)
@@ -105,7 +105,7 @@ class Source:
             self.memory = None if files.memory == Memory() else files.memory
         finally:
             os.close(git_dir)
-        vouched = stamp.take_stamp(self.repo.path, files.folders, began, config.marks)
+        vouched = stat_cache.take_stamp(self.repo.path, files.folders, began, config.marks)
         return Reading(snapshot, _digest(snapshot), None if snapshot.damage else vouched)
 
     def _open(self) -> int:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from mirrord.control.messages import Selection
 from mirrord.errors import BadInput, Failure
 from mirrord.model import Mirror, Options, Repository
-from mirrord.policy import rescue
-from mirrord.policy.url import Url, parse_url
+from mirrord.policy.net.url import Url, parse_url
+from mirrord.policy.refs import rescue
 from mirrord.store import ledgers, queue, repositories
 from mirrord.store.database import Connection
 

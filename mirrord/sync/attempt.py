@@ -16,21 +16,22 @@ from mirrord.errors import LOGIN_REFUSED, CredentialRefused, Failure, StoreFailu
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import MAX_COMMANDS
 from mirrord.model import Entry, Mirror, Outcome, Snapshot, Step
-from mirrord.policy import holds, ledger, open_updates, report, sizing
-from mirrord.policy.plan import Plan
-from mirrord.policy.scope import OWN_NAMESPACE
-from mirrord.policy.situation import Situation
-from mirrord.repo.objects import Objects
-from mirrord.sync.courier import Courier
-from mirrord.sync.delivery import Delivery
-from mirrord.sync.effort import compute
-from mirrord.sync.journal import Journal
+from mirrord.policy.push import push_size
+from mirrord.policy.refs import holds, ledger, open_updates, summary
+from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.plan import Plan
+from mirrord.policy.refs.scope import OWN_NAMESPACE
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.concurrency import compute
+from mirrord.sync.context import Terms
+from mirrord.sync.ledger_writer import Journal
 from mirrord.sync.lfs import LfsUploads
-from mirrord.sync.push_tracker import PushTracker
-from mirrord.sync.seat import Seat
-from mirrord.sync.stairs import Stairs
-from mirrord.sync.survey import Link, Survey
-from mirrord.sync.terms import Terms
+from mirrord.sync.planning import Link, Survey
+from mirrord.sync.push.chunks import Stairs
+from mirrord.sync.push.refs import Delivery
+from mirrord.sync.push.request import Courier
+from mirrord.sync.push.tracker import PushTracker
+from mirrord.sync.slot import Seat
 from mirrord.sync.visibility import VisibilityCheck
 
 # The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
@@ -100,7 +101,7 @@ class Attempt:
         finally:
             await self._link.remote.rest()
             await self._journal.record(Entry(open=self._tracker.changes()))
-        changes = tuple(map(report.describe, self._delivery.accepted))
+        changes = tuple(map(summary.describe, self._delivery.accepted))
         broke_off = outcome.coverage is None or (
             outcome.problem and outcome.problem.code == "lfs_failed"
         )
@@ -217,7 +218,7 @@ class Attempt:
             await self._check_target_exists()
         await self._remember_target(seen)
         size, self._unsettled = len(at.source.refs) + len(seen.refs), unsettled
-        outcome = await compute(size, report.summarise, plan, at, self._mirror, stuck, unsettled)
+        outcome = await compute(size, summary.summarise, plan, at, self._mirror, stuck, unsettled)
         return replace(outcome, retest_in=_when_to_retest(plan, at))
 
     async def _find_unsettled(self, at: Situation) -> dict[bytes, tuple[str, str]]:
@@ -226,7 +227,7 @@ class Attempt:
         steps = {
             update.name: update.new
             for update in self._tracker.open
-            if update.new and update.name.startswith(sizing.STEPS) and update.name in unsettled
+            if update.new and update.name.startswith(push_size.STEPS) and update.name in unsettled
         }
         harmful = (
             await self._stairs.not_behind(steps, set(at.source.refs.values())) if steps else ()

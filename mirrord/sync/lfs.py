@@ -14,16 +14,16 @@ from msgspec.structs import replace
 from mirrord.errors import Failure, SourceDamaged, StoreFailure
 from mirrord.gitwire.lfs import BATCH_OBJECTS
 from mirrord.model import Entry, LfsCheck, Pointer, Problem
-from mirrord.policy import sizing
-from mirrord.policy.report import MAX_LISTED
-from mirrord.repo.lfs import UnusableObject
-from mirrord.repo.objects import Objects
-from mirrord.sync.effort import together
-from mirrord.sync.journal import Journal
-from mirrord.sync.seat import Seat
-from mirrord.sync.terms import Terms
+from mirrord.policy.push import push_size
+from mirrord.policy.refs.summary import MAX_LISTED
+from mirrord.repo.objects.lfs import UnusableObject
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.concurrency import together
+from mirrord.sync.context import Terms
+from mirrord.sync.ledger_writer import Journal
+from mirrord.sync.slot import Seat
 from mirrord.text import readable
-from mirrord.transport.refusals import LfsExpired, LfsRefused
+from mirrord.transport.errors import LfsExpired, LfsRefused
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
 # The target may lose objects, and no list of refs would show it.
@@ -94,7 +94,9 @@ class LfsUploads:
         self._refused_at = {
             oid: at
             for oid, at in earlier.refused_at.items()
-            if oid in earlier.faults and not terms.asked and abs(now - at) < sizing.OBSTACLE_LASTS
+            if oid in earlier.faults
+            and not terms.asked
+            and abs(now - at) < push_size.OBSTACLE_LASTS
         }
         self._last_failure: Failure | None = None
         self._failures_in_a_row = 0
@@ -288,7 +290,7 @@ class LfsUploads:
 
     def _refused(self, pointer: Pointer, failure: Failure) -> None:
         self._fault(pointer, failure)
-        if pointer.size >= sizing.LARGE and pointer.oid in self._faults:
+        if pointer.size >= push_size.LARGE and pointer.oid in self._faults:
             self._refused_at[pointer.oid] = self._now
 
     def _fault(self, pointer: Pointer, failure: Failure) -> None:

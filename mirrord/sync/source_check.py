@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from mirrord.errors import SourceDamaged
 from mirrord.model import Ledger, Snapshot, Update
-from mirrord.policy import holds, identity
-from mirrord.policy.scope import Scope
-from mirrord.policy.situation import Situation
-from mirrord.repo.objects import Objects
-from mirrord.sync.effort import compute
+from mirrord.policy import identity
+from mirrord.policy.refs import holds
+from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.scope import Scope
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.concurrency import compute
 
 
 async def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope, objects: Objects) -> bool:

@@ -6,8 +6,9 @@ import trio
 
 from mirrord.errors import Failure
 from mirrord.model import Refs, Snapshot
-from mirrord.policy import holds, visibility
-from mirrord.sync.survey import Link, Survey
+from mirrord.policy import visibility
+from mirrord.policy.refs import holds
+from mirrord.sync.planning import Link, Survey
 
 # For an answer that is only shown, and decides nothing.
 _TIMEOUT = 3.0

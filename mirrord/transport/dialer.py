@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings
 from mirrord.errors import BadInput, Failure, out_of_files, require_spare_file
-from mirrord.policy.guard import Guard, matches
-from mirrord.policy.proxy import Proxy, is_excepted, parse_proxy
-from mirrord.policy.url import Url, normal_host
+from mirrord.policy.net.guard import Guard, matches
+from mirrord.policy.net.proxy import Proxy, is_excepted, parse_proxy
+from mirrord.policy.net.url import Url, normal_host
 from mirrord.transport.proxy import tunnel
 
 CONNECT_TIMEOUT = 20.0

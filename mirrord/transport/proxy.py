@@ -6,7 +6,7 @@ import re
 import trio
 
 from mirrord.errors import Failure
-from mirrord.policy.proxy import Proxy
+from mirrord.policy.net.proxy import Proxy
 
 _MAX_ANSWER = 16 * 1024
 

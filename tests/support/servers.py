@@ -19,7 +19,7 @@ import threading
 import trio
 import trustme
 
-from mirrord.demo.server import GitSshServer
+from mirrord.demo.ssh_server import GitSshServer
 from tests.support.repos import ENV, Repo
 from tests.support.waiting import wait_for
 

@@ -1,0 +1,1 @@
+"""A file for each `mirrorctl` command, or family of commands."""

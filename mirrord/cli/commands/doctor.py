@@ -1,0 +1,127 @@
+"""Looks for the usual mistakes. It pushes nothing, and changes nothing."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+from msgspec import Struct
+
+from mirrord.cli.output import terminal
+from mirrord.cli.session import Session, with_session
+from mirrord.config import SYSTEM_CONFIG, Settings
+from mirrord.control import messages as m
+from mirrord.errors import DATABASE_DAMAGED, Failure, Unreachable
+from mirrord.model import Problem
+from mirrord.text import count, readable
+
+_SHOWN_OF_A_KIND = 5
+
+
+class Finding(Struct, frozen=True):
+    code: str
+    message: str
+    hint: str
+    mirror: int | None = None
+
+
+@click.command()
+@with_session
+def doctor(session: Session) -> int:
+    """Find the usual mistakes, and say how to mend them. Nothing is pushed.
+
+    \b
+    Example:
+      mirrorctl doctor
+    """
+    mirrors: list[m.MirrorView] = []
+    findings = [_finding(session.settings_fault.problem)] if session.settings_fault else []
+    try:
+        mirrors = [
+            view for view in session.client.ask(m.Status(), list[m.MirrorView]) if view.enabled
+        ]
+        # No time limit, since the daemon reads its whole database.
+        concerns = session.client.ask(m.Concerns(check_key=True), list[Problem], None)
+        findings += map(_finding, concerns)
+        findings += _about_hooks(mirrors, session.client.socket_path)
+        findings += _about_targets(
+            mirrors, session.client.ask(m.Compare(None), list[m.PlanView], None)
+        )
+        status = int(bool(findings))
+    except Unreachable as failure:
+        findings += [_finding(failure.problem), *_about_the_key_file(session.settings)]
+        status = failure.exit_status
+    except Failure as failure:
+        if failure.problem.code != DATABASE_DAMAGED:
+            raise
+        findings.append(_finding(failure.problem))
+        status = 1
+    well = f"No mistakes found, in the daemon or its {count(len(mirrors), 'enabled mirror')}."
+    session.print(findings, lambda: "\n".join(_described(findings)) or well)
+    return status
+
+
+def _about_the_key_file(settings: Settings) -> Iterator[Finding]:
+    """Under systemd, the daemon does not even start without it."""
+    places = (settings.secret_key_file, SYSTEM_CONFIG / "secret.key")
+    if not os.environ.get("MIRRORD_SECRET_KEY") and not any(map(os.path.exists, places)):
+        cause = f"there is no secret key in {readable(str(settings.secret_key_file))}"
+        yield Finding(
+            "no_secret_key", cause, "Put it back; on a new installation, run `mirrord init`."
+        )
+
+
+def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Finding]:
+    from mirrord.hooks import servers, socket_access
+
+    hint = "Run `mirrorctl hook install REPO`, or for a whole server add `--server KIND`."
+    unable = set()
+    for shown, heard in {view.repo: view.hook for view in mirrors}.items():
+        repo = os.fsencode(shown)
+        if (problem := socket_access.problem_of(repo, socket)) and problem not in unable:
+            unable.add(problem)
+            yield _finding(problem)
+        try:
+            told = servers.socket_of(repo)
+        except Failure:
+            told = str(socket)  # we cannot look, so only the daemon's experience counts
+        if told is None and not (heard == "heard" and servers.may_have_a_global_hook(repo)):
+            yield Finding("hook_missing", f"{shown} has no hook, so it waits for the sweep", hint)
+        elif told and os.path.realpath(told) != os.path.realpath(socket):
+            cause = f"the hook of {shown} notifies {readable(told)}, where this daemon is not"
+            yield Finding("hook_misdirected", cause, hint)
+        elif heard == "missed":
+            cause = f"the changes in {shown} are only found by the sweep"
+            yield Finding("hook_silent", cause, f"Its server may not run that hook. {hint}")
+
+
+def _about_targets(
+    mirrors: Sequence[m.MirrorView], plans: Sequence[m.PlanView]
+) -> Iterator[Finding]:
+    views = {view.id: view for view in mirrors}
+    for plan in plans:
+        view = views.get(plan.id)
+        # What only a push can show is known from the last one.
+        refused = view.error if view and view.refs_behind and not plan.in_sync else None
+        if problem := plan.error or refused:
+            yield Finding(
+                problem.code, f"mirror {plan.id}: {problem.message}", problem.hint, plan.id
+            )
+
+
+def _finding(problem: Problem) -> Finding:
+    return Finding(problem.code, problem.message, problem.hint)
+
+
+def _described(findings: Sequence[Finding]) -> Iterator[str]:
+    kinds = defaultdict(list)
+    for finding in findings:
+        kinds[finding.code].append(finding)
+    for code, alike in kinds.items():
+        yield terminal.paint(code, "red")
+        for finding in alike[:_SHOWN_OF_A_KIND]:
+            yield from terminal.wrap(finding.message, "  - ", "    ")
+        if alike[_SHOWN_OF_A_KIND:]:
+            yield f"  - and {len(alike) - _SHOWN_OF_A_KIND:,} more; --json lists all"
+        yield from terminal.wrap(alike[0].hint, "  To mend: ", "    ") if alike[0].hint else ()

@@ -1,0 +1,48 @@
+"""One verdict on all mirrors, for a monitoring check."""
+
+from msgspec import Struct
+
+from mirrord.cli.client import Client
+from mirrord.cli.output import render
+from mirrord.control import messages as m
+from mirrord.errors import DATABASE_DAMAGED, Failure
+from mirrord.model import Problem
+from mirrord.text import count
+
+
+class Health(Struct, frozen=True):
+    healthy: bool
+    summary: str
+    mirrors: int
+    max_lag_seconds: float
+    unhealthy: list[int]
+    concerns: list[Problem]
+
+
+def judge(client: Client, max_lag: float | None) -> Health:
+    """With `max_lag`, a mirror that is only retrying is healthy until it is that far behind."""
+    try:
+        mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
+        concerns = client.ask(m.Concerns(), list[Problem])
+    except Failure as failure:
+        if failure.problem.code != DATABASE_DAMAGED:
+            raise
+        mirrors, concerns = [], [failure.problem]
+
+    def fault(view: m.MirrorView) -> str | None:
+        if max_lag is not None and view.lag_seconds > max_lag:
+            return f"is {render.span(view.lag_seconds)} behind"
+        passing = max_lag is not None and view.state not in ("failed", "held", "partial")
+        return f"has {view.error.code}" if view.error and not passing else None
+
+    faults = {view.id: found for view in render.by_urgency(mirrors) if (found := fault(view))}
+    lag = max((view.lag_seconds for view in mirrors), default=0)
+    summary = f"ok: {count(len(mirrors), 'mirror')}, at most {render.span(lag)} behind"
+    if faults:
+        first, why = next(iter(faults.items()))
+        summary = (
+            f"unhealthy: {len(faults):,} of {count(len(mirrors), 'mirror')}; mirror {first} {why}"
+        )
+    elif concerns:
+        summary = f"unhealthy: {concerns[0].message}"
+    return Health(not faults and not concerns, summary, len(mirrors), lag, list(faults), concerns)

@@ -1,0 +1,128 @@
+"""Commands for the hook."""
+
+import os
+from pathlib import Path
+
+import click
+
+from mirrord.cli import options
+from mirrord.cli.client import Client
+from mirrord.cli.session import Session, with_session
+from mirrord.errors import Failure, Unreachable
+from mirrord.text import count, readable
+
+_KINDS = ("git", "gitolite", "gitea", "forgejo", "soft-serve", "gitlab", "gerrit")
+
+server_option = click.option(
+    "--server",
+    type=click.Choice(_KINDS, case_sensitive=False),
+    metavar="KIND",
+    help=f"For a whole server: {', '.join(_KINDS)}.",
+)
+place_argument = click.argument("place", metavar="REPO|PATH", type=options.PATH)
+
+
+def ensure_hook(client: Client, repo: bytes) -> None:
+    """The mirror works without its hook, only later, so a failure is a warning."""
+    try:
+        _install(repo, client.socket_path)
+        # A push may have come between the first sync's reading and the hook.
+        client.notify(repo)
+    except Failure as failure:
+        click.echo(f"warning: {failure.problem.message}\n{failure.problem.hint}", err=True)
+
+
+@click.group()
+def hook() -> None:
+    """Install or remove the hook that reports pushes.
+
+    \b
+    Example:
+      mirrorctl hook install /srv/git/app.git
+    """
+
+
+@hook.command()
+@place_argument
+@server_option
+@with_session
+def install(session: Session, place: str, server: str | None) -> int:
+    """Install the hook. One that is there keeps running.
+
+    With --server, PATH is gitolite's home, GitLab's custom_hooks_dir, Gerrit's site, or else the
+    folder that holds the repositories.
+
+    \b
+    Examples:
+      mirrorctl hook install /srv/git/app.git
+      mirrorctl hook install --server gitolite /home/git
+    """
+    try:
+        session.client.connect().close()
+    except Unreachable:
+        click.echo("warning: the daemon is not running, so check the socket below", err=True)
+    socket = session.client.socket_path
+    if server:
+        return _change_server(session, server, place, socket)
+    path = readable(str(_install(options.repo_path(place), socket)))
+    result = {"hook": path, "socket": readable(str(socket)), "installed": True}
+    session.print(result, lambda: f"Installed {path}, which notifies {result['socket']}.")
+    return 0
+
+
+@hook.command()
+@place_argument
+@server_option
+@with_session
+def remove(session: Session, place: str, server: str | None) -> int:
+    """Remove the hook, and put back the one that was there before.
+
+    \b
+    Example:
+      mirrorctl hook remove /srv/git/app.git
+    """
+    from mirrord.hooks import servers
+
+    if server:
+        return _change_server(session, server, place, None)
+    file, removed = servers.remove(options.repo_path(place))
+    path = readable(str(file))
+    text = f"Removed mirrord from {path}." if removed else f"mirrord has no hook at {path}."
+    session.print({"hook": path, "removed": removed}, lambda: text)
+    return 0
+
+
+def _install(repo: bytes, socket: Path) -> Path:
+    from mirrord.hooks import servers
+
+    path = servers.install(repo, socket)
+    _warn_if_out_of_reach(repo, socket)
+    return path
+
+
+def _change_server(session: Session, kind: str, typed: str, socket: Path | None) -> int:
+    from mirrord.hooks import servers
+
+    report = servers.change_server(kind, Path(os.path.expanduser(typed)).resolve(), socket)
+    paths = [readable(str(path)) for path in report.hooks]
+    what = paths[0] if len(paths) == 1 else count(len(paths), "hook")
+    if socket:
+        shown = readable(str(socket))
+        result = {"hooks": paths, "socket": shown, "installed": bool(paths)}
+        session.print(result, lambda: f"Installed {what}, to notify {shown}.")
+        for path in report.hooks[:1]:
+            _warn_if_out_of_reach(bytes(path), socket)
+    else:
+        session.print(
+            {"hooks": paths, "removed": bool(paths)}, lambda: f"Removed mirrord from {what}."
+        )
+    for line in (*report.notes, *(f"error: {f.problem.message}" for f in report.failures)):
+        click.echo(line, err=True)
+    return int(bool(report.failures))
+
+
+def _warn_if_out_of_reach(owned: bytes, socket: Path) -> None:
+    from mirrord.hooks import socket_access
+
+    if problem := socket_access.problem_of(owned, socket):
+        click.echo(f"warning: {problem.message}.\n{problem.hint}", err=True)

@@ -1,0 +1,162 @@
+"""Commands that set mirrors up."""
+
+import os
+from typing import Any
+
+import click
+
+from mirrord.cli import options
+from mirrord.cli.commands.hook import ensure_hook
+from mirrord.cli.options import MIRROR
+from mirrord.cli.output import render
+from mirrord.cli.session import Session, with_session, yes_option
+from mirrord.control import messages as m
+from mirrord.errors import NotFound
+from mirrord.text import count, readable
+
+no_hook_option = click.option("--no-hook", is_flag=True, help="Do not install the hook.")
+
+
+@click.command()
+@click.argument("repo", type=options.PATH)
+@click.argument("url")
+@options.mirror_options
+@no_hook_option
+@with_session
+def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> None:
+    """Mirror REPO to URL, from now on.
+
+    \b
+    Examples:
+      mirrorctl add /srv/git/app.git git@example.org:acme/app.git
+      mirrorctl add . https://example.org/acme/app.git --username ci --token-file token.txt
+    """
+    path = options.repo_path(repo, to_publish=True)
+    choices = options.read_choices(url, given, needs_token=True)
+    mirror = session.client.ask(m.Add(path, choices), m.MirrorView)
+    if not no_hook:
+        ensure_hook(session.client, path)
+    session.print(mirror, lambda: added(mirror))
+
+
+def added(mirror: m.MirrorView) -> str:
+    queued = f"The first sync is queued. To follow it: mirrorctl sync {mirror.id} --wait"
+    own_key = mirror.public_key and not mirror.credential
+    next_step = render.deploy_key_steps(mirror) if own_key else queued
+    sides = render.visibility(mirror.source_public, mirror.target_public).capitalize()
+    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{next_step}"
+
+
+@click.command("set")
+@click.argument("mirror", type=MIRROR)
+@click.option("--url", metavar="URL", help="Another target. Another host needs a new token.")
+@click.option("--new-key", is_flag=True, help="SSH: replace the deploy key.")
+@options.mirror_options
+@with_session
+def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
+    """Change a mirror, or replace its credential.
+
+    Patterns replace the earlier ones of their kind. An empty pattern or host key clears it.
+
+    \b
+    Example:
+      mirrorctl set 1 --token-file new-token.txt
+    """
+    choices = options.read_choices(url, given, needs_token=False)
+    if choices == m.Choices():
+        raise click.UsageError("give at least one option to change")
+    [before] = session.client.ask(m.Status(mirror), list[m.MirrorView])
+    after = session.client.ask(m.Set(mirror, choices), m.MirrorView)
+    needs_key = after.public_key and (after.public_key, after.url) != (
+        before.public_key,
+        before.url,
+    )
+    steps = f"\n\n{render.deploy_key_steps(after)}" if needs_key else ""
+    session.print(after, lambda: render.show(after) + steps)
+
+
+@click.command()
+@click.argument("mirror", type=MIRROR)
+@with_session
+def enable(session: Session, mirror: int) -> None:
+    """Resume a mirror, and sync it now.
+
+    \b
+    Example:
+      mirrorctl enable 1
+    """
+    view = session.client.ask(m.Enable(mirror, True), m.MirrorView)
+    session.print(view, lambda: f"Mirror {mirror} is enabled, and a sync is queued.")
+
+
+@click.command()
+@click.argument("mirror", type=MIRROR)
+@with_session
+def disable(session: Session, mirror: int) -> None:
+    """Stop pushing to a mirror, and keep its settings.
+
+    \b
+    Example:
+      mirrorctl disable 1
+    """
+    view = session.client.ask(m.Enable(mirror, False), m.MirrorView)
+    session.print(view, lambda: f"Mirror {mirror} is disabled.")
+
+
+@click.command()
+@click.argument("mirror", type=MIRROR, required=False)
+@click.option("--rule", metavar="NAME", help="All mirrors that this rule no longer yields.")
+@yes_option
+@with_session
+def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) -> None:
+    """Forget a mirror and wipe its credential. The target is left as it is.
+
+    \b
+    Example:
+      mirrorctl remove 1 --yes
+    """
+    if (mirror is None) == (rule is None):
+        raise click.UsageError("name one mirror, or give --rule")
+    views = session.client.ask(m.Status(mirror), list[m.MirrorView])
+    if rule is None:
+        what = f"mirror {mirror}"
+        session.confirm(f"Remove {what} ({views[0].repo} -> {views[0].url})?", yes)
+    else:
+        views = [view for view in views if view.rule == rule and view.retired]
+        if not views:
+            raise NotFound("not_found", f"rule {readable(rule)} has left no mirrors behind")
+        what = f"{count(len(views), 'retired mirror')} of rule {readable(rule)}"
+        session.confirm(f"Remove {what}?", yes)
+    for view in views:
+        session.client.ask(m.Remove(view.id), type(None))
+    removed = [{"id": view.id, "removed": True} for view in views]
+    session.print(
+        removed if rule else removed[0], lambda: f"Removed {what}. No target was touched."
+    )
+
+
+@click.command()
+@click.argument("old", type=options.PATH)
+@click.argument("new", type=options.PATH)
+@with_session
+def move(session: Session, old: str, new: str) -> None:
+    """Say that a repository has moved. Its mirrors keep their targets and keys.
+
+    \b
+    Example:
+      mirrorctl move /srv/git/app.git /srv/git/tools/app.git
+    """
+    was = os.fsencode(os.path.abspath(os.path.expanduser(old)))
+    # A link may stand at the old path now, so only its folder is resolved.
+    was = os.path.join(os.path.realpath(os.path.dirname(was)), os.path.basename(was))
+    path = options.repo_path(new, to_publish=True)
+    was += b"/.git" if path.endswith(b"/.git") and not was.endswith(b".git") else b""
+    views = session.client.ask(m.Move(was, path), list[m.MirrorView], None)
+    lines = [f"{readable(path)} has its {count(len(views), 'mirror')}."]
+    lines += [
+        f"Rule {view.rule} does not match it there, so mirror {view.id} is retired. "
+        f"To go on mirroring: mirrorctl enable {view.id}"
+        for view in views
+        if view.retired
+    ]
+    session.print(views, lambda: "\n".join(lines))

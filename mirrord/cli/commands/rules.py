@@ -1,0 +1,177 @@
+"""Commands for many repositories at once: named credentials, rules, and reloading them."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+import click
+
+from mirrord.cli import options
+from mirrord.cli.output import render, terminal
+from mirrord.cli.session import Session, with_session
+from mirrord.control import messages as m
+from mirrord.model import KeyType
+from mirrord.text import count
+
+_DONE = {"add": "added", "change": "changed", "retire": "retired", "refuse": "refused"}
+_TO_DO = {action: f"to {action}" for action in _DONE}
+_EXPLAINED = {
+    "add": "will be mirrored to",
+    "change": "will be mirrored to",
+    "keep": "is mirrored to",
+    "covered": "is mirrored already to",
+}
+
+
+@click.group()
+def credential() -> None:
+    """Keep secrets that many mirrors share.
+
+    \b
+    Example:
+      mirrorctl credential set acme --ssh
+    """
+
+
+@credential.command("set")
+@click.argument("name")
+@click.option("--username", metavar="USER", help="The token's user (default: git).")
+@click.option(
+    "--token-file", type=options.PATH, metavar="FILE", help="Holds the token; - is stdin."
+)
+@click.option("--ssh", is_flag=True, help="Make an SSH key, and show its public half.")
+@click.option("--key-type", type=click.Choice(["ed25519", "rsa"]), help="With --ssh.")
+@with_session
+def set_credential(
+    session: Session,
+    name: str,
+    username: str | None,
+    token_file: str | None,
+    ssh: bool,
+    key_type: KeyType | None,
+) -> None:
+    """Make a credential, or replace it for all its mirrors.
+
+    \b
+    Examples:
+      mirrorctl credential set acme --ssh
+      mirrorctl credential set acme --username ci --token-file token.txt
+    """
+    if token_file is None and not ssh and sys.stdin.isatty():
+        token_file = "-"
+    if ssh == (token_file is not None) or (username if ssh else key_type):
+        raise click.UsageError("give either --ssh, or --token-file with its --username")
+    token = None if token_file is None else options.read_token(token_file)
+    given = m.Choices(username=username, token=token, key_type=key_type)
+    view = session.client.ask(m.SetCredential(name, given), m.CredentialView, None)
+    text = f"Credential {name} is set, for {count(view.mirrors, 'mirror')}."
+    if view.public_key:
+        text += f"\nGive this key write access to the targets:\n\n{view.public_key}"
+        text += "\n\nThen run: mirrorctl sync --all" if view.mirrors else ""
+    session.print(view, lambda: text)
+
+
+@credential.command("list")
+@with_session
+def list_credentials(session: Session) -> None:
+    """List the credentials, with their public keys.
+
+    \b
+    Example:
+      mirrorctl credential list
+    """
+    found = session.client.ask(m.ListCredentials(), list[m.CredentialView])
+    rows = [(c.name, c.auth, f"{c.mirrors:,}", c.public_key or c.username) for c in found]
+    listing = "\n".join(render.table([("NAME", "KIND", "MIRRORS", "USER OR KEY"), *rows]))
+    session.print(found, lambda: listing if found else "No credentials yet.")
+
+
+@credential.command("remove")
+@click.argument("name")
+@with_session
+def remove_credential(session: Session, name: str) -> None:
+    """Wipe a credential that no mirror uses.
+
+    \b
+    Example:
+      mirrorctl credential remove acme
+    """
+    session.client.ask(m.RemoveCredential(name), type(None))
+    session.print({"name": name, "removed": True}, lambda: f"Removed credential {name}.")
+
+
+@click.command()
+@click.argument("repo", type=options.PATH, required=False)
+@with_session
+def rules(session: Session, repo: str | None) -> None:
+    """List the rules, or explain what each does with REPO.
+
+    \b
+    Example:
+      mirrorctl rules /srv/git/public/app.git
+    """
+    nothing = "There are no rules. They go into the settings file, as [[rule]]."
+    if repo is None:
+        found = session.client.ask(m.Rules(), list[m.RuleView], None)
+        session.print(found, lambda: "\n\n".join(map(_rule, found)) or nothing)
+    else:
+        verdicts = session.client.ask(m.Rules(options.repo_path(repo)), list[m.PlacementView], None)
+        session.print(verdicts, lambda: "\n".join(map(_explanation, verdicts)) or nothing)
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="List what would be published where.")
+@with_session
+def reload(session: Session, dry_run: bool) -> None:
+    """Have the daemon read its settings file again.
+
+    \b
+    Example:
+      mirrorctl reload --dry-run
+    """
+    view = session.client.ask(m.Reload(dry_run), m.ReloadView, None)
+    session.print(view, lambda: "\n".join(_reloaded(view, dry_run)))
+    if view.needs_restart:
+        click.echo(f"warning: only a restart applies {', '.join(view.needs_restart)}", err=True)
+
+
+def _rule(rule: m.RuleView) -> str:
+    rows = [
+        ("rule", rule.name),
+        ("root", rule.root),
+        ("match", " ".join(rule.match)),
+        ("skip", " ".join(rule.skip)),
+        ("url", rule.url),
+        ("credential", rule.credential or "a deploy key for each mirror"),
+        ("mirrors", f"{rule.mirrors:,}"),
+        *(("refused", f"{refusal.repo}: {refusal.reason}") for refusal in rule.refused),
+    ]
+    return "\n".join(render.table([row for row in rows if row[1]]))
+
+
+def _explanation(verdict: m.PlacementView) -> str:
+    if verdict.action in _EXPLAINED:
+        mirror = f", as mirror {verdict.mirror}" if verdict.mirror else ""
+        outcome = f"{_EXPLAINED[verdict.action]} {verdict.url}{mirror}"
+    else:
+        outcome = "is refused" if verdict.action == "refuse" else "does not match"
+    return f"rule {verdict.rule}: {outcome}\n    {verdict.reason}"
+
+
+def _reloaded(view: m.ReloadView, dry_run: bool) -> Sequence[str]:
+    lines = []
+    for p in view.placements:
+        if dry_run or p.action == "refuse":
+            action = terminal.paint(f"{p.action:7}", "red" if p.action == "refuse" else None)
+            lines.append(f"{action} {p.repo}" + (f" -> {p.url}" if p.url else ""))
+            lines += [f"        {p.reason}"] if p.action in ("refuse", "covered", "retire") else []
+            if p.source_public is not None and p.action in ("add", "change", "keep"):
+                lines.append(f"        {render.visibility(p.source_public, p.target_public)}")
+    words = _TO_DO if dry_run else _DONE
+    tally = Counter[str](p.action for p in view.placements)
+    mirrors = ", ".join(
+        f"{tally[action]:,} {word}" for action, word in words.items() if tally[action]
+    )
+    lines.append(f"{'Would reload' if dry_run else 'Reloaded'} {view.file or 'the defaults'}.")
+    lines.append(f"Settings changed: {', '.join(view.changed) or 'none'}.")
+    return [*lines, f"Mirrors: {mirrors or 'no change'}."]

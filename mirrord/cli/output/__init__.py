@@ -1,0 +1,1 @@
+"""Turns the daemon's answers into text for people."""

@@ -1,0 +1,192 @@
+"""Results as text for people. What comes from the daemon is already safe to print."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from mirrord.cli.output import terminal
+from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
+from mirrord.model import Change, Problem, Progress
+from mirrord.text import count, size
+
+_URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
+COLOURS = {
+    "failed": "red",
+    "held": "red",
+    "partial": "yellow",
+    "retrying": "yellow",
+    "synced": "green",
+}
+_VERDICTS = {"hold": "held", "leave": "stays", "ignore": "stays", "wait": "later"}
+
+
+def is_failing(mirror: MirrorView) -> bool:
+    return mirror.enabled and mirror.error is not None
+
+
+def by_urgency(mirrors: Iterable[MirrorView]) -> list[MirrorView]:
+    return sorted(mirrors, key=lambda m: (not is_failing(m), _URGENCY.index(m.state), m.id))
+
+
+def show(mirror: MirrorView) -> str:
+    options, refs = mirror.options, mirror.refs
+    tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
+    rows = [
+        ("mirror", str(mirror.id)),
+        ("repository", mirror.repo),
+        ("target", mirror.url),
+        ("visibility", visibility(mirror.source_public, mirror.target_public)),
+        ("rule", mirror.rule and mirror.rule + ", which no longer yields it" * mirror.retired),
+        ("state", terminal.paint(mirror.state, COLOURS.get(mirror.state)) + tries),
+        ("warning", mirror.hook == "missed" and "its changes are only found by the sweep"),
+        ("progress", mirror.progress and describe_progress(mirror.progress)),
+        ("waits for", mirror.waiting_for),
+        ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
+        ("to try", mirror.error and mirror.error.hint),
+        *(("behind", f"{ref.ref}: {ref.reason}") for ref in mirror.refs_behind),
+        ("lag", mirror.lag_seconds and lag(mirror)),
+        ("last attempt", _dated(mirror.last_attempt_at)),
+        ("last success", _dated(mirror.last_success_at)),
+        ("next attempt", mirror.next_attempt_at and _dated(mirror.next_attempt_at)),
+    ]
+    if refs:
+        stranded = (
+            f"the target still holds {count(refs.stranded, 'ref')} mirrored before, now left out"
+        )
+        rescued = f"{count(refs.rescued, 'ref')}; see `mirrorctl rescued {mirror.id}`"
+        rows += [
+            (
+                "refs",
+                f"{refs.mirrored:,} mirrored, {refs.behind:,} behind, {refs.left_out:,} left out",
+            ),
+            ("note", refs.stranded and stranded),
+            ("rescued", refs.rescued and rescued),
+        ]
+    rows += [
+        ("only", " ".join(options.only)),
+        ("include", " ".join(options.include)),
+        ("exclude", " ".join(options.exclude)),
+        ("divergent", options.divergent),
+        ("publish", options.publish and "the target may be public"),
+        ("LFS", not options.lfs and "objects are not mirrored"),
+        ("credential", mirror.credential),
+        ("user", mirror.username),
+        ("deploy key", mirror.public_key),
+        ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
+    ]
+    return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+
+
+def visibility(source_public: bool | None, target_public: bool | None) -> str:
+    source = {True: "is marked public", False: "is not marked public", None: "has not been read"}
+    target = {True: "is public", False: "is private", None: "may be public or private"}
+    return f"the source {source[source_public]}, and the target {target[target_public]}"
+
+
+def activity(mirrors: Sequence[MirrorView]) -> str:
+    """One line: the largest transfer, and how many other mirrors are busy."""
+    busy = sum(mirror.state in ("running", "pending") for mirror in mirrors)
+    running = [(mirror.id, mirror.progress) for mirror in mirrors if mirror.progress]
+    if not running:
+        cause = next((mirror.waiting_for for mirror in mirrors if mirror.waiting_for), "its turn")
+        return f"waiting for {cause}"
+    mirror_id, progress = max(running, key=lambda pair: pair[1].bytes_sent)
+    others = f" (and {busy - 1:,} more)" if busy > 1 else ""
+    return f"mirror {mirror_id}: {describe_progress(progress)}{others}"
+
+
+def deploy_key_steps(mirror: MirrorView) -> str:
+    return (
+        "Add this deploy key to the target repository, and give it write access:\n\n"
+        f"{mirror.public_key}\n\n"
+        f"Then run: mirrorctl sync {mirror.id} --wait"
+    )
+
+
+def attempt(view: AttemptView) -> str:
+    sent = f"{count(view.change_count, 'ref')} changed, {size(view.bytes_sent)} sent"
+    lines = [f"{view.started_at}  {view.result}  {view.seconds:.2f} s, {sent}"]
+    lines += [f"    {view.error.message}"] if view.error else []
+    lines += [f"    {_ids(change)}  {change.ref}" for change in view.changes]
+    if unlisted := view.change_count - len(view.changes):
+        lines.append(f"    and {count(unlisted, 'more ref')}")
+    return "\n".join(lines)
+
+
+def sync_result(view: SyncView) -> str:
+    mirror, done = view.mirror, view.attempt
+    if done is None:
+        return f"mirror {mirror.id}: {'queued' if mirror.enabled else 'disabled'}"
+    state = done.result if done.result != "error" else "not synced"
+    line = f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
+    if (
+        done.result == "synced"
+        and mirror.refs
+        and mirror.refs.left_out
+        and not mirror.refs.mirrored
+    ):
+        return f"{line}\nBut every ref is left out. Check the patterns: mirrorctl show {mirror.id}"
+    return line
+
+
+def plan(view: PlanView, *, with_visibility: bool = False) -> str:
+    verdict = {True: "in sync", False: "not in sync", None: "could not be compared"}[view.in_sync]
+    rows = [
+        (f"  {step.action}", _VERDICTS.get(step.verdict, ""), step.ref, _ids(step), step.reason)
+        for step in view.steps
+    ]
+    known = with_visibility and view.in_sync is not None
+    sides = [f"  {visibility(view.source_public, view.target_public)}"] if known else []
+    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *sides, *table(rows)])
+
+
+def trouble(mirror_id: int, problem: Problem) -> str:
+    return f"mirror {mirror_id}: {problem.message}\n{problem.hint}".rstrip()
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(cells: Iterable[str]) -> str:
+        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
+        return "  ".join(padded).rstrip()
+
+    return [line(row) for row in rows]
+
+
+def describe_progress(progress: Progress) -> str:
+    if progress.phase not in ("sending", "lfs"):
+        return (
+            "waiting, to keep to pushes_per_minute"
+            if progress.phase == "pacing"
+            else progress.phase
+        )
+    kind = "LFS objects" if progress.phase == "lfs" else "objects"
+    objects = f"{progress.objects_sent:,}/{progress.objects:,} {kind}"
+    return f"sending {objects}, {size(progress.bytes_sent)}, {size(progress.bytes_per_second)}/s"
+
+
+def _ids(change: Change | StepView) -> str:
+    return " -> ".join(f"{value or '(none)':12.12}" for value in (change.old, change.new))
+
+
+def lag(mirror: MirrorView) -> str:
+    return span(mirror.lag_seconds) if mirror.lag_seconds and mirror.enabled else "-"
+
+
+def _dated(stamp: str | None) -> str:
+    return f"{stamp} ({moment(stamp)})" if stamp else "never"
+
+
+def moment(stamp: str) -> str:
+    ahead = datetime.fromisoformat(stamp).timestamp() - time.time()
+    if abs(ahead) < 1.5:
+        return "now"
+    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
+
+
+def span(seconds: float) -> str:
+    for unit, scale in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.0f}{unit}"
+    return f"{seconds:.0f}s"

@@ -1,0 +1,1 @@
+"""Changes mirrors, credentials and rules. Every change is committed through `edits.py`."""

@@ -1,0 +1,172 @@
+"""Applies the options of `add` and `set` to a mirror, and refuses those that do not fit."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.control.messages import Choices
+from mirrord.errors import BadInput
+from mirrord.model import Credential, KeyType, Mirror, Options, Repository
+from mirrord.policy.net.url import Url, parse_url
+from mirrord.policy.refs.scope import check_patterns
+from mirrord.transport.ssh import keys
+from mirrord.vault import SecretKey, binding
+
+# Long enough for the largest OAuth tokens, and short enough for a server's header limit.
+MAX_TOKEN = 8192
+# GitHub, GitLab, Gitea and Azure DevOps take any user name with a token.
+DEFAULT_USERNAME = "git"
+
+NewKey = Callable[[KeyType], keys.KeyPair]
+
+
+class Named(Struct, frozen=True):
+    """A named credential, opened."""
+
+    credential: Credential
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return "Named(...)"
+
+
+class Draft(Struct, frozen=True):
+    """A checked change that waits for the mirror's id."""
+
+    url: Url
+    username: str
+    options: Options
+    host_key: str | None
+    # None: the stored secret stays.
+    secret: bytes | None
+    public_key: str | None
+    credential: str | None = None
+
+    def __repr__(self) -> str:
+        return "Draft(...)"
+
+    def build(
+        self, mirror_id: int, repo: Repository, key: SecretKey, old: Mirror | None = None
+    ) -> Mirror:
+        if self.secret is not None:
+            sealed, worked = key.seal(self.secret, binding(mirror_id, self.url)), False
+        else:
+            assert old is not None
+            sealed, worked = old.sealed_secret, old.credential_worked and old.url == self.url.text
+        return Mirror(
+            id=mirror_id,
+            repo=repo,
+            url=self.url.text,
+            auth="ssh" if self.url.scheme == "ssh" else "token",
+            username=self.username,
+            sealed_secret=sealed,
+            public_key=self.public_key,
+            host_key=self.host_key,
+            enabled=old.enabled if old else True,
+            credential_worked=worked,
+            options=self.options,
+            credential=old.credential if old and self.secret is None else self.credential,
+            rule=old.rule if old else None,
+            retired=old.retired if old else None,
+            moved_from=old.moved_from if old else None,
+        )
+
+
+def draft(choices: Choices, old: Mirror | None, named: Named | None, new_key: NewKey) -> Draft:
+    """`named` is the credential that `choices` names."""
+    url = parse_url(choices.url if choices.url is not None else old.url if old else "")
+    given = {name: getattr(choices, name) for name in Options.__struct_fields__}
+    options = replace(
+        old.options if old else Options(),
+        **{name: value for name, value in given.items() if value is not None},
+    )
+    check_patterns(options)
+    same_origin = old is not None and parse_url(old.url).origin == url.origin
+    if named:
+        return _named_draft(choices, url, options, _host_key(choices, old, same_origin), named)
+    if url.scheme == "ssh":
+        return _ssh_draft(choices, url, options, old, same_origin, new_key)
+    return _token_draft(choices, url, options, old, same_origin)
+
+
+def check_login(username: str, token: str | None, shown: str) -> None:
+    """`shown` is other text that will be shown and logged beside the user name."""
+    if ":" in username or not username.isprintable() or len(username) > 256:
+        raise _misfit("the user name is too long, or holds a colon or a control character", "")
+    if token is not None:
+        if not (0 < len(token) <= MAX_TOKEN and token.isprintable()):
+            raise BadInput("bad_token", f"a token is one line of 1 to {MAX_TOKEN} characters")
+        if token == username or (len(token) >= 16 and token in shown):
+            raise _misfit(
+                "the token is also in the URL or user name, which are shown and logged",
+                "Give it with --token-file alone.",
+            )
+
+
+def _named_draft(
+    choices: Choices, url: Url, options: Options, host_key: str | None, named: Named
+) -> Draft:
+    credential, over_ssh = named.credential, url.scheme == "ssh"
+    if choices.token is not None or choices.username or choices.key_type or choices.new_key:
+        raise _misfit("--credential stands for the user name, token and key", "Leave those out.")
+    if over_ssh != (credential.auth == "ssh") or (choices.host_key and not over_ssh):
+        kind = "SSH" if credential.auth == "ssh" else "HTTPS"
+        raise _misfit(
+            f"the credential {credential.name} is for {kind}", "Check the URL and options."
+        )
+    username = credential.username or url.user or ""
+    return Draft(
+        url, username, options, host_key, named.secret, credential.public_key, credential.name
+    )
+
+
+def _host_key(choices: Choices, old: Mirror | None, same_origin: bool) -> str | None:
+    if choices.host_key is None:
+        return old.host_key if old and same_origin else None
+    return keys.normal_host_key(choices.host_key) if choices.host_key else None
+
+
+def _ssh_draft(
+    choices: Choices,
+    url: Url,
+    options: Options,
+    old: Mirror | None,
+    same_origin: bool,
+    new_key: NewKey,
+) -> Draft:
+    if choices.token is not None or choices.username not in (None, url.user):
+        raise _misfit(
+            "--username and --token-file are for HTTPS",
+            "An SSH mirror takes its user from the URL, and gets a deploy key.",
+        )
+    host_key = _host_key(choices, old, same_origin)
+    secret, public_key = None, old.public_key if old else None
+    kind = keys.type_of(public_key)
+    if public_key is None or choices.new_key:
+        secret, public_key = new_key(choices.key_type or kind)
+    elif choices.key_type not in (None, kind):
+        raise _misfit("another key type means another key", "Add --new-key.")
+    return Draft(url, url.user or "", options, host_key, secret, public_key)
+
+
+def _token_draft(
+    choices: Choices, url: Url, options: Options, old: Mirror | None, same_origin: bool
+) -> Draft:
+    if choices.key_type or choices.new_key or choices.host_key:
+        raise _misfit("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
+    if choices.token is None and not same_origin:
+        cause = (
+            "a token is only sent to the host it was given for" if old else "HTTPS needs a token"
+        )
+        raise BadInput("token_needed", cause, "Give one with --token-file FILE, or - for stdin.")
+    if url.user and choices.username not in (None, url.user):
+        raise _misfit("the URL names another user than --username", "Leave it out of the URL.")
+    earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
+    username = choices.username or url.user or earlier
+    check_login(username, token := choices.token, url.text)
+    return Draft(url, username, options, None, token.encode() if token else None, None)
+
+
+def _misfit(cause: str, hint: str) -> BadInput:
+    return BadInput("bad_usage", cause, hint)

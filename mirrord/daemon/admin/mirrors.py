@@ -1,0 +1,149 @@
+"""Adding, changing and removing one mirror at a time."""
+
+import os
+from contextlib import suppress
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from mirrord.control.messages import Choices
+from mirrord.daemon.admin import named_credentials, permissions
+from mirrord.daemon.admin.edits import Edit, Edits
+from mirrord.daemon.admin.mirror_options import Named, draft
+from mirrord.daemon.admin.permissions import Peer
+from mirrord.daemon.engine.watcher import Watcher
+from mirrord.errors import BadInput, Failure
+from mirrord.model import Entry, Mirror, Repository, Visibility
+from mirrord.policy import rules
+from mirrord.policy.net.url import Url, parse_url
+from mirrord.repo import blocking
+from mirrord.repo.locate import inode_of, rightful_owner
+from mirrord.repo.source import Source
+from mirrord.store import ledgers, mirrors, repositories
+from mirrord.store.database import Database
+from mirrord.text import readable
+from mirrord.transport.remotes import Network
+
+log = structlog.get_logger()
+
+# `add` only shows the answer. The first sync asks again, before it sends anything.
+_VISIBILITY_TIMEOUT = 2.0
+
+
+class Management:
+    def __init__(self, db: Database, edits: Edits, network: Network, watcher: Watcher) -> None:
+        self._db = db
+        self._edits = edits
+        self._network = network
+        self._watcher = watcher
+
+    async def add(self, peer: Peer, path: bytes, choices: Choices) -> int:
+        url = parse_url(choices.url or "")
+        await self._network.dialer.check(url)
+        found = await permissions.find_own(peer, path)
+        await Source(found.repo).read()
+        known = await self._db.run(repositories.at_path, found.repo.path)
+        if (
+            known
+            and await blocking.on_own_thread(lambda: rightful_owner(known)) != found.repo.owner
+        ):
+            raise permissions.other_owners_mirrors()
+        public = await self._is_public(url)
+
+        def write(edit: Edit) -> Mirror:
+            checked = draft(choices, None, _named_in(edit, choices, peer), edit.new_ssh_key)
+            named_credentials.check_key(edit.db, edit.key)
+            mirror = edit.add(found, lambda number, repo: checked.build(number, repo, edit.key))
+            notes = replace(ledgers.load_notes(edit.db, mirror.id), visibility=Visibility(public))
+            edit.record(mirror, Entry(notes=notes))
+            return mirror
+
+        mirror = await self._edits.commit(write, needs_key=True)
+        shown = readable(found.repo.path)
+        log.info("mirror_added", mirror=mirror.id, repo=shown, url=mirror.url, uid=peer.uid)
+        return mirror.id
+
+    async def change(self, peer: Peer, mirror_id: int, choices: Choices) -> None:
+        await permissions.select(self._db, peer, mirror_id)
+        if choices.url is not None:
+            await self._network.dialer.check(parse_url(choices.url))
+
+        def write(edit: Edit) -> Mirror:
+            old = permissions.load_to_change(edit.db, peer, mirror_id)
+            _refuse_if_ruled(old, "Change the rule, then run `mirrorctl reload`.")
+            checked = draft(choices, old, _named_in(edit, choices, peer), edit.new_ssh_key)
+            edit.update(old, new := checked.build(old.id, old.repo, edit.key, old))
+            return new
+
+        new = await self._edits.commit(write, needs_key=True)
+        log.info("mirror_changed", mirror=mirror_id, url=new.url, uid=peer.uid)
+
+    async def enable(self, peer: Peer, mirror_id: int, enabled: bool) -> None:
+        before = await permissions.fetch(self._db, peer, mirror_id)
+        if enabled and peer.is_admin:
+            await self._confirm_owner(before.repo)
+
+        def write(edit: Edit) -> None:
+            old = permissions.load_to_change(edit.db, peer, mirror_id)
+            new = replace(old, enabled=enabled)
+            if old.retired is not None:
+                new = rules.unruled(new) if enabled else replace(new, retired=False)
+            edit.update(old, new)
+
+        await self._edits.commit(write)
+        log.info("mirror_enabled" if enabled else "mirror_disabled", mirror=mirror_id, uid=peer.uid)
+
+    async def remove(self, peer: Peer, mirror_id: int) -> None:
+        await permissions.select(self._db, peer, mirror_id)
+
+        def write(edit: Edit) -> Mirror:
+            mirror = permissions.load_to_change(edit.db, peer, mirror_id)
+            _refuse_if_ruled(mirror, "Add it to the rule's `skip` first, or disable the mirror.")
+            edit.remove(mirror)
+            return mirror
+
+        mirror = await self._edits.commit(write)
+        log.info("mirror_removed", mirror=mirror_id, url=mirror.url, uid=peer.uid)
+
+    async def remove_orphans(self, repo_ids: dict[int, int]) -> None:
+        """Remove mirrors, each unless it has left the missing repository that `repo_ids` names."""
+
+        def write(edit: Edit) -> list[Mirror]:
+            present = filter(None, (mirrors.get(edit.db, mirror_id) for mirror_id in repo_ids))
+            orphans = [mirror for mirror in present if mirror.repo.id == repo_ids[mirror.id]]
+            for mirror in orphans:
+                edit.remove(mirror)
+            return orphans
+
+        for mirror in await self._edits.commit(write):
+            log.warning("repository_gone", mirror=mirror.id)
+            log.info("mirror_removed", mirror=mirror.id, url=mirror.url)
+
+    async def _is_public(self, url: Url) -> bool | None:
+        with trio.move_on_after(_VISIBILITY_TIMEOUT), suppress(Failure):
+            return await self._network.is_public(url)
+        return None
+
+    async def _confirm_owner(self, repo: Repository) -> None:
+        try:
+            status = await blocking.on_own_thread(lambda: os.stat(repo.path))
+        except OSError:
+            return
+        if status.st_uid != repo.owner:
+            await self._watcher.accept_owner(
+                self._watcher.track(repo), status.st_uid, inode_of(status)
+            )
+            self._watcher.notify(repo.path)
+
+
+def _named_in(edit: Edit, choices: Choices, peer: Peer) -> Named | None:
+    if choices.credential is None:
+        return None
+    permissions.require_admin(peer, "use a named credential")
+    return named_credentials.open_credential(edit, choices.credential)
+
+
+def _refuse_if_ruled(mirror: Mirror, hint: str) -> None:
+    if rules.is_ruled(mirror):
+        raise BadInput("ruled", f"mirror {mirror.id} follows rule {mirror.rule}", hint)

@@ -1,0 +1,159 @@
+"""Keeps mirrors with their repository when it moves to another path."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+import structlog
+from msgspec.structs import replace
+
+from mirrord.daemon.admin import permissions
+from mirrord.daemon.admin.edits import Edit, Edits
+from mirrord.daemon.admin.permissions import Peer
+from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.model import Mirror
+from mirrord.policy import identity, rules
+from mirrord.policy.refs.scope import Scope
+from mirrord.repo import blocking
+from mirrord.repo.identity import Found, folder_id_at, identify_folder
+from mirrord.repo.locate import find_git_dir, find_moved, rightful_owner
+from mirrord.repo.source import Source
+from mirrord.store import ledgers, mirrors, repositories
+from mirrord.store.database import Database
+from mirrord.text import readable
+
+log = structlog.get_logger()
+
+# The URL that a rule, by its name, gives to a path.
+UrlByRule = Callable[[str, bytes], str | None]
+
+
+class Moves:
+    def __init__(self, db: Database, edits: Edits) -> None:
+        # Rises with each transaction that moves mirrors.
+        self.commits = 0
+        self._db = db
+        self._edits = edits
+
+    async def move(self, peer: Peer, old: bytes, new: bytes, url_by: UrlByRule) -> list[int]:
+        """On a person's word. It also works once the daemon has followed that move by itself."""
+        found = await permissions.find_own(peer, new)
+        occupied = await blocking.on_own_thread(lambda: find_git_dir(old)) not in (
+            None,
+            found.repo.path,
+        )
+        await Source(found.repo).read()
+        ids = []
+        for path in (old, found.repo.path):
+            with suppress(NotFound):
+                ids += await permissions.select(self._db, peer, path)
+
+        def write(edit: Edit) -> list[int]:
+            moved = []
+            for mirror_id in dict.fromkeys(ids):
+                mirror = mirrors.get(edit.db, mirror_id)
+                if mirror is None or old not in (mirror.repo.path, mirror.moved_from):
+                    continue
+                permissions.load_to_change(edit.db, peer, mirror_id)
+                if ledgers.load_notes(edit.db, mirror_id).folder != found.folder:
+                    if occupied:
+                        continue
+                    # It has moved to another file system. It must still share history.
+                    ledgers.set_folder(edit.db, mirror_id, None)
+                edit.update(mirror, _after_move(edit, mirror, found, url_by))
+                moved.append(mirror_id)
+            if ids and occupied and not moved:
+                cause = f"{readable(old)} still holds a repository, so it has not moved"
+                raise BadInput("bad_usage", cause, "Move or remove that first.")
+            if not moved:
+                raise permissions.not_found(old)
+            return moved
+
+        moved = await self._edits.commit(write, then=self._count)
+        log.info("repository_moved", old=readable(old), new=readable(found.repo.path), uid=peer.uid)
+        return moved
+
+    async def follow(self, paths: Collection[bytes], url_by: UrlByRule) -> None:
+        """Bring mirrors to those of these git directories that are their repository's folder."""
+        places = await blocking.on_own_thread(lambda: {folder_id_at(path): path for path in paths})
+        lasting = {f: path for f, path in places.items() if f and identity.is_lasting(f)}
+        moves = []
+        for mirror, path in await self._db.run(mirrors.elsewhere_than, lasting):
+            with suppress(Failure):  # a disk hangs, which the mirror reports
+                if found := await self._find_if_left(mirror, path):
+                    moves.append((mirror, found))
+        await self._carry_out(moves, url_by)
+
+    async def follow_links(self, url_by: UrlByRule) -> None:
+        """Rules go by real paths, so a repository that has left a link behind has moved."""
+        ruled = await self._db.run(mirrors.load_ruled)
+
+        def find() -> list[tuple[Mirror, Found]]:
+            real = {old: new for new, old in find_moved({mirror.repo.path for mirror in ruled})}
+            return [
+                (mirror, found)
+                for mirror in ruled
+                # A link to someone else's repository is no move.
+                if mirror.repo.path in real
+                and rightful_owner(mirror.repo) is not None
+                and (found := identify_folder(real[mirror.repo.path]))
+            ]
+
+        if ruled:
+            await self._carry_out(await blocking.on_own_thread(find), url_by)
+
+    def _count(self, moved: object) -> None:
+        self.commits += 1
+
+    async def _find_if_left(self, mirror: Mirror, path: bytes) -> Found | None:
+        old = mirror.repo.path
+        found, at_old = await blocking.on_own_thread(
+            lambda: (identify_folder(path), folder_id_at(old))
+        )
+        # Through a link or a second mount, the old path may still lead to it.
+        if not found or found.folder == at_old or found.repo.owner != mirror.repo.owner:
+            return None
+        if at_old:
+            # A copy has taken its place, as after a move to a new disk.
+            with suppress(Failure):
+                copy = (await Source(mirror.repo).read()).snapshot
+                ledger = await self._db.run(ledgers.load, mirror.id)
+                if identity.is_same_source(ledger, copy, Scope(mirror.options, copy)):
+                    return None
+        return found
+
+    async def _carry_out(self, moves: list[tuple[Mirror, Found]], url_by: UrlByRule) -> None:
+        def write(edit: Edit) -> list[tuple[Mirror, Found]]:
+            done = []
+            for seen, found in moves:
+                mirror = mirrors.get(edit.db, seen.id)
+                if mirror and mirror.repo.path == seen.repo.path and _may_join(edit, found):
+                    new = edit.relocate(mirror, found)
+                    if mirror.rule and url_by(mirror.rule, found.repo.path) != mirror.url:
+                        new = rules.retired(new)
+                    edit.update(mirror, new)
+                    done.append((mirror, found))
+            return done
+
+        for mirror, found in await self._edits.commit(write, then=self._count) if moves else ():
+            old, new = readable(mirror.repo.path), readable(found.repo.path)
+            log.info("repository_moved", mirror=mirror.id, old=old, new=new)
+
+
+def _may_join(edit: Edit, found: Found) -> bool:
+    """Not if the new path still has another owner's mirrors."""
+    known = repositories.at_path(edit.db, found.repo.path)
+    return known is None or known.owner == found.repo.owner
+
+
+def _after_move(edit: Edit, mirror: Mirror, found: Found, url_by: UrlByRule) -> Mirror:
+    followed = mirror.repo.path == found.repo.path
+    if not _may_join(edit, found):
+        raise permissions.other_owners_mirrors()
+    new = mirror if followed else edit.relocate(mirror, found)
+    if mirror.rule is None or not (followed or rules.is_ruled(mirror)):
+        return new
+    url = url_by(mirror.rule, found.repo.path)
+    if url is None:
+        # It may have been moved in order to stop publishing it.
+        return rules.retired(new)
+    return new if url == mirror.url else rules.unruled(replace(new, enabled=rules.wanted(mirror)))

@@ -1,0 +1,114 @@
+"""Who may do what, by the credentials that the kernel gives for the socket's other end."""
+
+import os
+import socket
+import struct
+
+import trio
+from msgspec import Struct
+
+from mirrord.control.messages import Selection
+from mirrord.errors import Failure, NotFound
+from mirrord.model import Mirror
+from mirrord.repo import blocking
+from mirrord.repo.identity import Found, identify_folder
+from mirrord.repo.locate import find_git_dir, is_trusted, rightful_owner
+from mirrord.repo.source import OWNER_CHANGED
+from mirrord.store import mirrors
+from mirrord.store.database import Connection, Database
+from mirrord.text import readable, without_credentials
+
+_SO_PEERGROUPS = 59
+# The most that Python's getsockopt will fetch: 256 groups.
+_GROUPS_BYTES = 1024
+
+
+class Peer(Struct, frozen=True):
+    uid: int
+    is_admin: bool
+
+
+def identify(stream: trio.SocketStream, admin_gid: int | None) -> Peer:
+    credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, gid = struct.unpack("iII", credentials)
+    in_admin_group = admin_gid is not None and (gid == admin_gid or admin_gid in _groups(stream))
+    return Peer(uid, is_trusted(uid) or in_admin_group)
+
+
+def _groups(stream: trio.SocketStream) -> list[int]:
+    try:
+        packed = stream.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
+    except OSError:
+        return []
+    return [gid for (gid,) in struct.iter_unpack("I", packed)]
+
+
+async def select(db: Database, peer: Peer, selection: Selection) -> list[int]:
+    """The chosen mirrors that the peer manages. Anyone else's are as if they did not exist."""
+    found = await db.run(mirrors.select, selection)
+
+    def owned() -> list[int]:
+        maybe = {i: r for i, r in found.items() if r.owner == peer.uid or is_trusted(r.owner)}
+        return [mirror for mirror, repo in maybe.items() if rightful_owner(repo) == peer.uid]
+
+    ids = list(found) if peer.is_admin else await blocking.on_own_thread(owned)
+    if not ids and selection is not None:
+        raise not_found(selection)
+    return ids
+
+
+async def fetch(db: Database, peer: Peer, mirror_id: int) -> Mirror:
+    await select(db, peer, mirror_id)
+    if mirror := await db.run(mirrors.get, mirror_id):
+        return mirror
+    raise not_found(mirror_id)
+
+
+def require_admin(peer: Peer, to: str) -> None:
+    if not peer.is_admin:
+        hint = "Those are root, the daemon's user and the members of admin_group."
+        raise Failure("not_allowed", f"only an administrator may {to}", hint)
+
+
+def load_to_change(db: Connection, peer: Peer, mirror_id: int) -> Mirror:
+    """For the transaction that changes a mirror, which `select` has allowed the peer to see."""
+    if (mirror := mirrors.get(db, mirror_id)) is None:
+        raise not_found(mirror_id)
+    # An owner could otherwise turn an administrator's credential on another target.
+    if mirror.credential or mirror.rule:
+        require_admin(peer, "change a mirror that has a named credential or comes from a rule")
+    return mirror
+
+
+async def find_own(peer: Peer, path: bytes) -> Found:
+    """The repository at a path. Anyone else's is as if it did not exist."""
+
+    def find() -> Found | None:
+        git_dir = find_git_dir(path) if os.path.isabs(path) and b"\0" not in path else None
+        return identify_folder(git_dir) if git_dir else None
+
+    found = await blocking.on_own_thread(find)
+    if found and (peer.is_admin or found.repo.owner == peer.uid):
+        return found
+    raise NotFound(
+        "not_found",
+        f"the repository {without_credentials(readable(path))} was not found",
+        "It must be a git repository that you own, and that the daemon's user may read.",
+    )
+
+
+def other_owners_mirrors() -> Failure:
+    return Failure(
+        OWNER_CHANGED,
+        "this path still has mirrors from when another user owned it",
+        "An administrator must remove them, or confirm them with `mirrorctl enable`.",
+    )
+
+
+def not_found(selection: int | bytes) -> NotFound:
+    what = (
+        f"mirror {selection}"
+        if isinstance(selection, int)
+        else f"a mirror of {readable(selection)}"
+    )
+    return NotFound("not_found", f"{what} was not found", "`mirrorctl status` lists your mirrors.")

@@ -1,0 +1,142 @@
+"""Writes what the rules have planned, inside one transaction."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from msgspec.structs import asdict, replace
+
+from mirrord.control.messages import Choices
+from mirrord.daemon.admin import named_credentials
+from mirrord.daemon.admin.edits import Edit
+from mirrord.daemon.admin.mirror_options import draft
+from mirrord.errors import Failure
+from mirrord.model import Mirror, Problem, Rule
+from mirrord.policy import identity, rules
+from mirrord.policy.net.url import parse_url
+from mirrord.policy.rules import Placement
+from mirrord.repo.identity import Found
+from mirrord.store import ledgers, mirrors
+
+
+class Outdated(Exception):
+    """Something that the plan rests on has changed since it was made."""
+
+
+class RuleEdit:
+    def __init__(
+        self,
+        edit: Edit,
+        ruleset: Sequence[Rule],
+        roots: Mapping[str, bytes],
+        found: Mapping[bytes, Found | None],
+    ) -> None:
+        """`found` has the repositories that are to get a mirror."""
+        # What became of each placement.
+        self.done: dict[Placement, Placement] = {}
+        # Each with its number of mirrors.
+        self.renewed_credentials: dict[str, int] = {}
+        self.unstored_tokens: dict[Rule, str] = {}
+        self.token_problems: list[Problem] = []
+        self._edit = edit
+        self._rules = {rule.name: rule for rule in ruleset}
+        self._roots = roots
+        self._found = found
+        self._open_credential = functools.cache(
+            functools.partial(named_credentials.open_credential, edit)
+        )
+        self._check_key = functools.cache(
+            functools.partial(named_credentials.check_key, edit.db, edit.key)
+        )
+
+    def write(self, due: Sequence[Placement], tokens: Mapping[Rule, str]) -> Self:
+        """A placement that fails is refused, and the others go on."""
+        for rule, token in tokens.items():
+            self._store_token(rule, token)
+        for placement in due:
+            old = self._present_mirror(placement)
+            try:
+                with mirrors.all_or_nothing(self._edit.db):
+                    self.done[placement] = self._carry_out(placement, old)
+            except Failure as failure:
+                reason = failure.problem.message
+                self.done[placement] = replace(placement, action="refuse", reason=reason)
+                if old and old.retired is None:
+                    # It must not go on under terms that its rule no longer has.
+                    self._edit.update(old, rules.retired(old))
+        return self
+
+    def _store_token(self, rule: Rule, token: str) -> None:
+        name = rule.credential or ""
+        try:
+            if (
+                users := named_credentials.ensure_token(self._edit, name, rule.username, token)
+            ) is not None:
+                self.renewed_credentials[name] = users
+        except Failure as failure:
+            self.unstored_tokens[rule] = token
+            self.token_problems.append(failure.problem)
+
+    def _present_mirror(self, placement: Placement) -> Mirror | None:
+        if (planned := placement.mirror) is None:
+            return None
+        present = mirrors.get(self._edit.db, planned.id)
+        if present is None or _place_of(present) != _place_of(planned):
+            raise Outdated
+        return present
+
+    def _carry_out(self, placement: Placement, old: Mirror | None) -> Placement:
+        edit, found = self._edit, self._found.get(placement.repo)
+        if old and placement.action == "retire":
+            edit.update(old, rules.retired(old))
+            return placement
+        if not found and not (old and old.repo.path == placement.repo):
+            return replace(placement, action="none", reason="it has just gone", mirror=None)
+        self._check_key()
+        rule = self._rules[placement.rule]
+        given = _choices(rule, placement.url or "", old)
+        named = self._open_credential(given.credential) if given.credential else None
+        checked = draft(given, old, named, edit.new_ssh_key)
+        if old is None:
+            assert found
+            mirror = edit.add(
+                found,
+                lambda number, repo: replace(checked.build(number, repo, edit.key), rule=rule.name),
+            )
+            return replace(placement, mirror=mirror)
+        new = checked.build(old.id, old.repo, edit.key, old)
+        new = replace(new, rule=rule.name, enabled=rules.wanted(old), retired=None)
+        if found and old.repo.path != placement.repo:
+            new = self._hand_over(new, found, self._roots[rule.name])
+        edit.update(old, new)
+        return placement
+
+    def _hand_over(self, mirror: Mirror, found: Found, root: bytes) -> Mirror:
+        """Give a mirror to the repository that its target now belongs to, pending approval.
+
+        Only if the rule's root has changed may that be a copy of the same one on a new disk.
+        """
+        if mirror.moved_from or mirror.repo.path.startswith(root + b"/"):
+            ledgers.set_folder(self._edit.db, mirror.id, identity.OTHER_REPOSITORY)
+        return replace(self._edit.relocate(mirror, found), moved_from=None)
+
+
+def _place_of(mirror: Mirror) -> object:
+    return mirror.repo.path, mirror.url, mirror.rule, mirror.retired is None
+
+
+def _choices(rule: Rule, url: str, old: Mirror | None) -> Choices:
+    """The credential is left as it is where it can be, so that it still counts as proven."""
+    same = old and (old.credential, parse_url(old.url).origin) == (
+        rule.credential,
+        parse_url(url).origin,
+    )
+    own_key = rule.credential is None and old is not None and old.credential is not None
+    return Choices(
+        url=url,
+        credential=None if same else rule.credential,
+        key_type=rule.key_type if own_key or not old else None,
+        new_key=own_key,
+        host_key=rule.host_key,
+        **asdict(rule.options),
+    )

@@ -1,0 +1,251 @@
+"""Keeps the mirrors as the rules describe them. It never touches a target or a repository.
+
+Searching and planning hold no lock. The plan's transaction checks that nothing it rests on has
+changed meanwhile, and otherwise the rules are applied again from the start.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from mirrord.control import messages as m
+from mirrord.daemon.admin.edits import Edit, Edits
+from mirrord.daemon.admin.moves import Moves
+from mirrord.daemon.admin.rule_edit import Outdated, RuleEdit
+from mirrord.daemon.admin.rule_scan import Scan, Scanner
+from mirrord.daemon.engine.login_breaker import Doors
+from mirrord.daemon.logs import logging_failures
+from mirrord.errors import Failure
+from mirrord.model import Rule
+from mirrord.policy import rules
+from mirrord.policy.rules import Placement
+from mirrord.repo import blocking
+from mirrord.repo.identity import identify_folder
+from mirrord.repo.locate import find_git_dir
+from mirrord.store import credentials, mirrors, views
+from mirrord.store.database import Database
+from mirrord.text import readable
+
+log = structlog.get_logger()
+
+_SETTLED = ("keep", "add", "change", "retire")
+_EVENTS = {"add": "mirror_added", "change": "mirror_changed", "retire": "mirror_retired"}
+# Anyone on the socket can name paths. Those past this many wait for the sweep or another push.
+_MAX_HEARD = 1000
+
+
+class Rulebook:
+    def __init__(self, db: Database, edits: Edits, moves: Moves, doors: Doors) -> None:
+        self.rules: tuple[Rule, ...] = ()
+        # None until the roots have been searched once.
+        self.refusals: list[m.PlacementView] | None = None
+        self.on_refusals: Callable[[], None] = lambda: None
+        self._db = db
+        self._edits = edits
+        self._moves = moves
+        self._doors = doors
+        self._scanner = Scanner()
+        self._roots: dict[str, bytes] = {}
+        # The rules' own tokens that could not be stored yet.
+        self._tokens: Mapping[Rule, str] = {}
+        # Rises whenever a plan is committed, and so outdates every other plan.
+        self._generation = 0
+        # While the scan and the number of changes to mirrors stay the same, so does the outcome.
+        self._settled: tuple[Scan, int] | None = None
+        self._heard: set[bytes] = set()
+        self._nudged = trio.Event()
+
+    def hear_of(self, repo: bytes) -> None:
+        """This path may hold a repository that is new, has moved, or has changed its mark."""
+        if len(self._heard) < _MAX_HEARD:
+            self._heard.add(repo)
+        self._nudged.set()
+
+    def url_by(self, rule: str, repo: bytes) -> str | None:
+        return next((p.url for p in self._place(repo) if p.rule == rule), None)
+
+    async def follow_notifications(self) -> None:
+        while True:
+            await self._nudged.wait()
+            self._nudged, began = trio.Event(), trio.current_time()
+            heard, self._heard = self._heard, set()
+            with logging_failures():
+                await self._follow(heard)
+            # Anyone on the socket can cause this, so it gets a bounded share of the time.
+            await trio.sleep(min(blocking.PATIENCE, 4 * (trio.current_time() - began)))
+
+    async def apply(self) -> list[Placement]:
+        """Bring the mirrors in line with the rules, once any have been put in force."""
+        while self._generation:
+            with suppress(Outdated):
+                generation, in_force, tokens = self._generation, self.rules, self._tokens
+                scan = await self._scanner.scan(in_force, deep=True)
+                if self._settled == (scan, self._edits.commits):
+                    return []
+                return await self._apply(generation, in_force, tokens, scan, deep=True)
+        return []
+
+    async def replace_rules(
+        self,
+        new: tuple[Rule, ...],
+        tokens: Mapping[Rule, str],
+        then: Callable[[], None] = lambda: None,
+        *,
+        deep: bool = True,
+    ) -> list[Placement]:
+        """The new rules, their tokens, their mirrors and `then` take effect at one moment.
+
+        Without `deep`, only the mirrors that exist are looked at.
+        """
+        scan = await self._scanner.scan(new, deep=deep)
+        while True:
+            with suppress(Outdated):
+                return await self._apply(self._generation, new, tokens, scan, then, deep=deep)
+
+    async def preview(self, proposed: Sequence[Rule]) -> list[m.PlacementView]:
+        scan = await self._scanner.scan(proposed, deep=True, marks=True)
+        public = await self._db.run(views.public_targets)
+        return [
+            replace(
+                view(p),
+                source_public=scan.marks.get(p.repo),
+                target_public=public.get(p.mirror.id)
+                if p.mirror and p.mirror.url == p.url
+                else None,
+            )
+            for p in await self._plan(proposed, scan)
+        ]
+
+    async def explain(self, repo: bytes) -> list[m.PlacementView]:
+        planned = {p.rule: p for p in await self.preview(self.rules) if p.repo == readable(repo)}
+        public_only = {rule.name for rule in self.rules if rule.options.public_only}
+
+        def unplanned(placed: Placement) -> Placement:
+            reason = "no repository is found there; a repository's inside is not searched"
+            if placed.rule in public_only:
+                reason = "no repository that is marked public is found there"
+            return replace(placed, action="none", reason=reason) if placed.url else placed
+
+        return [planned.get(p.rule) or view(unplanned(p)) for p in self._place(repo)]
+
+    async def _follow(self, heard: set[bytes]) -> None:
+        repos = await blocking.on_own_thread(lambda: set(filter(None, map(_git_dir_of, heard))))
+        await self._moves.follow(repos, self.url_by)
+        if any(placement.url for repo in heard for placement in self._place(repo)):
+            await self.apply()
+
+    def _place(self, repo: bytes) -> list[Placement]:
+        return [rules.place(r, self._roots.get(r.name, r.root), repo) for r in self.rules]
+
+    async def _apply(
+        self,
+        generation: int,
+        ruleset: tuple[Rule, ...],
+        tokens: Mapping[Rule, str],
+        scan: Scan,
+        then: Callable[[], None] | None = None,
+        *,
+        deep: bool,
+    ) -> list[Placement]:
+        """Raises Outdated if another plan has been committed since `generation`."""
+        await self._follow_moves(ruleset, scan)
+        commits, moves = self._edits.commits, self._moves.commits
+        planned = await self._plan(ruleset, scan)
+        due = [p for p in planned if p.action in _EVENTS]
+        arriving = {p.repo for p in due if not p.mirror or p.mirror.repo.path != p.repo}
+        found = await blocking.on_own_thread(
+            lambda: {path: identify_folder(path) for path in arriving}
+        )
+
+        def write(edit: Edit) -> RuleEdit:
+            if (generation, moves) != (self._generation, self._moves.commits):
+                raise Outdated
+            return RuleEdit(edit, ruleset, scan.roots, found).write(due, tokens)
+
+        def take_effect(written: RuleEdit) -> None:
+            self._generation += 1
+            self.rules, self._roots, self._tokens = ruleset, scan.roots, written.unstored_tokens
+            for credential in written.renewed_credentials:
+                self._doors.forget(credential)
+            if then:
+                then()
+
+        if due or tokens or then:
+            needs_key = bool(tokens) or any(p.action != "retire" for p in due)
+            written = await self._edits.commit(write, needs_key=needs_key, then=take_effect)
+            planned, commits = [written.done.get(p, p) for p in planned], commits + 1
+            _log_changes(written)
+        elif generation != self._generation:
+            raise Outdated
+        else:
+            self._roots = scan.roots
+        calm = deep and not self._tokens and all(p.action in _SETTLED for p in planned)
+        self._settled = (scan, commits) if calm else None
+        if deep:
+            self._note_refusals([view(p) for p in planned if p.action == "refuse"])
+        return planned
+
+    async def _follow_moves(self, ruleset: Sequence[Rule], scan: Scan) -> None:
+        """A moved mirror goes on only if the rules in force and the coming ones both keep it."""
+
+        def url_by(name: str, repo: bytes) -> str | None:
+            urls = {
+                rules.place(rule, scan.roots.get(name, rule.root), repo).url
+                for rule in (*self.rules, *ruleset)
+                if rule.name == name
+            }
+            return urls.pop() if len(urls) == 1 else None
+
+        # Each mirror reports a source that cannot be read.
+        with suppress(Failure):
+            await self._moves.follow_links(url_by)
+            await self._moves.follow(scan.repos, url_by)
+
+    async def _plan(self, ruleset: Sequence[Rule], scan: Scan) -> list[Placement]:
+        stored = await self._db.run(credentials.load_all)
+        kinds = {rule.credential or "": "token" for rule in ruleset if rule.token_file}
+        kinds |= {name: credential.auth for name, credential in stored.items()}
+        existing = await self._db.run(mirrors.load_all if ruleset else mirrors.load_ruled)
+        planned = await trio.to_thread.run_sync(
+            rules.plan, ruleset, scan.roots, scan.repos, scan.marks, existing, kinds
+        )
+        # The real path of a root that is away is unknown, so nothing can be said to lie outside.
+        away = {p.rule: p.repo + b"/" for p in scan.unreadable if p.repo == scan.roots[p.rule]}
+        sure = (
+            p for p in planned if p.action != "retire" or p.repo.startswith(away.get(p.rule, b""))
+        )
+        known = {mirror.repo.path for mirror in existing} | {p.repo for p in planned}
+        unfollowed = (link for link, real in scan.links.items() if real not in known)
+        unsearched = sorted((*scan.unreadable, *unfollowed), key=lambda p: (p.rule, p.repo))
+        return [*unsearched, *sure]
+
+    def _note_refusals(self, refusals: list[m.PlacementView]) -> None:
+        known = set(self.refusals or ())
+        for new in (refusal for refusal in refusals if refusal not in known):
+            log.warning("rule_refused", rule=new.rule, repo=new.repo, error=new.reason)
+        if refusals != self.refusals:
+            self.refusals = refusals
+            self.on_refusals()
+
+
+def view(p: Placement) -> m.PlacementView:
+    mirror_id = p.mirror.id if p.mirror else None
+    return m.PlacementView(p.rule, readable(p.repo), p.action, p.url, mirror_id, readable(p.reason))
+
+
+def _git_dir_of(path: bytes) -> bytes | None:
+    return find_git_dir(path) if path.startswith(b"/") and b"\0" not in path else None
+
+
+def _log_changes(written: RuleEdit) -> None:
+    for problem in written.token_problems:
+        log.error(problem.code, error=problem.message)
+    for name, users in written.renewed_credentials.items():
+        log.info("credential_set", name=name, mirrors=users)
+    for done in map(view, written.done.values()):
+        if done.action in _EVENTS:
+            event = _EVENTS[done.action]
+            log.info(event, mirror=done.mirror, repo=done.repo, url=done.url, rule=done.rule)

@@ -1,0 +1,95 @@
+"""Carries an alert to the administrator's command or webhook. Each raises a Failure, or is done."""
+
+import os
+import signal
+import ssl
+import subprocess
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+from msgspec.structs import replace
+
+from mirrord.config import Settings
+from mirrord.errors import AlertRejected, BadInput, Failure
+from mirrord.gitwire.push import AGENT
+from mirrord.model import Body
+from mirrord.policy.net.url import Url, parse_link
+from mirrord.text import readable
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import client
+
+Messenger = Callable[[bytes], Awaitable[None]]
+
+_PATIENCE = 60.0
+# These statuses are about the receiver, whatever it was sent.
+_UNAVAILABLE = (401, 404, 408, 429, 502, 503, 504)
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1/128")
+
+
+def messengers(settings: Settings, tls: ssl.SSLContext) -> dict[str, Messenger]:
+    """By the name of their setting."""
+    found: dict[str, Messenger] = {}
+    if command := settings.alert_command:
+        if not (os.path.isfile(command) and os.access(command, os.X_OK)):
+            cause = f"alert_command {readable(str(command))} is not an executable file"
+            raise BadInput("bad_setting", cause, "It is a path alone; put arguments in a script.")
+        found["alert_command"] = partial(_run, command)
+    if settings.alert_webhook:
+        # The guard is for addresses that users and targets choose. This one is the administrator's.
+        unguarded = replace(
+            settings,
+            allow_insecure=True,
+            own_hosts=(),
+            allow_hosts=(),
+            deny_hosts=(),
+            no_proxy=(*settings.no_proxy, *_LOOPBACK),
+            stall_timeout=_PATIENCE,
+        )
+        url = parse_link(settings.alert_webhook)
+        found["alert_webhook"] = partial(_post, url, Dialer(unguarded), tls)
+    return found
+
+
+async def _run(command: Path, alert: bytes) -> None:
+    async def kill_all(process: trio.Process) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    try:
+        with trio.fail_after(_PATIENCE):
+            done = await trio.run_process(
+                [command],
+                stdin=alert + b"\n",
+                stdout=subprocess.DEVNULL,
+                env={
+                    name: os.environ[name]
+                    for name in ("PATH", "HOME", "LANG")
+                    if name in os.environ
+                },
+                check=False,
+                deliver_cancel=kill_all,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise Failure("alert_failed", str(error.strerror)) from None
+    except trio.TooSlowError:
+        raise Failure("alert_failed", f"it ran for over {_PATIENCE:g} s") from None
+    if done.returncode:
+        raise AlertRejected(f"it ended with status {done.returncode}")
+
+
+async def _post(url: Url, dialer: Dialer, tls: ssl.SSLContext, alert: bytes) -> None:
+    """Its answer is not shown, since that may repeat the URL's secret path."""
+    headers = [(b"Content-Type", b"application/json"), (b"User-Agent", AGENT)]
+    async with (
+        aclosing(client.Origin(url, dialer, tls)) as origin,
+        origin.request("POST", url.path, headers, Body(alert), (url.path.encode(),)) as response,
+    ):
+        status = response.status
+    if status in _UNAVAILABLE:
+        raise Failure("alert_failed", f"it answered HTTP {status}")
+    if status // 100 != 2:
+        raise AlertRejected(f"it answered HTTP {status}")

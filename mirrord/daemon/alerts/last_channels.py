@@ -1,0 +1,81 @@
+"""Remembers the alert channels, so that an emptied settings file can itself be announced.
+
+They are in a file with mode 0600. The webhook is a secret, and must stay out of the database and
+its backups.
+"""
+
+import os
+import ssl
+from pathlib import Path
+
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from mirrord.config import Settings
+from mirrord.daemon.alerts.channels import Messenger, messengers
+from mirrord.errors import Failure
+from mirrord.transport.https.tls import tls_context
+
+log = structlog.get_logger()
+
+_FILE = "alert-channels"
+
+
+class _Channels(Struct, frozen=True):
+    """The channels, and the settings that the webhook needs to be reached."""
+
+    alert_command: Path | None
+    alert_webhook: str | None
+    ca_file: Path | None
+    proxy: str | None
+    no_proxy: tuple[str, ...]
+    proxy_resolves: tuple[str, ...]
+
+
+def remember(settings: Settings) -> None:
+    """Blank settings change nothing. A failure is only logged."""
+    if settings.blank:
+        return
+    file = settings.state_dir / _FILE
+    draft = file.with_suffix(".new")
+    channels = _Channels(*(getattr(settings, name) for name in _Channels.__struct_fields__))
+    content = msgspec.msgpack.encode(channels, enc_hook=os.fsencode)
+    try:
+        if not (channels.alert_command or channels.alert_webhook):
+            file.unlink(missing_ok=True)
+        elif not (file.exists() and file.read_bytes() == content):
+            with open(os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as opened:
+                opened.write(content)
+                opened.flush()
+                os.fsync(opened.fileno())
+            draft.replace(file)
+    except OSError as error:
+        log.warning("alert_channels_not_saved", error=error.strerror)
+
+
+def recall(settings: Settings, state_dir: Path, tls: ssl.SSLContext) -> dict[str, Messenger]:
+    """The remembered channels, if the settings are blank. An unusable one is only logged."""
+    if not settings.blank:
+        return {}
+    try:
+        channels = msgspec.msgpack.decode(
+            (state_dir / _FILE).read_bytes(),
+            type=_Channels,
+            dec_hook=lambda _, path: Path(os.fsdecode(path)),
+        )
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.DecodeError) as error:
+        log.warning("alert_channel_lost", error=str(error))
+        return {}
+    last = replace(settings, **asdict(channels))
+    found: dict[str, Messenger] = {}
+    for alone in (replace(last, alert_webhook=None), replace(last, alert_command=None)):
+        try:
+            trust = tls_context(alone.ca_file) if alone.alert_webhook and alone.ca_file else tls
+            found |= messengers(alone, trust)
+        except Failure as failure:
+            log.warning("alert_channel_lost", error=failure.problem.message)
+    return found

@@ -1,0 +1,1 @@
+"""Answers requests: on the Unix socket, and over the optional HTTP listener."""

@@ -1,0 +1,152 @@
+"""Serves the socket. No client can take more than its share, or harm another's request.
+
+A connection counts against one of three shares: while its request is read, while it waits for a
+sync or a comparison, or while any other request is answered. A hook needs only the first share, and
+the other two can never take all connections.
+"""
+
+import io
+import os
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import structlog
+import trio
+
+from mirrord.control import framing
+from mirrord.control.messages import Compare, Notify, Request, Sync
+from mirrord.daemon.admin.permissions import Peer, identify
+from mirrord.daemon.api.accepting import accept_forever
+from mirrord.errors import BadInput, Failure, internal_error
+
+log = structlog.get_logger()
+
+# In each share. A hook holds its connection for a millisecond, so this is far above any need.
+MAX_CONNECTIONS_PER_USER = 128
+REQUEST_TIMEOUT = 5.0
+REPLY_TIMEOUT = 30.0
+
+
+class _Share:
+    def __init__(self, what: str, per_user: int, overall: int) -> None:
+        self._what, self._per_user, self._overall = what, per_user, overall
+        self._held = Counter[int]()
+
+    @contextmanager
+    def held_by(self, uid: int) -> Iterator[None]:
+        """Raises a Failure if there is no room."""
+        for who, held, most in (
+            ("a user", self._held[uid], self._per_user),
+            ("all users together", self._held.total(), self._overall),
+        ):
+            if held >= most:
+                limit = f"{who} may have {most} {self._what}"
+                raise Failure("too_many_connections", limit, "Try again when some have ended.")
+        self._held[uid] += 1
+        try:
+            yield
+        finally:
+            self._held[uid] -= 1
+
+
+class Server:
+    def __init__(
+        self, answer: Callable[[Peer, Request], Awaitable[object]], most_connections: int
+    ) -> None:
+        """An answer that is an open file is sent after its length, and closed."""
+        self.admin_gid: int | None = None
+        self._answer = answer
+        self._most = most = most_connections
+        per_user, overall = min(MAX_CONNECTIONS_PER_USER, most // 4), most * 3 // 8
+        self._reading = _Share("connections with no request", MAX_CONNECTIONS_PER_USER, most)
+        self._waiting = _Share("requests that wait for targets", per_user, overall)
+        self._answering = _Share("requests under way", per_user, overall)
+
+    async def serve(self, listener: socket.socket) -> None:
+        await accept_forever(listener, self._serve_one, self._most)
+
+    async def _serve_one(self, stream: trio.SocketStream) -> None:
+        peer = identify(stream, self.admin_gid)
+        with suppress(trio.BrokenResourceError):  # the client left
+            try:
+                with self._reading.held_by(peer.uid):
+                    request = await _receive_request(stream)
+                if isinstance(request, Notify):
+                    await self._answer(peer, request)
+                elif isinstance(request, Compare) or (isinstance(request, Sync) and request.wait):
+                    with self._waiting.held_by(peer.uid):
+                        await _send(stream, await self._answer_while_heard(stream, peer, request))
+                else:
+                    with self._answering.held_by(peer.uid):
+                        await _send(stream, await self._encoded_answer(stream, peer, request))
+            except Failure as failure:
+                await _send(stream, framing.encode_failure(failure))
+
+    async def _answer_while_heard(
+        self, stream: trio.SocketStream, peer: Peer, request: Request
+    ) -> bytes | None:
+        """Mere waiting stops when nobody is left to hear the result. A change runs to its end."""
+        reply = None
+        async with trio.open_nursery() as either:
+            either.start_soon(_cancel_on_hangup, stream, either.cancel_scope)
+            reply = await self._encoded_answer(stream, peer, request)
+            either.cancel_scope.cancel()
+        return reply
+
+    async def _encoded_answer(
+        self, stream: trio.SocketStream, peer: Peer, request: Request
+    ) -> bytes | None:
+        try:
+            result = await self._answer(peer, request)
+            if not isinstance(result, io.BufferedReader):
+                return framing.encode_result(result)
+        except Failure as failure:
+            return framing.encode_failure(failure)
+        except Exception as error:
+            log.exception("internal_error", request=type(request).__name__)
+            return framing.encode_failure(internal_error(error))
+        await _send_file(stream, result)
+        return None
+
+
+async def _send(stream: trio.SocketStream, reply: bytes | None) -> None:
+    if reply:
+        with trio.move_on_after(REPLY_TIMEOUT):
+            await stream.send_all(reply)
+
+
+async def _send_file(stream: trio.SocketStream, file: io.BufferedReader) -> None:
+    with file:
+        piece = framing.encode_result(os.fstat(file.fileno()).st_size)
+        while piece:
+            with trio.move_on_after(REPLY_TIMEOUT) as stall:
+                await stream.send_all(piece)
+            piece = (
+                b"" if stall.cancelled_caught else await trio.to_thread.run_sync(file.read, 2**20)
+            )
+
+
+async def _receive_request(stream: trio.SocketStream) -> Request:
+    with trio.move_on_after(REQUEST_TIMEOUT):
+        length = framing.request_length(await _receive(stream, framing.HEADER_BYTES))
+        return framing.decode_request(await _receive(stream, length))
+    raise BadInput("bad_message", f"no whole request arrived within {REQUEST_TIMEOUT:g} s")
+
+
+async def _receive(stream: trio.SocketStream, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := await stream.receive_some(size - len(data))):
+            raise BadInput("bad_message", "the request stopped short")
+        data += piece
+    return bytes(data)
+
+
+async def _cancel_on_hangup(stream: trio.SocketStream, work: trio.CancelScope) -> None:
+    # Not at once: a request is queued even if its sender does not stay.
+    await trio.sleep(1)
+    with suppress(trio.BrokenResourceError):
+        await stream.receive_some(1)
+    work.cancel()

@@ -1,0 +1,1 @@
+"""Notices changed sources, queues their mirrors, and runs attempts within the limits."""

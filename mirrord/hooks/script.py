@@ -1,0 +1,198 @@
+"""Puts our hook at a path and takes it away. mirrorctl does this, since the daemon never writes
+there.
+
+A hook that is already there moves to the folder `hooks.before-mirrord`, among links to its former
+neighbours. So it keeps its name, which dispatchers go by, and still finds the files beside it.
+"""
+
+import os
+import re
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from mirrord.errors import Failure
+from mirrord.hooks import client
+from mirrord.text import readable
+
+_SHEBANG = "#!/bin/sh\n"
+_OUR_PART = re.compile(r"# >>> mirrord.*?# <<< mirrord\n", re.DOTALL)
+_FOR_DISPLACED = """\
+# `gitolite setup` links this in place of a repository's own hook, or of repo-specific ones.
+for part in "$0".h??-*; do
+    [ -x "$part" ] || continue
+    [ -n "${refs+set}" ] || refs=$(cat)
+    printf '%s\\n' "$refs" | "$part"
+done
+[ -z "${refs+set}" ] || exit 0
+own="${0%/*}/../hooks.before-mirrord/post-receive"
+if [ -x "$own" ]; then exec "$own" "$@"; fi
+"""
+# Read now: while it acts as a repository's owner, root may be unable to read its own files.
+_CLIENT = re.sub(r"\n+", "\n", Path(client.__file__).read_text().rpartition('"""')[2])
+# Not the virtual environment's: whoever pushes may be unable to reach it.
+_PYTHON = os.path.realpath(sys.executable)
+
+
+def script(
+    socket: str,
+    python: str = "python3",
+    earlier: Path | None = None,
+    made: int = 0,
+    extra: str = "",
+) -> str:
+    """`python` is for a machine without /usr/bin/python3. A relative `earlier` starts at the
+    hook's folder. `made` counts the folders that were made for the hook.
+    """
+    lines = [
+        "# >>> mirrord" + (f" (made {made})" if made else ""),
+        "# Tells mirrord of the push from the background, so the push never waits or fails.",
+        f"socket={shlex.quote(socket)}",
+        "python=/usr/bin/python3",
+        f'[ -x "$python" ] || python={shlex.quote(python)}',
+        f'"$python" -IS -c {shlex.quote(_CLIENT)} "$socket" </dev/null >/dev/null 2>&1 &',
+    ]
+    lines += extra.splitlines()
+    if earlier:
+        start = "" if earlier.is_absolute() else '"${0%/*}"/'
+        lines += [
+            "# The hook that was here before. `mirrorctl hook remove` puts it back.",
+            f"earlier={start}{shlex.quote(str(earlier))}",
+            'if [ -x "$earlier" ]; then exec "$earlier" "$@"; fi',
+        ]
+    return "\n".join([*lines, "# <<< mirrord\n"])
+
+
+def install(path: Path, socket: Path, *, common: bool = False) -> None:
+    """`common`: it is gitolite's, and runs by way of a link in each repository."""
+    text = _text_if_ours(path)
+    through_links = common or bool(text and path.is_symlink())
+    path = path.resolve() if text else path
+    extra = _FOR_DISPLACED if common or _FOR_DISPLACED in (text or "") else ""
+    made = _folders_made(text) if text else sum(not folder.exists() for folder in path.parents)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if text is None and os.path.lexists(path):
+        _set_aside(path)
+    aside, earlier = _aside(path), None
+    if os.path.lexists(aside):
+        earlier = aside if through_links else Path("..", aside.parent.name, path.name)
+    part = script(str(socket), _PYTHON, earlier, made, extra)
+    updated = _OUR_PART.sub(lambda _: part, text) if text else _SHEBANG + part
+    if updated != text or not os.access(path, os.X_OK):
+        _write(path, updated)
+    if earlier:
+        _link_neighbours(path)
+
+
+def remove(path: Path) -> bool:
+    """Whether ours was there."""
+    text, aside = _text_if_ours(path), _aside(path)
+    if text is None:
+        return False
+    if path.is_symlink() and os.path.lexists(_aside(path.resolve())):
+        cause = readable(f"{path} is a link to {path.resolve()}, which runs another hook too")
+        raise Failure("hook_failed", cause, "Remove mirrord for the whole server, with --server.")
+    rest = _OUR_PART.sub("", text)
+    if rest.strip() != _SHEBANG.strip():
+        if os.path.lexists(aside):
+            raise _conflict(path, "has lines of someone's own")
+        _write(path, rest)
+    elif os.path.lexists(aside):
+        _put_back(path)
+    else:
+        made = 0 if path.is_symlink() else _folders_made(text)
+        path.unlink()
+        with suppress(OSError):  # something else has been put there since
+            for folder in path.parents[:made]:
+                folder.rmdir()
+    return True
+
+
+def unlink_common(link: Path, driver: Path | None) -> None:
+    """Give a repository back what it had before gitolite linked the common hook there."""
+    if os.path.lexists(_aside(link)):
+        _put_back(link)
+    elif not link.exists():
+        link.unlink()
+        if driver and driver.exists() and any(link.parent.glob(f"{link.name}.h??-*")):
+            link.symlink_to(driver)
+
+
+def socket_in(path: Path) -> str | None:
+    """None unless our hook is there, and can run."""
+    text = _text_if_ours(path) if os.access(path, os.X_OK) else None
+    match = re.search(r"(?ms)^socket=(.*?)\npython=", text or "")
+    return shlex.split(match[1])[0] if match and match[1] else None
+
+
+def has_foreign(path: Path) -> bool:
+    """Whether someone else's hook is there, alone or behind ours."""
+    return os.path.lexists(_aside(path)) or (
+        os.path.lexists(path) and _OUR_PART.sub("", _text_if_ours(path) or "") != _SHEBANG
+    )
+
+
+def _folders_made(text: str) -> int:
+    match = re.search(r"# >>> mirrord \(made (\d)\)", text)
+    return int(match[1]) if match else 0
+
+
+def _aside(path: Path) -> Path:
+    return Path(f"{path.parent}.before-mirrord", path.name)
+
+
+def _text_if_ours(path: Path) -> str | None:
+    text = os.fsdecode(path.read_bytes()) if path.is_file() else ""
+    return text if _OUR_PART.search(text) else None
+
+
+def _set_aside(path: Path) -> None:
+    aside = _aside(path)
+    if aside.exists() and path.exists() and aside.read_bytes() == path.read_bytes():
+        return  # the server has written its own hook again
+    if os.path.lexists(aside):
+        raise _conflict(path, "is not mirrord's hook")
+    aside.parent.mkdir(exist_ok=True)
+    aside.parent.chmod(path.parent.stat().st_mode)
+    # Linked, not moved, so that no push finds the place empty.
+    os.link(path, aside, follow_symlinks=False)
+    _link_neighbours(path)
+
+
+def _link_neighbours(path: Path) -> None:
+    for neighbour in path.parent.iterdir():
+        link = _aside(path).with_name(neighbour.name)
+        if neighbour.suffix != ".sample" and not os.path.lexists(link):
+            link.symlink_to(Path("..", path.parent.name, neighbour.name))
+
+
+def _put_back(path: Path) -> None:
+    folder = _aside(path).parent
+    for entry in list(folder.iterdir()):
+        home = path.with_name(entry.name)
+        if entry.is_symlink() and entry.readlink() == Path("..", path.parent.name, entry.name):
+            entry.unlink()
+        elif entry.name == path.name or not os.path.lexists(home):
+            entry.replace(home)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _write(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "xb") as file:
+            file.write(os.fsencode(text))
+            os.fchmod(file.fileno(), 0o755)
+        draft.replace(path.resolve() if _text_if_ours(path) else path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _conflict(path: Path, fault: str) -> Failure:
+    return Failure(
+        "hook_failed",
+        readable(f"{path} {fault}, and an earlier hook is kept as {_aside(path)}"),
+        "Merge the two by hand, remove the earlier one, and try again.",
+    )

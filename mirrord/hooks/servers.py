@@ -1,0 +1,269 @@
+"""Where each kind of git server looks for a hook, and installing ours there."""
+
+import os
+import pwd
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.hooks import script
+from mirrord.repo.locate import find_git_dir, find_repositories
+from mirrord.text import quote, readable
+
+_NAME = "post-receive"
+# Early among its neighbours, since GitLab stops at the first hook that fails.
+_AMONG_OTHERS = "post-receive.d/00-mirrord"
+_DISPATCHERS = ("gitea", "forgejo", "soft-serve")
+
+
+class Report(Struct):
+    # Those that were written, or removed.
+    hooks: list[Path] = []
+    notes: list[str] = []
+    failures: list[Failure] = []
+
+
+def install(repo: bytes, socket: Path) -> Path:
+    with _places_in(repo) as (place, *others):
+        for other in others:
+            script.remove(other)
+        script.install(place, socket)
+    return place
+
+
+def remove(repo: bytes) -> tuple[Path, bool]:
+    """The hook's path, and whether ours was there."""
+    with _places_in(repo) as places:
+        return places[0], sum(map(script.remove, places)) > 0
+
+
+def socket_of(repo: bytes) -> str | None:
+    """Which the repository's own hook notifies."""
+    with _places_in(repo) as places:
+        return next(filter(None, map(script.socket_in, places)), None)
+
+
+def may_have_a_global_hook(repo: bytes) -> bool:
+    git_dir = Path(os.fsdecode(repo))
+    return _is_gitlabs(git_dir) or _is_gerrits(git_dir) or not (git_dir / "hooks").exists()
+
+
+def change_server(kind: str, path: Path, socket: Path | None) -> Report:
+    """Installs for a whole server, or with no socket removes."""
+    if not path.is_dir():
+        raise NotFound("not_found", f"the folder {readable(str(path))} was not found")
+    if kind == "gitolite":
+        return _change_gitolite(path, socket)
+    if kind == "gitlab":
+        return _change_one(path, path / _AMONG_OTHERS, socket)
+    if kind == "gerrit":
+        return _change_one(path, _gerrit_hook(path), socket)
+    if (
+        kind == "forgejo"
+        and (path / "hooks/post-receive.d").is_dir()
+        and not find_git_dir(bytes(path))
+    ):
+        return _change_one(path, path / "hooks" / _AMONG_OTHERS, socket)
+    report = Report()
+    found = find_repositories(bytes(path))
+    repos, closed = found.repos, found.closed
+    if not repos:
+        raise NotFound("not_found", f"no repository was found under {readable(str(path))}")
+    report.notes += [
+        f"{readable(folder)} was not searched: {why}" for folder, why in closed.items()
+    ]
+    for repo in sorted(repos):
+        with _noting_failure(report):
+            _change_repository(repo, socket, report)
+    if socket:
+        report.notes.append(
+            "Run this again for new repositories; until then the sweep serves them."
+        )
+    return report
+
+
+def _change_repository(repo: bytes, socket: Path | None, report: Report) -> None:
+    place, changed = (install(repo, socket), True) if socket else remove(repo)
+    report.hooks += [place] if changed and place not in report.hooks[-1:] else []
+
+
+def _change_one(server: Path, place: Path, socket: Path | None, *, common: bool = False) -> Report:
+    with _as_owner_of(server):
+        if socket:
+            script.install(place, socket, common=common)
+        return Report([place] if socket or script.remove(place) else [])
+
+
+def _change_gitolite(home: Path, socket: Path | None) -> Report:
+    """Links it as `gitolite setup --hooks-only` would, but keeps a repository's own hook."""
+    with _as_owner_of(home):
+        rc = _gitolite_rc(home)
+        admin_base = home / ".gitolite/hooks/common" / _NAME
+        # gitolite links the hooks of both places, and those of its admin base win.
+        local = rc.get("LOCAL_CODE")
+        common = local / "hooks/common" / _NAME if local and not admin_base.exists() else admin_base
+        repos = find_repositories(bytes(rc.get("GL_REPO_BASE", home / "repositories"))).repos
+    report = _change_one(home, common, socket, common=True)
+    for repo in sorted(repos):
+        link = Path(os.fsdecode(repo), "hooks", _NAME)
+        with _noting_failure(report):
+            with _as_owner_of(home):
+                linked = link.is_symlink() and link.resolve() == common.resolve()
+                own = not linked and script.has_foreign(link)
+                if not (linked or own) and socket:
+                    script.remove(link)
+                    link.parent.mkdir(exist_ok=True)
+                    link.symlink_to(common)
+                elif linked and not socket:
+                    script.unlink_common(link, local and local / "hooks/multi-hook-driver")
+            if own or not (linked or socket):
+                _change_repository(repo, socket, report)
+    return report
+
+
+def _gitolite_rc(home: Path) -> dict[str, Path]:
+    """Read as text: it is Perl, and running it would hand root to its owner."""
+    try:
+        text = os.fsdecode((home / ".gitolite.rc").read_bytes())
+    except FileNotFoundError:
+        hint = "PATH is the home folder of gitolite's user."
+        raise BadInput("bad_usage", f"{readable(str(home))} has no .gitolite.rc", hint) from None
+    found = {}
+    for name, value in re.findall(
+        r"(?m)^\s*(LOCAL_CODE|GL_REPO_BASE)\s*=>\s*(.*?)\s*,?\s*(?:#.*)?$", text
+    ):
+        plain = value.replace("$rc{GL_ADMIN_BASE}", "$ENV{HOME}/.gitolite")
+        match = re.fullmatch(r"""(["'])(?:\$ENV\{HOME\}/|(?=/))([^$"']*)\1""", plain)
+        if not match:
+            cause = f"{name} in .gitolite.rc is not a plain path: {readable(value)}"
+            raise BadInput("bad_usage", cause, "Write it out, or copy contrib/hooks/post-receive.")
+        found[name] = home / match[2]
+    return found
+
+
+def _gerrit_hook(site: Path) -> Path:
+    config = site / "etc/gerrit.config"
+    if not config.exists():
+        raise BadInput(
+            "bad_usage", f"{readable(str(site))} has no etc/gerrit.config", "PATH is Gerrit's site."
+        )
+    with _explained(site):
+        folder = _git_config(
+            [], f"--file={config}", "--default=hooks", "hooks.path", home="/nonexistent"
+        )
+        name = _git_config(
+            [],
+            f"--file={config}",
+            "--default=ref-updated",
+            "hooks.refUpdatedHook",
+            home="/nonexistent",
+        )
+    return site / folder / name
+
+
+@contextmanager
+def _places_in(repo: bytes) -> Iterator[list[Path]]:
+    """Where its hook belongs, and then where else one may have been put."""
+    found = find_git_dir(repo)
+    if found is None:
+        raise NotFound("not_found", f"the repository {readable(repo)} was not found")
+    git_dir = Path(os.fsdecode(found))
+    if _is_gerrits(git_dir):
+        hint = "Run `mirrorctl hook install --server gerrit SITE` once."
+        raise Failure("hook_failed", "Gerrit runs no hook of a repository's", hint)
+    with _explained(git_dir):
+        folder = _hooks_folder(git_dir)
+    with _as_owner_of(git_dir):
+        folder = folder.resolve()
+        places = [folder / _NAME]
+        if _is_gitlabs(git_dir):
+            places.insert(0, git_dir / "custom_hooks" / _AMONG_OTHERS)
+        elif any((folder / "post-receive.d" / name).exists() for name in _DISPATCHERS):
+            places.insert(0, folder / _AMONG_OTHERS)
+        yield places
+
+
+def _is_gitlabs(git_dir: Path) -> bool:
+    return bool({"@hashed", "@cluster"} & set(git_dir.parts)) or os.path.isdir(
+        git_dir / "custom_hooks"
+    )
+
+
+def _is_gerrits(git_dir: Path) -> bool:
+    sites = (folder for folder in git_dir.parents if folder != folder.parent)
+    return any(os.path.exists(site / "etc/gerrit.config") for site in sites)
+
+
+def _hooks_folder(git_dir: Path) -> Path:
+    owner, home = git_dir.stat().st_uid, os.path.expanduser("~")
+    if os.geteuid() == 0 and owner != 0:
+        home = next((u.pw_dir for u in pwd.getpwall() if u.pw_uid == owner), "/nonexistent")
+    asked = ("--type=path", "--default=hooks", "core.hooksPath")
+    # For a push, git takes a relative path from the git directory.
+    folder = git_dir / _git_config([f"--git-dir={git_dir}"], *asked, home=home)
+    if folder.exists() and not folder.is_dir():
+        raise OSError(f"core.hooksPath is {folder}, which turns hooks off")
+    return folder
+
+
+def _git_config(options: list[str], *args: str, home: str) -> str:
+    asked = subprocess.run(
+        ["git", *options, "config", *args],
+        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": home},
+        cwd="/",
+        capture_output=True,
+        timeout=20,
+        check=False,
+    )
+    if asked.returncode:
+        raise OSError(quote(asked.stderr))
+    return os.fsdecode(asked.stdout.removesuffix(b"\n"))
+
+
+@contextmanager
+def _as_owner_of(folder: Path) -> Iterator[None]:
+    """Root works as the owner, whose links and config could lead anywhere.
+
+    For this thread alone, since `mirrord run REPO URL` does this beside the running daemon.
+    """
+    with _explained(folder):
+        owner = folder.stat()
+        if os.geteuid() != 0 or owner.st_uid == 0:
+            yield
+            return
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc.setfsgid(owner.st_gid)
+        libc.setfsuid(owner.st_uid)
+        try:
+            yield
+        finally:
+            libc.setfsuid(0)
+            libc.setfsgid(os.getegid())
+
+
+@contextmanager
+def _explained(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(
+            "hook_failed",
+            readable(f"cannot change the hook of {place}: {error}"),
+            "Its owner must be able to write to the hooks folder. "
+            "Without a hook, changes are mirrored within sweep_interval.",
+        ) from None
+
+
+@contextmanager
+def _noting_failure(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        report.failures.append(failure)

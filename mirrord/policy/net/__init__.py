@@ -1,0 +1,1 @@
+"""Parses URLs, and decides where the daemon may connect."""

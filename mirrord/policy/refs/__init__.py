@@ -1,0 +1,1 @@
+"""Decides what happens to each ref: send, rescue, hold or leave."""

@@ -1,0 +1,146 @@
+"""What each reading of the target, and each push, adds to the ledger."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import Literal
+
+from msgspec.structs import replace
+
+from mirrord.model import Approval, Entry, Notes, Refs, Step, Update, Visibility
+from mirrord.policy.refs import holds
+from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.plan import Plan
+
+# A push whose connection was cut can still land, once the target's hooks finish.
+_LATE_ARRIVAL = 86400.0
+MAX_FORMER = 1000
+
+
+def after_reading(plan: Plan, at: Situation) -> Entry:
+    ledger = at.ledger
+    confirmed: dict[bytes, bytes | None] = dict.fromkeys(ledger.confirmed.keys() - at.target.keys())
+    for name, value in at.target.items() - ledger.confirmed.items():
+        if ledger.owns(name, value) or (
+            at.source.refs.get(name) == value and at.scope.covers(name)
+        ):
+            confirmed[name] = value
+    arrived = {key for key in ledger.sent if at.target.get(key[0]) == key[1]}
+    expired = {key for key, when in ledger.sent.items() if at.now - when > _LATE_ARRIVAL}
+
+    # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
+    replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
+    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(replaced[:MAX_FORMER], at.now)
+    surplus = max(0, len(ledger.former) + len(former) - MAX_FORMER)
+    former = dict.fromkeys(islice(ledger.former, surplus)) | former
+
+    notes = ledger.notes
+    open_names = {step.update.name for step in plan.steps}
+    # A target is a stranger until it has taken something, and damage hides nothing to be held.
+    acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
+    undecided = any(step.drops and step.code == "source_damaged" for step in plan.steps)
+    stranger = holds.holds_everything(plan.hold)
+    notes = replace(
+        notes,
+        contacted=notes.contacted or (acquainted and not undecided and not stranger),
+        packed_refs_losses=notes.packed_refs_losses if undecided else at.source.packed_refs_losses,
+        hold=plan.hold,
+        approval=_still_needed(notes.approval, open_names),
+        refusals={name: r for name, r in notes.refusals.items() if name in open_names},
+        dropped_at=holds.recently_dropped(notes.dropped_at, at.now),
+    )
+    return Entry(
+        confirmed,
+        dict.fromkeys(arrived | expired),
+        former,
+        notes,
+        possible_symrefs=_possible_symrefs(confirmed, at),
+        emptied=_is_emptied(at),
+    )
+
+
+def has_gone_back(entry: Entry, at: Situation, pushed: set[bytes]) -> bool:
+    """Whether a reading may be from a replica that is behind an earlier reading.
+
+    Only where believing it would do harm: it shows an empty target, or a ref that has gone back,
+    with no push of ours, to just what the source wants.
+    """
+    ledger = at.ledger
+    return entry.emptied or any(
+        name in ledger.confirmed
+        and name not in pushed
+        and value == at.source.refs.get(name)
+        and (value is None or (name, value) in ledger.former)
+        for name, value in entry.confirmed.items()
+    )
+
+
+def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
+    """Written first, so that no crash can make mirrord's own push look like a stranger's."""
+    sending = [step for step in steps if step.verdict == "send"]
+    dropped = {s.update.name: at.now for s in sending if s.drops and not holds.is_approved(s, at)}
+    notes = at.ledger.notes
+    return Entry(
+        sent={(s.update.name, s.update.new): at.now for s in sending if s.update.new},
+        notes=replace(notes, dropped_at=notes.dropped_at | dropped),
+    )
+
+
+def can_stand_in(confirmed: Refs, target: Refs) -> bool:
+    """Not if a ref outside them shares an id with one of them: that one could be its alias."""
+    others = {target[name] for name in target.keys() - confirmed.keys()}
+    return not others or others.isdisjoint(confirmed.values())
+
+
+def approving(notes: Notes, *, rescue: bool) -> Notes:
+    """Let through exactly what the present hold lists."""
+    assert notes.hold is not None
+    earlier = notes.approval or Approval({}, frozenset(), False, frozenset())
+    shown = {step.update.name: step.update for step in notes.hold.steps}
+    approval = Approval(
+        updates=earlier.updates | shown,
+        causes=earlier.causes | notes.hold.causes,
+        first_contact=earlier.first_contact or holds.FIRST_CONTACT in notes.hold.codes,
+        not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
+    )
+    folder = notes.hold.folder or notes.folder
+    known = notes.visibility or Visibility(synced_unchecked=notes.contacted)
+    if notes.folder not in (None, folder):
+        # What was allowed for the earlier repository is not allowed for this one.
+        known = replace(known, approved=False, synced_unchecked=False)
+    known = replace(known, approved=known.approved or holds.WOULD_PUBLISH in notes.hold.codes)
+    return replace(
+        notes, hold=None, approval=approval, dropped_at={}, folder=folder, visibility=known
+    )
+
+
+def _is_emptied(at: Situation) -> bool:
+    confirmed = at.ledger.confirmed
+    if any(name in confirmed or at.scope.covers(name) for name in at.target):
+        return False
+    return any(Update(name, tip, None) not in at.ledger.open for name, tip in confirmed.items())
+
+
+def _possible_symrefs(
+    changed: dict[bytes, bytes | None], at: Situation
+) -> dict[bytes, Literal[True] | None]:
+    """A ref that mirrord created is ordinary, and so is one whose id no other ref shares."""
+    ledger = at.ledger
+    unsure = {
+        name: value
+        for name, value in changed.items()
+        if name in ledger.possible_symrefs
+        or (name not in ledger.confirmed and Update(name, None, value) not in ledger.open)
+    }
+    holders = Counter(at.target.values()) if unsure else Counter()
+    twins = {name for name, value in unsure.items() if value and holders[value] > 1}
+    cleared = (unsure.keys() - twins) & ledger.possible_symrefs.keys()
+    return {name: True if name in twins else None for name in twins | cleared}
+
+
+def _still_needed(approval: Approval | None, open_names: set[bytes]) -> Approval | None:
+    if approval is None:
+        return None
+    updates = {name: update for name, update in approval.updates.items() if name in open_names}
+    causes = frozenset(cause for cause in approval.causes if cause[1] in updates)
+    return replace(approval, updates=updates, causes=causes) if updates else None

@@ -1,0 +1,175 @@
+"""Puts the last plan of an attempt into words: what is mirrored, what is not, and what to try."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from mirrord.model import Behind, Change, Coverage, Hold, Mirror, Outcome, Problem, Update
+from mirrord.policy.refs import holds, rescue
+from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.plan import Plan
+from mirrord.text import count, readable
+
+# A status names this many refs; `coverage.behind` counts them all.
+MAX_LISTED = 200
+
+_APPROVE = "see and allow it with `mirrorctl approve <id>`."
+_NO_LFS = "To mirror the pointers alone: `mirrorctl set <id> --no-lfs`."
+_HOLDS = {
+    "source_lost_work": "the source no longer has commits that the target got from it",
+    "no_branch_left": "the target would be left with no branch",
+    "mass_removal": "most of the target's branches or tags would be deleted or rewound",
+    "packed_refs_lost": "the source's packed-refs file has vanished",
+}
+_HINTS = {
+    "ref_rejected": "Allow the change on the target, then run `mirrorctl sync <id> --wait`; "
+    "or leave the ref out with `mirrorctl set <id> <excludes>`.",
+    "branch_protected": "Let this credential push and force-push there, in the target's branch "
+    "protection, then run `mirrorctl sync <id> --wait`; "
+    "or leave the ref out with `mirrorctl set <id> <excludes>`.",
+    "push_too_large": "Raise the target's limit, then run `mirrorctl sync <id> --wait`; or rewrite "
+    "the history without its largest files, as `git lfs migrate import` does.",
+    "step_refused": "The target must let refs under refs/mirrord/tmp/ be made and deleted.",
+    "lfs_missing": "Put the object into the source's lfs/objects (`git lfs fetch --all` gets it "
+    f"from a remote), or see the lfs_store setting. {_NO_LFS}",
+    "lfs_corrupt": "Replace the object's file in the source with a good copy.",
+    "lfs_unsupported": f"Turn LFS on there. If it has none over SSH, use its HTTPS URL. {_NO_LFS}",
+    "lfs_refused": f"Check the target's LFS quota and limits, and the credential. {_NO_LFS}",
+    "lfs_failed": f"Check that this server may reach the target's LFS storage. {_NO_LFS}",
+    "default_branch": "Switch the target's default branch to the source's, "
+    "then run `mirrorctl sync <id> --wait`.",
+    "ref_locked": "If it lasts, look for a stale .lock file in the target repository.",
+    "rescue_refused": "Let the target accept refs/mirrord/*; or save the ref yourself, "
+    "then run `mirrorctl set <id> --divergent overwrite`.",
+    "contested": "Stop whatever else pushes to the target, or use `--divergent keep`.",
+    "diverged": "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
+    "source_damaged": "Mend the source. Until then, the target keeps these refs as they are.",
+    "name_conflict": "Remove or rename one of the two refs.",
+    "not_replaced": "Let the target accept the new ref.",
+    "alias_on_target": "Remove the symbolic ref on the target, or rename the ref in the source.",
+    "target_lagging": "mirrord reads the target again. If this lasts, look for a hook there that "
+    "undoes the change.",
+    "push_unanswered": "Nothing needs doing: mirrord reads the target again until stall_timeout "
+    "has passed since that push.",
+    "target_busy": "Stop whatever else pushes to the target.",
+}
+
+
+def summarise(
+    plan: Plan,
+    at: Situation,
+    mirror: Mirror,
+    stuck: Iterable[bytes] = (),
+    unsettled: Mapping[bytes, tuple[str, str]] = {},
+) -> Outcome:
+    """`stuck` are temporary refs that keep history which the source has dropped. About the refs
+    in `unsettled`, the reading proves nothing.
+    """
+    open_steps = [step for step in plan.steps if step.verdict != "ignore"]
+    # A step that could still be sent is one that kept losing races.
+    behind = _lfs_faults(at, mirror) | {
+        step.update.name: (step.code, step.reason)
+        if step.code
+        else ("target_busy", "it kept changing on the target")
+        for step in sorted(open_steps, key=lambda step: step.verdict == "wait")
+    }
+    for name in stuck:
+        behind[name] = "step_refused", "it holds dropped history, and the target will not delete it"
+    for name, doubt in unsettled.items():
+        behind.setdefault(name, doubt)
+    for name, cause in at.source.damage.items():
+        if at.scope.may_cover_below(name) if name.endswith(b"/") else at.scope.covers(name):
+            behind.setdefault(name, ("source_damaged", cause))
+    for name in at.scope.aliases:
+        if at.scope.wants(name) and at.source.refs.get(name) not in (None, at.target.get(name)):
+            behind[name] = "alias_on_target", "on the target, that name is a symbolic ref"
+    copies = rescue.rescued_refs(at.target)
+    found = partial(
+        Outcome,
+        coverage=_coverage(at, len(behind), len(copies)),
+        rescue_mark=rescue.newest_mark(copies),
+    )
+    listed = tuple(
+        Behind(readable(name), reason) for name, (_, reason) in list(behind.items())[:MAX_LISTED]
+    )
+    if plan.hold:
+        return found("held", explain_hold(plan.hold, mirror), listed)
+    if not behind:
+        return found("synced")
+    code, _ = next(iter(behind.values()))
+    others = f" (and {len(behind) - 1:,} more)" if len(behind) > 1 else ""
+    # `set` replaces the patterns, so a hint without the present ones would publish their refs.
+    excludes = (f"--exclude {shlex.quote(readable(p))}" for p in (*mirror.options.exclude, "REF"))
+    hint = _HINTS[code].replace("<excludes>", " ".join(excludes))
+    problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", hint)
+    arrived = any(map(at.scope.covers, at.target))
+    return found("partial" if arrived else "error", problem, listed)
+
+
+def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
+    drops = count(sum(step.drops for step in hold.steps), "ref")
+    if holds.holds_everything(hold):
+        causes, hints = zip(*(_explain(code, hold, mirror) for code in hold.codes), strict=True)
+        return Problem(hold.code, f"{'; and '.join(causes)}, so nothing was sent", " ".join(hints))
+    hint = f"{_how_to_recover(mirror)} If the change is meant, {_APPROVE}"
+    return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)
+
+
+def _how_to_recover(mirror: Mirror) -> str:
+    source, refspec = readable(mirror.repo.path), "refs/*:refs/mirrord/recovered/*"
+    fetch = shlex.join(["git", "-C", source, "fetch", mirror.url, refspec])
+    return f"To get the work back, run `{fetch}` and move each ref back from there."
+
+
+def _explain(code: str, hold: Hold, mirror: Mirror) -> tuple[str, str]:
+    """The cause and the hint of a hold on everything."""
+    drops = sum(step.drops for step in hold.steps)
+    if code == holds.FIRST_CONTACT:
+        cause = (
+            f"the first sync would delete or rewind {count(drops, 'ref')} on the target"
+            if drops
+            else "the target is not empty, and has nothing in common with the source"
+        )
+        return cause, f"Check the URL. If it is the right one, {_APPROVE}"
+    if code == holds.WOULD_PUBLISH:
+        setting = (
+            f"To allow it for all of rule {mirror.rule}, give that `publish = true`."
+            if mirror.rule
+            else ""
+        )
+        return (
+            "anyone can read the target, and the source is not marked public",
+            "Make the target private, then run `mirrorctl sync <id>`. "
+            f"If the source may be published, {_APPROVE} {setting}".strip(),
+        )
+    loss = f" That drops {count(drops, 'ref')} from the target for good." if drops else ""
+    restored = f"This one may be from a backup. {_how_to_recover(mirror)} " if drops else ""
+    return (
+        "the source is another repository, or another history, than the one that was mirrored",
+        "Put the earlier one back, or say where it went with `mirrorctl move`. "
+        f"{restored}If this one is meant for that target, {_APPROVE}{loss}",
+    )
+
+
+def describe(update: Update) -> Change:
+    old, new = (value.decode() if value else None for value in (update.old, update.new))
+    return Change(readable(update.name), old, new)
+
+
+def _lfs_faults(at: Situation, mirror: Mirror) -> dict[bytes, tuple[str, str]]:
+    """They come first, since a target may refuse refs because of them."""
+    check = at.ledger.notes.lfs
+    faults = check.faults if check and mirror.options.lfs else {}
+    return {b"lfs:" + oid.encode(): fault for oid, fault in faults.items()}
+
+
+def _coverage(at: Situation, behind: int, rescued: int) -> Coverage:
+    covered = set(filter(at.scope.covers, at.source.refs))
+    on_target = at.ledger.confirmed.keys() & at.target.keys()
+    return Coverage(
+        mirrored=sum(at.source.refs[name] == at.target.get(name) for name in covered),
+        left_out=len(at.source.refs) - len(covered) + len(at.source.symbolic),
+        stranded=sum(not at.scope.covers(name) for name in on_target - covered),
+        behind=behind,
+        rescued=rescued,
+    )

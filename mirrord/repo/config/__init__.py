@@ -1,0 +1,1 @@
+"""Reads the git config that decides which refs a source hides."""

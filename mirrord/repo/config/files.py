@@ -1,0 +1,116 @@
+"""Reads the files that decide which refs a source hides, and says how to open one that is closed.
+
+A file that is missing hides nothing. Any other trouble stops the source's mirrors, because the
+file might hide refs. The repository's owner chooses most of these paths, through links, includes
+and hooks. So a file that is closed to the owner is not read, and no hint offers to open it.
+"""
+
+import os
+import pwd
+import shlex
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from mirrord.errors import Failure
+from mirrord.files import read_small_file
+from mirrord.model import Repository
+from mirrord.repo.locate import is_trusted
+from mirrord.repo.stat_cache import Marks, file_marks
+from mirrord.text import readable
+
+UNREADABLE = "source_unreadable"
+_MAX_BYTES = 4 * 2**20
+_MEND = "Mend or remove that file, or the line that names it."
+
+
+class ConfigFiles:
+    """One reading of a repository's config files. Its methods block."""
+
+    def __init__(self, repo: Repository) -> None:
+        self.repo = repo
+        # Each path that was looked at, as it was just before.
+        self.marks: Marks = {}
+
+    def read(self, path: bytes, limit: int = _MAX_BYTES, *, system: bool = False) -> bytes | None:
+        """None if the file is missing. `system` is for a path that the owner cannot choose."""
+        if not self.exists(path, system=system):
+            return None
+        try:
+            if not (system or self._owner_may(os.stat(path), stat.S_IROTH)):
+                raise undecided(path, "it is closed to the repository's owner")
+            return read_small_file(path, limit)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._failure(path, error, system) from None
+
+    def exists(self, path: bytes, *, system: bool = False) -> bool:
+        [mark] = file_marks([path])
+        self.marks.setdefault(path, mark)
+        if mark is None:
+            return False
+        try:
+            os.stat(path)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise self._failure(path, error, system) from None
+        return True
+
+    def closed(self, path: bytes, *, system: bool = False) -> "Closed":
+        """The failure for a file that the daemon may not read. It names the first obstacle."""
+        real = Path(os.path.realpath(os.fsdecode(path)))
+        folders = (*reversed(Path(os.fsdecode(path)).parents), *reversed(real.parents))
+        folder = next((step for step in folders if not os.access(step, os.X_OK)), None)
+        cause, hint = "Permission denied", _MEND
+        if folder:
+            cause = f"the daemon may not enter {readable(str(folder))}"
+        with suppress(OSError):
+            obstacle = os.path.realpath(folder or real)
+            status = os.stat(obstacle)
+            if system or self._owner_may(status, stat.S_IXOTH if folder else stat.S_IROTH):
+                hint = _grant(obstacle, status, "x" if folder else "r")
+        return Closed(path, cause, hint)
+
+    def _failure(self, path: bytes, error: OSError, system: bool) -> Failure:
+        if isinstance(error, PermissionError):
+            return self.closed(path, system=system)
+        return undecided(path, str(error.strerror))
+
+    def _owner_may(self, status: os.stat_result, others_bit: int) -> bool:
+        owner = self.repo.owner
+        if is_trusted(owner) or status.st_uid == owner or status.st_mode & others_bit:
+            return True
+        try:
+            user = pwd.getpwuid(owner)
+            groups = os.getgrouplist(user.pw_name, user.pw_gid)
+        except KeyError:  # a container's user
+            groups = [os.stat(self.repo.path).st_gid]
+        return status.st_gid in groups and bool(status.st_mode & others_bit << 3)
+
+
+class Closed(Failure):
+    """The daemon lacks the permission to read a file, or to enter a folder above it."""
+
+    def __init__(self, path: bytes, cause: str, hint: str) -> None:
+        super().__init__(UNREADABLE, _message(path, cause), hint)
+        self.path = path
+
+
+def undecided(path: bytes, cause: str, hint: str = _MEND) -> Failure:
+    return Failure(UNREADABLE, _message(path, cause), hint)
+
+
+def _message(path: bytes, cause: str) -> str:
+    return f"the daemon cannot read {readable(path)}, which decides what refs are hidden: {cause}"
+
+
+def _grant(path: str, status: os.stat_result, right: str) -> str:
+    """A hint whose command gives the daemon that one right, and gives the public nothing."""
+    quoted = shlex.quote(readable(path))
+    if status.st_uid == os.geteuid():
+        return f"Run `chmod u+{right} {quoted}`."
+    if status.st_gid in (os.getegid(), *os.getgroups()):
+        return f"As root, run `chmod g+{right} {quoted}`."
+    return f"As root, run `setfacl -m u:{os.geteuid()}:{right} {quoted}` (from the package acl)."

@@ -1,0 +1,229 @@
+"""What git's config says about a source: which refs it hides, and the formats that it uses.
+
+The files are the system's, the repository's, and those in each home that git is served from: the
+owner's, and that of Gitea or Forgejo. mirrord reads them all before git does, because git skips a
+global file that it may not read, and waits for ever on a pipe. If none of them mentions anything
+of interest, no git is started. Otherwise git gives the answer, since only git knows which
+conditional includes apply.
+"""
+
+import os
+import pwd
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Protocol, TypeVar
+
+import trio
+from msgspec import Struct
+
+from mirrord.errors import Failure
+from mirrord.model import Hash, Repository
+from mirrord.repo import blocking, stat_cache
+from mirrord.repo.config import gitea
+from mirrord.repo.config.files import UNREADABLE, Closed, ConfigFiles, undecided
+from mirrord.repo.git.process import start_git
+from mirrord.repo.locate import is_trusted
+from mirrord.text import quote, readable, size
+
+T = TypeVar("T")
+_Entries = list[tuple[bytes, bytes]]
+
+_UNSUPPORTED = "source_unsupported"
+_PATIENCE = 20.0
+_TRIES = 3
+_MAX_INCLUDES = 100
+_MAX_OUTPUT = 2**20
+
+_GIT = os.fsencode(os.path.realpath(shutil.which("git") or "/usr/bin/git"))
+_PREFIX = os.path.dirname(os.path.dirname(_GIT))
+# Where a git from elsewhere has its system-wide config is only a guess, so it is always asked.
+_SYSTEM_GIT = _PREFIX == b"/usr"
+_SYSTEM_FILE = (b"" if _SYSTEM_GIT else _PREFIX) + b"/etc/gitconfig"
+
+_OF_INTEREST = re.compile(rb"hiderefs|include|extensions|formatversion\s*=\s*[^0\s]", re.IGNORECASE)
+_FILE_KEYS = r"^(include(if\..*)?\.path|extensions\.(objectformat|refstorage))$"
+_MERGED_KEYS = r"^((transfer|uploadpack)\.hiderefs|core\.repositoryformatversion)$"
+_TOO_NEW = re.compile(
+    rb"unknown repository extension|Expected git repo version|invalid value for 'extensions\."
+)
+
+
+class GitConfig(Struct, frozen=True):
+    # The files that it came from, and those that were missing.
+    marks: stat_cache.Marks
+    hide_rules: tuple[bytes, ...] = ()
+    hash: Hash = "sha1"
+    reftable: bool = False
+    # An includeIf can come to apply while no file changes.
+    conditional: bool = False
+
+
+class OnDisk(Protocol):
+    """Runs a blocking call away from the event loop."""
+
+    async def __call__(self, work: Callable[[], T], /) -> T: ...
+
+
+def read_plain_config(repo: Repository) -> GitConfig | None:
+    """Blocks. None if only `read_config` can tell."""
+    files = ConfigFiles(repo)
+    paths = dict.fromkeys(path for home in _homes(files) for path in _top_files(repo, home))
+    if not _SYSTEM_GIT or any(_read_if_of_interest(files, path) for path in paths):
+        return None
+    return GitConfig(files.marks)
+
+
+async def read_config(repo: Repository, on_disk: OnDisk) -> GitConfig:
+    with trio.move_on_after(_PATIENCE):
+        for _ in range(_TRIES):
+            config = await _GitReader(repo, on_disk).read()
+            # Otherwise a file may have closed between our reading and git's.
+            if await on_disk(partial(stat_cache.are_current, config.marks)):
+                return config
+        raise undecided(repo.path + b"/config", "it, or another config file, keeps changing", "")
+    raise blocking.stalled()
+
+
+def _homes(files: ConfigFiles) -> list[bytes]:
+    """In the order in which their rules apply; a later rule wins."""
+    owner = files.repo.owner
+    try:
+        home = os.path.expanduser("~") if owner == os.geteuid() else pwd.getpwuid(owner).pw_dir
+    except KeyError:
+        home = ""
+    return list(filter(None, (os.fsencode(home or "/nonexistent"), gitea.find_home(files))))
+
+
+def _top_files(repo: Repository, home: bytes) -> list[bytes]:
+    """The files that git reads without being told to."""
+    own = (repo.path + b"/config", repo.path + b"/config.worktree")
+    return [_SYSTEM_FILE, home + b"/.gitconfig", home + b"/.config/git/config", *own]
+
+
+def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
+    system = path == _SYSTEM_FILE
+    content = files.read(path, system=system)
+    if not (content and _OF_INTEREST.search(content)):
+        return None
+    # git asks access(2) first, which ignores a capability that let the daemon read the file.
+    if not os.access(path, os.R_OK):
+        raise files.closed(path, system=system)
+    return content
+
+
+class _GitReader:
+    """One reading with the help of git."""
+
+    def __init__(self, repo: Repository, on_disk: OnDisk) -> None:
+        self._repo = repo
+        self._on_disk = on_disk
+        self._files = ConfigFiles(repo)
+        self._extensions: dict[bytes, bytes] = {}
+        self._includes = 0
+        self._conditional = False
+        # Closed files behind an includeIf. They matter only if it applies, and then git fails.
+        self._closed: list[Closed] = []
+
+    async def read(self) -> GitConfig:
+        rules: list[bytes] = []
+        for home in await self._on_disk(partial(_homes, self._files)):
+            env = {"HOME": os.fsdecode(home)}
+            for path in _top_files(self._repo, home):
+                await self._visit(path, env, conditional=False)
+            entries = await self._ask_about_repo(env, "config", "-z", "--get-regexp", _MERGED_KEYS)
+            # Where git cannot open the repository it quietly reads the global files alone, and
+            # the refs that this one hides would be published.
+            if b"core.repositoryformatversion" not in dict(entries):
+                await self._ask_about_repo(env, "rev-parse", "--git-dir")
+            rules += [value for key, value in entries if key.endswith(b".hiderefs")]
+        hash_name = self._extensions.get(b"extensions.objectformat", b"sha1")
+        storage = self._extensions.get(b"extensions.refstorage", b"files")
+        if unknown := {hash_name, storage} - {b"sha1", b"sha256", b"files", b"reftable"}:
+            kind = quote(b" and ".join(sorted(unknown)))
+            raise Failure(_UNSUPPORTED, f"mirrord cannot read {kind} repositories")
+        return GitConfig(
+            self._files.marks,
+            # Each home repeats the repository's rules. Only a rule's last place counts.
+            tuple(dict.fromkeys(reversed(rules)))[::-1],
+            "sha256" if hash_name == b"sha256" else "sha1",
+            storage == b"reftable",
+            self._conditional,
+        )
+
+    async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
+        """Reads a file and all that it includes, so that git meets nothing that we have not."""
+        try:
+            content = await self._on_disk(partial(_read_if_of_interest, self._files, path))
+        except Closed as closed:
+            if not conditional:
+                raise
+            self._closed.append(closed)
+            return
+        for key, value in await _parse(path, content, env) if content else ():
+            if key.startswith(b"include"):
+                self._includes += 1
+                if self._includes > _MAX_INCLUDES:
+                    raise undecided(path, f"its includes form a loop, or exceed {_MAX_INCLUDES}")
+                only_if = key.startswith(b"includeif")
+                self._conditional |= only_if
+                included = os.path.join(os.path.dirname(path), value)
+                await self._visit(included, env, conditional=conditional or only_if)
+            elif path == self._repo.path + b"/config":
+                self._extensions[key] = value
+
+    async def _ask_about_repo(self, env: Mapping[str, str], *args: str) -> _Entries:
+        shown = readable(self._repo.path)
+        try:
+            return await _ask_git([f"--git-dir={os.fsdecode(self._repo.path)}", *args], env)
+        except _GitError as error:
+            said = error.stderr
+        if self._closed and b"Permission denied" in said:
+            named = (c for c in self._closed if b"'%s'" % c.path in said)
+            raise next(named, self._closed[0])
+        if _TOO_NEW.search(said):
+            raise Failure(
+                _UNSUPPORTED,
+                f"{shown} is too new for the installed git: {quote(said)}",
+                "Put the git that the server uses first in the daemon's PATH. "
+                "Reftables need git 2.45.",
+            )
+        # git quotes a value that it rejects, and an included file may be someone else's.
+        discreet = self._includes and not is_trusted(self._repo.owner)
+        raise Failure(
+            UNREADABLE,
+            f"git cannot read {shown}" + ("" if discreet else f": {quote(said)}"),
+            "Check that the daemon's user may read it, and that `git fsck` passes there.",
+        )
+
+
+async def _parse(path: bytes, content: bytes, env: Mapping[str, str]) -> _Entries:
+    """The includes and extensions of one file. git opens no file for this."""
+    args = ["config", "--file=-", "--no-includes", "--type=path", "-z", "--get-regexp", _FILE_KEYS]
+    alone = {**env, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+    try:
+        return await _ask_git(args, alone, content)
+    except _GitError as error:
+        line = re.search(rb"bad config line (\d+)", error.stderr)
+        cause = f"line {int(line[1])} is not valid" if line else "git rejects its includes"
+        raise undecided(path, cause) from None
+
+
+class _GitError(Exception):
+    def __init__(self, stderr: bytes) -> None:
+        self.stderr = stderr
+
+
+async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") -> _Entries:
+    output = b""
+    async with start_git(args, env, patience=_PATIENCE, stdin=stdin) as git:
+        while piece := await git.read():
+            output += piece
+            if len(output) > _MAX_OUTPUT:
+                raise _GitError(b"the entries of its config exceed " + size(_MAX_OUTPUT).encode())
+        status = await git.status()
+    # `git config` exits 1, in silence, when no key matches.
+    if status != 0 and (status != 1 or git.complaints):
+        raise _GitError(git.complaints or b"git was killed")
+    return [entry.partition(b"\n")[::2] for entry in output.split(b"\0") if entry]

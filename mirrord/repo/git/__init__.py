@@ -1,0 +1,1 @@
+"""Runs the git program on a source, with no secret and no network."""

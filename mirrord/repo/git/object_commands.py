@@ -1,0 +1,96 @@
+"""Runs git on a source's objects.
+
+git is pointed at them from an empty repository of the daemon's own. So it never sees the source's
+config, which can name commands to run, nor its replace refs and grafts, which would make a rewind
+look like a fast-forward. On the objects of another user, it is confined.
+"""
+
+import glob
+import os
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from mirrord.errors import SourceDamaged
+from mirrord.model import Hash, Repository
+from mirrord.repo import blocking
+from mirrord.repo.git import sandbox
+from mirrord.repo.git.process import Git, start_git
+from mirrord.repo.locate import is_trusted
+from mirrord.text import quote
+
+Args = Sequence[str | bytes]
+
+
+def make_empty_repo(state_dir: Path, hash_name: Hash) -> Path:
+    files = {"HEAD": "ref: refs/heads/unused\n"}
+    repo = state_dir / "empty.git"
+    if hash_name != "sha1":
+        repo = state_dir / f"empty-{hash_name}.git"
+        files["config"] = (
+            f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {hash_name}\n"
+        )
+    for folder in ("refs", "objects"):
+        (repo / folder).mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        if not (repo / name).exists() or (repo / name).read_text() != text:
+            (repo / name).write_text(text)
+    return repo
+
+
+def lines(items: Iterable[bytes]) -> bytes:
+    return b"".join(item + b"\n" for item in items)
+
+
+class Plumbing:
+    def __init__(
+        self, repo: Repository, empty_repo: Path, patience: float, closing: ExitStack
+    ) -> None:
+        self.folder = repo.path + b"/objects"
+        self._repo = repo
+        self._empty_repo = empty_repo
+        self._patience = patience
+        self._closing = closing
+        self._confined_to: list[int] | None = None
+
+    @asynccontextmanager
+    async def start(self, args: Args, stdin: bytes | Git = b"") -> AsyncIterator[Git]:
+        if not is_trusted(self._repo.owner) and self._confined_to is None:
+            self._confined_to = await blocking.on_own_thread(self._open_own_folders)
+        env = {
+            "GIT_DIR": str(self._empty_repo),
+            "GIT_OBJECT_DIRECTORY": os.fsdecode(self.folder),
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        async with start_git(
+            args, env, patience=self._patience, stdin=stdin, confined_to=self._confined_to
+        ) as git:
+            yield git
+
+    @asynccontextmanager
+    async def run(self, args: Args, stdin: bytes | Git = b"") -> AsyncIterator[Git]:
+        """The block reads all the output. Raises SourceDamaged if git then fails."""
+        async with self.start(args, stdin) as git:
+            yield git
+            if await git.status() != 0:
+                raise await self.damage(git)
+
+    async def damage(self, git: Git) -> SourceDamaged:
+        if lack := await blocking.on_own_thread(self._known_lack):
+            return SourceDamaged(f"the source lacks part of its history, since it is a {lack}")
+        said = git.complaints.replace(b"\r", b"\n").split(b"\n")
+        errors = quote(b"\n".join(line for line in said if line.startswith((b"error", b"fatal"))))
+        return SourceDamaged(f"git cannot read the source's objects: {errors or 'it was killed'}")
+
+    def _known_lack(self) -> str | None:
+        if os.path.exists(self._repo.path + b"/shallow"):
+            return "shallow clone; run `git fetch --unshallow` in it"
+        if glob.glob(glob.escape(self.folder) + b"/pack/*.promisor"):
+            return "partial clone; run `git fetch --refetch --no-filter` in it"
+        return None
+
+    def _open_own_folders(self) -> list[int]:
+        scratch = os.open(self._empty_repo, os.O_PATH)
+        self._closing.callback(os.close, scratch)
+        stores = sandbox.open_object_stores(self.folder, self._repo.owner, self._closing)
+        return [scratch, *stores]

@@ -1,0 +1,180 @@
+"""Runs git. It gets an environment made from nothing: no URL, no secret, no way to the network."""
+
+import errno
+import fcntl
+import math
+import os
+import select
+import shutil
+import subprocess
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import IO
+
+import trio
+
+from mirrord.errors import Failure, internal_error
+from mirrord.repo import blocking
+from mirrord.repo.git import sandbox
+
+CHUNK = 256 * 1024
+_KEPT_COMPLAINTS = 4096
+_SHORT_RUN = 0.25
+_OUT_OF_FILES = {
+    b": Too many open files\n": errno.EMFILE,
+    b": Too many open files in system\n": errno.ENFILE,
+}
+_NO_NETWORK = {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "", "LC_ALL": "C"}
+
+
+class Git:
+    """A running git. Leaving `start_git` kills it."""
+
+    def __init__(
+        self, process: subprocess.Popen[bytes], patience: float, feeder: "Git | None"
+    ) -> None:
+        assert process.stdout and process.stderr
+        self._process = process
+        self._patience = patience
+        self._output, self._errors = process.stdout.fileno(), process.stderr.fileno()
+        os.set_blocking(self._output, False)
+        os.set_blocking(self._errors, False)
+        with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
+            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
+        self.complaints = b""
+        self.feeder = feeder
+        self._give_way_at = trio.current_time() + _SHORT_RUN
+
+    async def read(self) -> bytes:
+        """The next piece of output; empty at its end."""
+        heard = trio.current_time()
+        while True:
+            if trio.current_time() > self._give_way_at:
+                self._give_way()
+            with trio.move_on_after(min(_SHORT_RUN, self._patience)):
+                await trio.lowlevel.wait_readable(self._output)
+            if self._hear_complaints():
+                heard = trio.current_time()
+            with suppress(BlockingIOError):
+                return os.read(self._output, CHUNK)
+            if trio.current_time() - heard > self._patience:
+                raise blocking.stalled()
+
+    async def read_all(self) -> bytes:
+        pieces = []
+        while piece := await self.read():
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def each_line(self, take: Callable[[bytes], None]) -> None:
+        """For output of any length."""
+        rest = b""
+        while piece := await self.read():
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                take(line)
+
+    def hand_over_output(self) -> int:
+        """For another git to read."""
+        os.set_blocking(self._output, True)
+        return self._output
+
+    async def status(self) -> int:
+        """Call at the end of the output."""
+        code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
+        self._hear_complaints()
+        for words, number in _OUT_OF_FILES.items():
+            if words in self.complaints:  # then its output says nothing about the source
+                raise internal_error(OSError(number, os.strerror(number)))
+        return code
+
+    def _give_way(self) -> None:
+        """A long job must not take the processor from incoming pushes, or from short syncs."""
+        self._give_way_at = math.inf
+        with suppress(OSError):  # it has ended, or the daemon is nicer than that already
+            os.setpriority(os.PRIO_PGRP, self._process.pid, 10)
+        if self.feeder:
+            self.feeder._give_way()
+
+    def _hear_complaints(self) -> bool:
+        if self.feeder:
+            self.feeder._hear_complaints()
+        try:
+            said = os.read(self._errors, CHUNK)
+        except BlockingIOError:
+            return False
+        self.complaints = (self.complaints + said)[-_KEPT_COMPLAINTS:]
+        return bool(said)
+
+
+@asynccontextmanager
+async def start_git(
+    args: Sequence[str | bytes],
+    env: Mapping[str, str],
+    *,
+    patience: float,
+    stdin: bytes | Git = b"",
+    confined_to: Sequence[int] | None = None,
+) -> AsyncIterator[Git]:
+    """`confined_to` are open folders: git can read no other, besides its own libraries."""
+    try:
+        process = await trio.to_thread.run_sync(_spawn, args, env, stdin, confined_to)
+    except OSError as error:
+        hint = "Install git." if isinstance(error, FileNotFoundError) else ""
+        raise Failure("git_failed", f"cannot run git: {error.strerror}", hint) from None
+    try:
+        yield Git(process, patience, stdin if isinstance(stdin, Git) else None)
+    finally:
+        assert process.stdout and process.stderr
+        process.stdout.close()
+        process.stderr.close()
+        if process.returncode is None:
+            process.kill()
+            # Bounded, since a process that waits for a dead disk cannot be killed.
+            with trio.move_on_after(2, shield=True):
+                await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True)
+
+
+def _spawn(
+    args: Sequence[str | bytes],
+    env: Mapping[str, str],
+    stdin: bytes | Git,
+    folders: Sequence[int] | None,
+) -> subprocess.Popen[bytes]:
+    git = shutil.which("git") or "git"
+
+    def start() -> subprocess.Popen[bytes]:
+        if folders is not None:
+            sandbox.confine_this_thread(folders, git)
+        return subprocess.Popen(
+            [git, *args],
+            stdin=stdin.hand_over_output() if isinstance(stdin, Git) else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={"PATH": os.environ.get("PATH", os.defpath), **_NO_NETWORK, **env},
+            cwd="/",
+            # Ctrl-C is the daemon's to handle; it must not read as a damaged source.
+            process_group=0,
+        )
+
+    if folders is None:
+        process = start()
+    else:
+        # Confinement cannot be undone, so it gets a thread that ends right after.
+        with ThreadPoolExecutor(1) as disposable:
+            process = disposable.submit(start).result()
+    if isinstance(stdin, bytes):
+        assert process.stdin
+        if len(stdin) <= select.PIPE_BUF:
+            _write_input(process.stdin, stdin)
+        else:
+            # This write can block until git's output is read.
+            threading.Thread(target=_write_input, args=(process.stdin, stdin), daemon=True).start()
+    return process
+
+
+def _write_input(pipe: IO[bytes], data: bytes) -> None:
+    with suppress(BrokenPipeError), pipe:  # git has ended, and its status says why
+        pipe.write(data)

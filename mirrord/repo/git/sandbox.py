@@ -1,0 +1,106 @@
+"""Keeps git inside the objects of the repository's owner.
+
+The daemon may read more than that owner may. Alternates and links could lend the owner that
+power, so alternates must be the owner's too, and the kernel (Landlock) holds git to those folders:
+a link that is swapped in after our check leads nowhere.
+"""
+
+import ctypes
+import functools
+import glob
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from mirrord.errors import Failure
+from mirrord.repo.refs.files import read_file
+from mirrord.text import readable
+
+# From linux/landlock.h and linux/prctl.h.
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION, _PATH_BENEATH, _READ_FILE, _NO_NEW_PRIVS = 1, 1, 1 << 2, 38
+
+_SYSTEM = ("/lib*", "/usr/lib*", "/usr/local/lib*", "/nix/store", "/etc/ld.so.cache", "/dev/null")
+_MAX_STORES = 64
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@functools.cache
+def has_landlock() -> bool:
+    return bool(_libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_VERSION) > 0)
+
+
+def open_object_stores(objects: bytes, owner: int, closing: ExitStack) -> list[int]:
+    """Open a repository's objects folder and its alternates, all of which must be `owner`'s."""
+    paths, opened = [os.path.realpath(objects)], []
+    for path in paths:
+        try:
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            raise _foreign("its objects, or one of its alternates,") from None
+        closing.callback(os.close, folder)
+        if os.fstat(folder).st_uid != owner or len(paths) > _MAX_STORES:
+            raise _foreign("its objects, or one of its alternates,")
+        opened.append(folder)
+        if not has_landlock():
+            refuse_links(path)
+        listed = (os.path.realpath(os.path.join(path, line)) for line in _alternates(folder))
+        paths += [alternate for alternate in dict.fromkeys(listed) if alternate not in paths]
+    return opened
+
+
+def refuse_links(objects: bytes) -> None:
+    for parent, folders, files in os.walk(objects):
+        for name in folders + files:
+            if os.path.islink(os.path.join(parent, name)):
+                raise _foreign(f"the link {readable(name)} among its objects")
+
+
+def confine_this_thread(folders: Sequence[int], program: str) -> None:
+    """From now on, this thread and its children read only `folders` and what `program` needs."""
+    if not has_landlock():
+        return
+    installed = os.path.dirname(os.path.dirname(os.path.realpath(program)))
+    needed = [glob.escape(program), f"{glob.escape(installed)}/lib*", *_SYSTEM]
+    with ExitStack() as closing:
+        rules = _call(_CREATE_RULESET, struct.pack("=Q", _READ_FILE), ctypes.c_size_t(8), 0)
+        closing.callback(os.close, rules)
+        allowed = list(folders)
+        for path in (path for pattern in needed for path in glob.glob(pattern)):
+            allowed.append(os.open(path, os.O_PATH))
+            closing.callback(os.close, allowed[-1])
+        for descriptor in allowed:
+            _call(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", _READ_FILE, descriptor), 0)
+        _libc.prctl(_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        _call(_RESTRICT_SELF, rules, 0)
+
+
+def _alternates(objects: int) -> list[bytes]:
+    try:
+        content = read_file(objects, "info/alternates", 64 * 1024, os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return []
+    except OSError:
+        raise _foreign("its list of alternates") from None
+    lines = [line for line in content.split(b"\n") if line and not line.startswith(b"#")]
+    # git unquotes such a line, and so would go somewhere other than where we looked.
+    if b"\0" in content or len(lines) > _MAX_STORES or any(x.startswith(b'"') for x in lines):
+        raise _foreign("its list of alternates")
+    return lines
+
+
+def _call(number: int, *args: object) -> int:
+    result = int(_libc.syscall(number, *args))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _foreign(what: str) -> Failure:
+    # One message for "missing" and "someone else's", so that it cannot be used to probe paths.
+    return Failure(
+        "source_not_own",
+        f"the source is not read, because {what} cannot be shown to belong to its owner",
+        "Give the repository objects of its own: `git repack -a -d`, then remove the alternates.",
+    )

@@ -1,0 +1,1 @@
+"""Reads a source's objects: ancestry, packs and Git LFS files."""

@@ -1,0 +1,161 @@
+"""A source's Git LFS pointers, and the files that they stand for.
+
+Nothing that the source says about LFS is heeded: neither `.lfsconfig` nor its config.
+"""
+
+import hashlib
+import os
+import stat
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import BinaryIO
+
+import trio
+from msgspec import Struct
+
+from mirrord.errors import Failure
+from mirrord.gitwire.lfs import POINTER_CUTOFF, parse_pointer
+from mirrord.model import Body, Pointer, Repository
+from mirrord.repo import blocking
+from mirrord.repo.git.object_commands import Plumbing
+from mirrord.repo.git.process import CHUNK
+from mirrord.repo.locate import is_trusted
+from mirrord.repo.objects.spool import body_of
+
+_CHECK_PATIENCE = 30.0
+
+
+class UnusableObject(Failure):
+    """Other objects can still be sent."""
+
+
+async def find_pointers(git: Plumbing, revisions: bytes) -> dict[Pointer, bytes]:
+    """Bitmaps spare the walk, as they do for the pack, but know no paths."""
+    found = await _search(git, revisions, "--use-bitmap-index")
+    return found if all(found.values()) else await _search(git, revisions)
+
+
+async def _search(git: Plumbing, revisions: bytes, *options: str) -> dict[Pointer, bytes]:
+    small_blobs = ["--filter=object:type=blob", f"--filter=blob:limit={POINTER_CUTOFF}"]
+    listing = ["rev-list", "--stdin", "--objects", *small_blobs, "--filter-provided-objects"]
+    found: dict[Pointer, bytes] = {}
+    async with (
+        git.run([*listing, *options], revisions) as names,
+        git.run(["cat-file", "--buffer", "--batch=%(objectsize) %(rest)"], names) as blobs,
+    ):
+        data, at = b"", 0
+        while piece := await blobs.read():
+            data, at = data[at:] + piece, 0
+            while start := data.find(b"\n", at) + 1:
+                size, _, path = data[at : start - 1].partition(b" ")
+                if not size.isdigit() or int(size) >= POINTER_CUTOFF:
+                    raise await git.damage(blobs)
+                if (end := start + int(size)) >= len(data):
+                    break
+                if pointer := parse_pointer(data[start:end]):
+                    found.setdefault(pointer, path)
+                at = end + 1
+    return found
+
+
+class SharedStore(Struct, frozen=True):
+    """A forge's one folder for all LFS objects.
+
+    Anyone can commit a pointer to anything in it, so an administrator's word is needed too.
+    """
+
+    folder: Path
+    trusted: tuple[str, ...]
+    check: Path | None
+
+    async def lends(self, repo: Repository, oid: str) -> bool:
+        if any(fnmatchcase(os.fsdecode(repo.path), pattern) for pattern in self.trusted):
+            return True
+        if self.check is None:
+            return False
+        try:
+            with trio.fail_after(_CHECK_PATIENCE):
+                asked = await trio.run_process(
+                    [self.check, repo.path, oid],
+                    stdout=subprocess.DEVNULL,
+                    env={"PATH": os.environ.get("PATH", os.defpath)},
+                    check=False,
+                )
+        except (OSError, trio.TooSlowError) as error:
+            cause = f"lfs_store_check cannot be run: {getattr(error, 'strerror', 'it hangs')}"
+            raise Failure("lfs_missing", cause) from None
+        return asked.returncode == 0
+
+
+class LfsFiles:
+    def __init__(self, repo: Repository, store: SharedStore | None) -> None:
+        self._repo = repo
+        self._store = store
+
+    @asynccontextmanager
+    async def open(self, pointer: Pointer) -> AsyncIterator[Callable[[], Body]]:
+        """Gives the content anew at each call. No byte is given before all have been checked."""
+        with await self._find(pointer.oid) as file:
+            if not await _matches(file, pointer):
+                cause = "its file in the source is corrupt: it has another size or hash"
+                raise UnusableObject("lfs_corrupt", cause)
+            yield lambda: body_of(file.fileno(), pointer.size)
+
+    async def _find(self, oid: str) -> BinaryIO:
+        own = ["lfs", "objects", oid[:2], oid[2:4], oid]
+        # A link could lead into a store that the owner may not read.
+        flags = 0 if is_trusted(self._repo.owner) else os.O_NOFOLLOW
+        if file := await blocking.on_own_thread(lambda: _open(self._repo.path, own, flags)):
+            return file
+        if self._store is None:
+            raise UnusableObject("lfs_missing", "it is missing from the source's lfs/objects")
+        # Asked before looking, so that the answer does not tell what others have stored.
+        if not await self._store.lends(self._repo, oid):
+            cause = "the source lacks it, and this repository may not take it from lfs_store"
+            raise UnusableObject("lfs_missing", cause)
+        folder = os.fsencode(self._store.folder)
+
+        def open_in_store() -> BinaryIO | None:
+            # Gitea and GitLab leave the folders' four digits out of the file's name.
+            return _open(folder, [*own[2:4], oid[4:]], 0) or _open(folder, own[2:], 0)
+
+        if file := await blocking.on_own_thread(open_in_store):
+            return file
+        raise UnusableObject("lfs_missing", "it is missing from the source and from lfs_store")
+
+
+def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
+    try:
+        with ExitStack() as closing:
+            place = os.open(top, os.O_PATH)
+            for part in parts:
+                closing.callback(os.close, place)
+                place = os.open(part, os.O_RDONLY | os.O_NONBLOCK | flags, dir_fd=place)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UnusableObject("lfs_missing", f"its file cannot be read: {error.strerror}") from None
+    if stat.S_ISREG(os.fstat(place).st_mode):
+        return open(place, "rb", buffering=0)
+    os.close(place)
+    return None
+
+
+async def _matches(file: BinaryIO, pointer: Pointer) -> bool:
+    digest = hashlib.sha256()
+
+    def hash_some() -> bool:
+        digest.update(piece := file.read(4 * CHUNK))
+        return len(piece) > 0
+
+    if os.fstat(file.fileno()).st_size != pointer.size:
+        return False
+    try:
+        while file.tell() < pointer.size and await blocking.on_own_thread(hash_some):
+            pass
+    except OSError as error:
+        raise UnusableObject("lfs_corrupt", f"its file cannot be read: {error.strerror}") from None
+    return digest.hexdigest() == pointer.oid

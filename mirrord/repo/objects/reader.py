@@ -1,0 +1,195 @@
+"""A source's objects: which exist, which descend from which, and packs of them.
+
+Objects of another user are parsed only by a confined git, never in the process that holds the
+secrets.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Set
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
+from typing import TypeVar, get_args
+from weakref import WeakValueDictionary
+
+import trio
+
+from mirrord.config import Settings
+from mirrord.gitwire.pack import encode_pack
+from mirrord.model import Body, Hash, Pointer, Progress, Repository
+from mirrord.repo.git.object_commands import Plumbing, lines, make_empty_repo
+from mirrord.repo.git.process import Git
+from mirrord.repo.locate import is_trusted
+from mirrord.repo.objects import history
+from mirrord.repo.objects.in_process import Nearby, TooFar
+from mirrord.repo.objects.lfs import LfsFiles, SharedStore, find_pointers
+from mirrord.repo.objects.packs import Maker, Packs
+
+T = TypeVar("T")
+
+
+class _Scan:
+    def __init__(self) -> None:
+        self.turn = trio.Lock()
+        self.found: dict[Pointer, bytes] | None = None
+
+
+class Workshop:
+    """What all readers of objects share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.state_dir = state_dir = settings.state_dir
+        self.packs = Packs(state_dir)
+        self.scans: WeakValueDictionary[Hashable, _Scan] = WeakValueDictionary()
+        self.empty_repos = {name: make_empty_repo(state_dir, name) for name in get_args(Hash)}
+
+    def apply(self, settings: Settings) -> None:
+        self.patience = settings.stall_timeout
+        self.lfs_store = None
+        if folder := settings.lfs_store:
+            self.lfs_store = SharedStore(
+                folder, settings.lfs_store_trusted, settings.lfs_store_check
+            )
+
+    @contextmanager
+    def objects(self, repo: Repository, hash_name: Hash, *, shared: bool) -> Iterator["Objects"]:
+        """`shared`: other mirrors may ask for the same packs."""
+        with ExitStack() as closing:
+            git = Plumbing(repo, self.empty_repos[hash_name], self.patience, closing)
+            yield Objects(repo, hash_name, self, git, shared)
+
+
+class Objects:
+    """`wants` and `haves` stand for all that the one reaches and the other does not."""
+
+    def __init__(
+        self, repo: Repository, hash_name: Hash, workshop: Workshop, git: Plumbing, shared: bool
+    ) -> None:
+        self.hash = hash_name
+        self.lfs_files = LfsFiles(repo, workshop.lfs_store)
+        self.spool_dir = workshop.state_dir
+        self._repo = repo
+        self._workshop = workshop
+        self._git = git
+        self._shared = shared
+        self._nearby: Nearby | None = None
+        self._kinds: dict[bytes, bytes | None] = {}
+        self._last_scan: _Scan | None = None
+        self._asking = trio.Lock()
+
+    async def present(self, ids: Collection[bytes]) -> set[bytes]:
+        if not ids:
+            return set()
+        found = await self._in_process(lambda nearby: nearby.present(ids))
+        return found if found is not None else set(await self._kinds_of(ids))
+
+    async def descends(self, ancestor: bytes, descendant: bytes) -> bool:
+        """Both must be present. Raises SourceDamaged if the history between cannot be read."""
+        answer = await self._in_process(lambda nearby: nearby.descends(ancestor, descendant))
+        if answer is not None:
+            return answer
+        if set((await self._kinds_of([ancestor, descendant])).values()) != {b"commit"}:
+            return False
+        async with self._git.start(["merge-base", "--is-ancestor", ancestor, descendant]) as git:
+            await git.read_all()
+            status = await git.status()
+        # Some versions answer "no" when they meet a missing commit, and only complain.
+        if status != 0 and (status != 1 or git.complaints):
+            raise await self._git.damage(git)
+        return status == 0
+
+    def pack(
+        self, wants: Set[bytes], haves: Set[bytes], offered: frozenset[bytes], progress: Progress
+    ) -> AbstractAsyncContextManager[Body]:
+        # --all-progress shows that git is alive, and ends it by SIGPIPE if the daemon is killed.
+        args = ["pack-objects", "--revs", "--stdout", "--all-progress"]
+        args += ["--delta-base-offset"] if b"ofs-delta" in offered else []
+        args += [] if b"no-thin" in offered else ["--thin"]
+        needed = sorted(wants - haves)
+
+        async def begin(stack: AsyncExitStack) -> bytes | Git:
+            if not needed:
+                return encode_pack([], self.hash)
+            if whole := await self._in_process(lambda nearby: nearby.pack(needed, haves)):
+                return whole
+            revisions = await self._revisions(needed, haves)
+            return await stack.enter_async_context(self._git.start(args, revisions))
+
+        key = (self._repo, *args, *needed, frozenset(haves)) if self._shared else None
+        return self._workshop.packs.open(key, Maker(begin, self._git.damage), progress)
+
+    async def pointers(self, wants: Set[bytes], haves: Set[bytes]) -> dict[Pointer, bytes]:
+        """The LFS pointers, each with one of its paths."""
+        if not (needed := sorted(wants - haves)):
+            return {}
+        scan = _Scan()
+        if self._shared:
+            key = (self._repo, *needed, frozenset(haves))
+            self._last_scan = scan = self._workshop.scans.setdefault(key, scan)
+        async with scan.turn:
+            if scan.found is None:
+                scan.found = await self._in_process(lambda nearby: nearby.pointers(needed, haves))
+            if scan.found is None:
+                scan.found = await find_pointers(self._git, await self._revisions(needed, haves))
+            return scan.found
+
+    async def all_fit_in(self, size: int) -> bool:
+        """Without walking any history."""
+        async with self._git.run(["count-objects", "--verbose"]) as git:
+            counts = dict(line.split(b": ", 1) for line in (await git.read_all()).splitlines())
+        stored = 1024 * (1 + int(counts[b"size"]) + int(counts[b"size-pack"]))
+        return stored <= size and b"alternate" not in counts
+
+    async def divide(
+        self, wants: Set[bytes], haves: Set[bytes], budget: int
+    ) -> list[history.Stretch]:
+        """Oldest first, and at least one. Only a single commit is ever over the budget."""
+        return await history.divide(self._git, await self._revisions(wants, haves), budget)
+
+    async def containing(
+        self, wants: Set[bytes], haves: Set[bytes], commits: Collection[bytes]
+    ) -> dict[bytes, bytes]:
+        """Those `wants` that would bring one of the commits, each with the first such."""
+        revisions = await self._revisions(wants, haves)
+        return await history.containing(self._git, revisions, wants, commits)
+
+    async def not_behind(self, commits: Set[bytes], tips: Set[bytes]) -> set[bytes]:
+        """Those commits that no tip reaches, or that are gone."""
+        present = await self._kinds_of(commits)
+        outside = await history.among(self._git, await self._revisions(present, tips), commits)
+        return outside | (set(commits) - present.keys())
+
+    async def count_commits(self, wants: Set[bytes], haves: Set[bytes], most: int = -1) -> int:
+        """With `most`, the walk ends there."""
+        counting = ["rev-list", "--stdin", "--count", f"--max-count={most}"]
+        if not wants:
+            return 0
+        async with self._git.run(counting, await self._revisions(wants, haves)) as git:
+            output = await git.read_all()
+        return int(output)
+
+    async def _revisions(self, wants: Collection[bytes], haves: Collection[bytes]) -> bytes:
+        return lines([*wants, *(b"^" + have for have in await self._kinds_of(haves))])
+
+    async def _kinds_of(self, ids: Collection[bytes]) -> dict[bytes, bytes]:
+        """The types of those that exist."""
+        async with self._asking:
+            if unknown := [object_id for object_id in ids if object_id not in self._kinds]:
+                args = ["cat-file", "--buffer", "--batch-check=%(objectname) %(objecttype)"]
+                async with self._git.run(args, lines(unknown)) as git:
+                    answers = (await git.read_all()).splitlines()
+                for object_id, line in zip(unknown, answers, strict=True):
+                    kind = line.rpartition(b" ")[2]
+                    self._kinds[object_id] = None if kind == b"missing" else kind
+        return {object_id: found for object_id in ids if (found := self._kinds[object_id])}
+
+    async def _in_process(self, ask: Callable[[Nearby], T]) -> T | None:
+        def run() -> T | None:
+            try:
+                self._nearby = self._nearby or Nearby(self._git.folder)
+                return ask(self._nearby)
+            except TooFar:
+                return None
+
+        if self.hash != "sha1" or not is_trusted(self._repo.owner):
+            return None
+        async with self._asking:
+            # Abandoned on cancellation, so that a disk that hangs cannot hold up a pause.
+            return await trio.to_thread.run_sync(run, abandon_on_cancel=True)

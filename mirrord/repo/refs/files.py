@@ -1,0 +1,230 @@
+"""Reads git's ref files, and tells "unreadable" from "deleted".
+
+git and libgit2 both skip a ref that they cannot read, or fall back to its stale packed value; a
+mirror would then delete or rewind it. Loose refs are read before packed-refs, because
+`git pack-refs` writes that file before it removes them. No link below refs/ is followed.
+"""
+
+import os
+import re
+import time
+
+from msgspec import Struct
+
+from mirrord.errors import raise_if_out_of_files
+from mirrord.files import read_small_file
+from mirrord.model import Hash, Refs, Snapshot
+from mirrord.repo.stat_cache import Mark, is_settled, mark_of
+from mirrord.text import readable
+
+# About three million refs.
+MAX_PACKED_REFS_BYTES = 256 * 2**20
+_MAX_REF_BYTES = 4200
+_MAX_DEPTH = 64
+_WORTH_REMEMBERING = 100
+_MAX_NAME = 4096
+EVERYTHING = b"refs/"
+
+_PACKED_LINE = rb"(?m)^([0-9a-f]{%d}) (refs/[^\x00-\x20\x7f]{1,4090})\n"
+_LOOSE = rb"(?!0{40})([0-9a-fA-F]{%d})(?:\s|$)"
+_BAD_NAME = re.compile(rb"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|\.$")
+
+
+# A reftable's values by name: an id, `ref:` and a name, or nothing for a deletion.
+Table = dict[bytes, bytes]
+
+
+def is_valid_name(name: bytes) -> bool:
+    return len(name) <= _MAX_NAME and not _BAD_NAME.search(name)
+
+
+class _Folder(Struct):
+    """A folder's sound refs. Marks are from stat, and None while too fresh to trust."""
+
+    mark: Mark | None
+    loose: Refs = {}
+    file_marks: dict[bytes, Mark | None] = {}
+    subfolders: list[str] = []
+
+
+class Memory(Struct):
+    """The large parts of a reading, so that the next reads only what has changed."""
+
+    packed: tuple[Mark, Refs] | None = None
+    folders: dict[bytes, _Folder] = {}
+    tables: dict[Mark, Table] = {}
+
+
+class RefFiles:
+    """One reading of the repository whose folder is open as `git_dir`."""
+
+    def __init__(
+        self,
+        git_dir: int,
+        earlier: Memory | None = None,
+        hash_name: Hash = "sha1",
+        *,
+        follow_links: bool,
+    ) -> None:
+        self._digits = 64 if hash_name == "sha256" else 40
+        self._loose_id = re.compile(_LOOSE % self._digits)
+        self.memory = Memory()
+        self._earlier = earlier or Memory()
+        self._began = time.time_ns()
+        self._git_dir = git_dir
+        self._top_flags = 0 if follow_links else os.O_NOFOLLOW
+        self._loose: Refs = {}
+        self._symbolic: set[bytes] = set()
+        self._damage: dict[bytes, str] = {}
+        self.folders: list[bytes] = []
+
+    def read(self, hide_rules: tuple[bytes, ...]) -> Snapshot:
+        self._read_folder(self._git_dir, "refs", EVERYTHING, self._top_flags)
+        if b"refs/heads" in self._damage:
+            # git leaves such a file where it has moved the refs to reftables.
+            self._damaged(EVERYTHING, "refs/heads", "it is not a folder")
+        # A packed value under an unreadable loose one may be stale.
+        shadowing = set(self._damage)
+        packed = self._read_packed()
+        refs = dict(packed or {})
+        for name in shadowing | self._symbolic:
+            refs.pop(name, None)
+        if folders := tuple(name for name in shadowing if name.endswith(b"/")):
+            refs = {name: value for name, value in refs.items() if not name.startswith(folders)}
+        refs.update(self._loose)
+        return Snapshot(
+            refs=refs,
+            symbolic=frozenset(self._symbolic),
+            hide_rules=hide_rules,
+            default_branch=self._default_branch(),
+            damage=self._damage,
+            has_packed_refs=packed is not None,
+        )
+
+    def _read_folder(self, parent: int, entry_name: str, prefix: bytes, flags: int) -> None:
+        try:
+            if prefix.count(b"/") > _MAX_DEPTH:
+                raise OSError(0, "it is nested too deeply")
+            folder = os.open(entry_name, os.O_RDONLY | os.O_DIRECTORY | flags, dir_fd=parent)
+            try:
+                self.folders.append(prefix)
+                found = self._list(folder, prefix)
+                self._loose.update(found.loose)
+                for name in found.subfolders:
+                    self._read_folder(
+                        folder, name, prefix + os.fsencode(name) + b"/", os.O_NOFOLLOW
+                    )
+            finally:
+                os.close(folder)
+        except OSError as error:
+            # git removes folders as they become empty, but never refs/ itself.
+            if not isinstance(error, FileNotFoundError) or prefix == EVERYTHING:
+                self._damaged(prefix, f"the folder {readable(prefix)}", error.strerror)
+
+    def _list(self, folder: int, prefix: bytes) -> _Folder:
+        earlier = self._earlier.folders.get(prefix)
+        found = _Folder(self._mark(os.fstat(folder)))
+        if earlier and earlier.mark and earlier.mark == found.mark:
+            found = earlier
+        else:
+            with os.scandir(folder) as listing:
+                entries = [e for e in listing if e.name[0] != "." and not e.name.endswith(".lock")]
+            large = len(entries) >= _WORTH_REMEMBERING
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    found.subfolders.append(entry.name)
+                    continue
+                name = prefix + os.fsencode(entry.name)
+                mark = self._mark_entry(entry) if large else None
+                if mark and earlier and earlier.file_marks.get(name) == mark:
+                    value: bytes | None = earlier.loose[name]
+                else:
+                    value = self._read_entry(folder, entry, name)
+                if value:
+                    found.loose[name], found.file_marks[name] = value, mark
+                else:
+                    found.mark = None
+        if len(found.loose) >= _WORTH_REMEMBERING:
+            self.memory.folders[prefix] = found
+        return found
+
+    def _mark(self, status: os.stat_result) -> Mark | None:
+        mark = mark_of(status)
+        return mark if is_settled([mark], self._began) else None
+
+    def _mark_entry(self, entry: os.DirEntry[str]) -> Mark | None:
+        try:
+            return self._mark(entry.stat(follow_symlinks=False))
+        except OSError:
+            return None  # reading it will tell why
+
+    def _read_entry(self, folder: int, entry: os.DirEntry[str], name: bytes) -> bytes | None:
+        """The id of an ordinary, sound ref."""
+        try:
+            if not entry.is_symlink():
+                content = read_file(folder, entry.name, _MAX_REF_BYTES, os.O_NOFOLLOW)
+            elif os.readlink(entry.name, dir_fd=folder).startswith("refs/"):
+                content = b"ref:"  # how core.preferSymlinkRefs writes a symbolic ref
+            else:
+                self._damaged(name + b"/", readable(name), "it is a link")
+                raise OSError(0, "it is a link")
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._damaged(name, f"the ref file {readable(name)}", error.strerror)
+            return None
+        if not is_valid_name(name):
+            self._damaged(name, readable(name), "it is not a valid ref name")
+        elif match := self._loose_id.match(content):
+            return match[1].lower()
+        elif content.startswith(b"ref:"):
+            self._symbolic.add(name)
+        else:
+            cause = "it holds no object id" if content else "it is empty"
+            self._damaged(name, f"the ref file {readable(name)}", cause)
+        return None
+
+    def _read_packed(self) -> Refs | None:
+        try:
+            mark = self._mark(
+                os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
+            )
+            if self._earlier.packed and self._earlier.packed[0] == mark:
+                self.memory.packed = self._earlier.packed
+                return self._earlier.packed[1]
+            content = read_file(
+                self._git_dir, "packed-refs", MAX_PACKED_REFS_BYTES, self._top_flags
+            )
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._damaged(EVERYTHING, "packed-refs", error.strerror)
+            return {}
+        # finditer, since one findall would hold the GIL for the whole file.
+        refs = {line[2]: line[1] for line in re.finditer(_PACKED_LINE % self._digits, content)}
+        # Besides refs there is a header, and a line for each peeled tag.
+        header = content.find(b"\n") + 1 if content.startswith(b"# pack-refs") else 0
+        others = (self._digits + 2) * (len(refs) + content.count(b"\n^"))
+        if not content:
+            self._damaged(EVERYTHING, "packed-refs", "it is empty")
+        elif header + others + sum(map(len, refs)) != len(content):
+            self._damaged(EVERYTHING, "packed-refs", "it has a broken line")
+        elif mark and len(refs) >= _WORTH_REMEMBERING:
+            self.memory.packed = mark, refs
+        return refs
+
+    def _default_branch(self) -> bytes | None:
+        try:
+            head = read_file(self._git_dir, "HEAD", _MAX_REF_BYTES, os.O_NOFOLLOW)
+        except OSError:
+            raise_if_out_of_files()
+            return None
+        return head[4:].strip() if head.startswith(b"ref:") else None
+
+    def _damaged(self, key: bytes, what: str, cause: str | None) -> None:
+        raise_if_out_of_files()
+        self._damage[key] = f"{what} in the source cannot be read: {cause}"
+
+
+def read_file(folder: int | None, name: str | bytes, limit: int, flags: int) -> bytes:
+    return read_small_file(name, limit, dir_fd=folder, flags=flags)

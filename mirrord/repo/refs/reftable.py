@@ -1,0 +1,179 @@
+"""Reads refs that are stored as reftables (git's technical/reftable), and notices damage.
+
+git lists the refs of a damaged stack as far as it gets, or none at all, and exits 0; a mirror
+would delete the rest. Here the stack is read whole, or not at all.
+"""
+
+import os
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+
+from mirrord.errors import raise_if_out_of_files
+from mirrord.model import Snapshot
+from mirrord.repo.refs.files import (
+    EVERYTHING,
+    MAX_PACKED_REFS_BYTES,
+    Memory,
+    Table,
+    is_valid_name,
+    read_file,
+)
+from mirrord.repo.stat_cache import mark_of
+
+_LIST = "tables.list"
+_TABLE_NAME = re.compile(r"(?:0x)?[0-9a-f]+-(?:0x)?([0-9a-f]+)-\w+\.(?:ref|log)")
+_MAX_LIST_BYTES = 2**20
+# Each compaction that overtakes a reading costs one.
+_TRIES = 10
+_DELETED, _ID, _PEELED, _SYMBOLIC = range(4)
+_LINK = b"ref:"
+
+
+class Reftables:
+    """One reading of the repository whose folder is open as `git_dir`."""
+
+    def __init__(self, git_dir: int, earlier: Memory | None = None, *, follow_links: bool) -> None:
+        self.memory = Memory()
+        self.folders = [b"reftable/"]
+        self._earlier = earlier or Memory()
+        self._git_dir = git_dir
+        self._flags = 0 if follow_links else os.O_NOFOLLOW
+
+    def read(self, hide_rules: tuple[bytes, ...]) -> Snapshot:
+        try:
+            folder = os.open("reftable", os.O_DIRECTORY | self._flags, dir_fd=self._git_dir)
+            try:
+                values = self._read_steady(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise_if_out_of_files()
+            cause = f"the reftables in the source cannot be read: {error.strerror}"
+            return Snapshot({}, damage={EVERYTHING: cause}, has_packed_refs=True)
+        head = values[b"HEAD"]
+        named = {name: v for name, v in values.items() if v and name.startswith(EVERYTHING)}
+        symbolic = frozenset(name for name, value in named.items() if value.startswith(_LINK))
+        return Snapshot(
+            refs={name: value for name, value in named.items() if name not in symbolic},
+            symbolic=symbolic,
+            hide_rules=hide_rules,
+            default_branch=head.removeprefix(_LINK) if head.startswith(_LINK) else None,
+            # So that a migration to reftables is not taken for the loss of that file.
+            has_packed_refs=True,
+        )
+
+    def _read_steady(self, folder: int) -> Table:
+        """Trouble counts only if the list of tables stood still meanwhile."""
+        for _ in range(_TRIES):
+            listed = read_file(folder, _LIST, _MAX_LIST_BYTES, self._flags)
+            try:
+                return self._read_stack(folder, os.fsdecode(listed).split())
+            except OSError:
+                if listed == read_file(folder, _LIST, _MAX_LIST_BYTES, self._flags):
+                    raise
+        raise OSError(0, "they keep changing")
+
+    def _read_stack(self, folder: int, names: list[str]) -> Table:
+        if not names or any("/" in name or "\0" in name for name in names):
+            raise OSError(0, f"{_LIST} is empty or broken")
+        values: Table = {}
+        self.memory, room = Memory(), MAX_PACKED_REFS_BYTES
+        for name in names:
+            # A table is never changed, only replaced.
+            mark = mark_of(os.stat(name, dir_fd=folder))
+            table = self._earlier.tables.get(mark)
+            if table is None:
+                table = _parse(read_file(folder, name, room, self._flags))
+            room -= mark[2]
+            self.memory.tables[mark] = table
+            values.update(table)
+        if not values.get(b"HEAD") or _has_later_table(folder, names[-1]):
+            raise OSError(0, f"{_LIST} has lost a line")
+        return values
+
+
+def _has_later_table(folder: int, last: str) -> bool:
+    """git puts a new table in place before it lists it, and holds a lock in between."""
+
+    def age(name: str) -> int:
+        return int(match[1], 16) if (match := _TABLE_NAME.fullmatch(name)) else 0
+
+    if not 0 < age(last) < max(map(age, os.listdir(folder))):
+        return False
+    return not os.access(f"{_LIST}.lock", os.F_OK, dir_fd=folder)
+
+
+def _parse(data: bytes) -> Table:
+    table: Table = {}
+    previous, room = b"", MAX_PACKED_REFS_BYTES
+    with suppress(IndexError, ValueError, struct.error):
+        for name, value in _records(data):
+            # Shared prefixes let a small file spell out very many long names.
+            room -= len(name)
+            if name <= previous or not is_valid_name(name) or room < 0:
+                break
+            table[previous := name] = value
+        else:
+            return table
+    raise OSError(0, "a table is damaged")
+
+
+def _records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    header = {b"REFT\1": 24, b"REFT\2": 28}.get(data[:5], 0)
+    footer = data[-header - 44 :]
+    *places, checksum = struct.unpack(">5QI", footer[header:])
+    if not header or footer[:header] != data[:header] or zlib.crc32(footer[:-4]) != checksum:
+        raise ValueError
+    index, objects, _, logs, _ = places
+    end = index or objects >> 5 or logs or len(data) - len(footer)
+    block_size, id_bytes = int.from_bytes(data[5:8]), 32 if data[24:header] == b"s256" else 20
+
+    # The first block shares its place with the header.
+    start, at = 0, header
+    while at < end and data[at] == ord("r"):
+        stop = start + int.from_bytes(data[at + 1 : at + 4])
+        restarts = int.from_bytes(data[stop - 2 : stop])
+        yield from _block(data[at + 4 : stop - 2 - 3 * restarts], id_bytes)
+        if stop <= at or not restarts:
+            raise ValueError
+        start = at = stop if data[stop] else max(stop, start + block_size)
+    # A large index begins before the place that the footer names; a table may hold logs alone.
+    if at != end and data[at] != ord("g" if at == header else "i" if index else "r"):
+        raise ValueError
+
+
+def _block(records: bytes, id_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    name, at = b"", 0
+    while at < len(records):
+        shared, at = _number(records, at)
+        mixed, at = _number(records, at)
+        length, kind = mixed >> 3, mixed & 7
+        name = name[:shared] + records[at : at + length]
+        _, at = _number(records, at + length)
+        if kind == _SYMBOLIC:
+            length, at = _number(records, at)
+            yield name, _LINK + records[at : at + length]
+            at += length
+        elif kind == _DELETED:
+            yield name, b""
+        elif kind in (_ID, _PEELED):
+            yield name, records[at : at + id_bytes].hex().encode()
+            at += id_bytes * (2 if kind == _PEELED else 1)
+        else:
+            raise ValueError
+    if at != len(records):
+        raise ValueError
+
+
+def _number(data: bytes, at: int) -> tuple[int, int]:
+    """The value, and where the next field begins."""
+    value = data[at] & 0x7F
+    while data[at] & 0x80:
+        at += 1
+        value = (value + 1) << 7 | data[at] & 0x7F
+        if value >= 2**64:
+            raise ValueError
+    return value, at + 1

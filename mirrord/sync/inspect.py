@@ -1,0 +1,182 @@
+"""Work on a target that is not a sync: comparing, and looking after rescued refs.
+
+None of it creates a missing repository.
+"""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.errors import ConnectionLost, Failure
+from mirrord.gitwire.push import ReportReader, encode_commands, in_batches
+from mirrord.model import (
+    Behind,
+    Body,
+    LfsCheck,
+    Mirror,
+    Outcome,
+    Pointer,
+    Problem,
+    Snapshot,
+    Update,
+)
+from mirrord.policy.push import push_size
+from mirrord.policy.refs import open_updates, summary
+from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.plan import Plan
+from mirrord.policy.refs.rescue import Rescued, rescued_refs
+from mirrord.policy.refs.scope import OWN_NAMESPACE
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync import lfs
+from mirrord.sync.planning import Link, Survey
+from mirrord.sync.visibility import VisibilityCheck
+from mirrord.text import readable
+from mirrord.transport import errors
+from mirrord.transport.remote import Remote
+
+_SYNC = "Run `mirrorctl sync <id> --wait`"
+_DROPPED_HISTORY = Problem(
+    "dropped_history_kept",
+    "this temporary ref holds history that the source has dropped",
+    f"{_SYNC} to delete it. The target must let refs under refs/mirrord/tmp/ be deleted.",
+)
+_LFS_ABSENT = Problem(
+    "lfs_not_on_target", "the target's LFS server does not have it", f"{_SYNC} to send it."
+)
+
+
+class Comparison(Struct, frozen=True):
+    plan: Plan
+    outcome: Outcome
+    source_public: bool
+    target_public: bool | None
+
+
+async def compare(
+    mirror: Mirror, link: Link, objects: Objects, source: Snapshot, now: float, timeout: float
+) -> Comparison:
+    """What a sync would do. Writes nothing. `timeout` is stall_timeout."""
+    await _check_exists(link.remote, link.ledger.notes.contacted)
+    survey = Survey(link, objects, mirror, now)
+    target = (await survey.read_target()).refs
+    await VisibilityCheck(survey, link, now, asked=True).ask_if_due(source, target)
+    plan, at = await survey.plan(source, target, {})
+    still_open = open_updates.still_open(link.ledger.open, target, link.ledger, now, timeout)
+    unsettled = {
+        name: doubt
+        for name, doubt in open_updates.unsettled(still_open, target).items()
+        if not name.startswith(OWN_NAMESPACE)
+    }
+    dropped = await _steps_with_dropped_history(mirror, objects, at)
+    absent: list[Behind] = []
+    if mirror.options.lfs:
+        at, absent = await _ask_about_lfs(link.remote, objects, at)
+    outcome = summary.summarise(plan, at, mirror, (), unsettled)
+    outcome = _with_behind(_with_behind(outcome, _DROPPED_HISTORY, dropped), _LFS_ABSENT, absent)
+    target_public = survey.known_visibility(source).target_public
+    return Comparison(plan, outcome, source.mark == "public", target_public)
+
+
+async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[Rescued]:
+    """`contacted`: the ledger shows that the target has been synced to."""
+    await _check_exists(remote, contacted)
+    seen = await remote.advertise()
+    copies = rescued_refs(seen.refs)
+    for deletions in in_batches([Update(copy.ref, copy.value, None) for copy in copies if drop]):
+        answer = ReportReader(deletions, seen.capabilities)
+        await remote.push(Body(encode_commands(deletions, seen.capabilities)), answer)
+        if not answer.complete:
+            raise ConnectionLost("it sent no report")
+        for name, reason in answer.refusals().items():
+            raise Failure(
+                "ref_rejected", f"the target keeps {readable(name)}: {reason} {answer.words}"
+            )
+    if drop and copies:
+        kept = (await remote.advertise()).refs.keys() & {copy.ref for copy in copies}
+        if kept:
+            cause = f"the target reported success, but still shows {readable(min(kept))}"
+            raise Failure("ref_rejected", cause)
+    return copies
+
+
+async def _check_exists(remote: Remote, contacted: bool) -> None:
+    """Comes before the advertisement, which makes some servers create the repository."""
+    try:
+        await remote.check_exists()
+    except Failure as failure:
+        problem = failure.problem
+        if problem.code == "target_not_found" or not errors.bars_reading(failure):
+            raise
+        if contacted:
+            return  # it takes pushes and serves no fetches
+        if problem.code != "access_denied":
+            raise
+        raise Failure(
+            problem.code,
+            f"whether the repository exists cannot be told: {problem.message}",
+            f"{problem.hint} If it is meant to take pushes only: `mirrorctl sync <id> --wait`.",
+        ) from None
+
+
+async def _steps_with_dropped_history(
+    mirror: Mirror, objects: Objects, at: Situation
+) -> list[Behind]:
+    prefix = push_size.step_prefix(mirror, at.ledger.notes)
+    steps = {name: value for name, value in at.target.items() if name.startswith(prefix)}
+    dropped = set(steps.values())
+    if steps and (tips := await objects.present(set(at.source.refs.values()))):
+        dropped = await objects.not_behind(dropped, tips)
+    names = sorted(name for name, value in steps.items() if value in dropped)
+    return [Behind(readable(name), _DROPPED_HISTORY.message) for name in names]
+
+
+async def _ask_about_lfs(
+    remote: Remote, objects: Objects, at: Situation
+) -> tuple[Situation, list[Behind]]:
+    """Gives `at` with its LFS faults brought up to date, and the objects missing besides those."""
+    if not (found := await _mirrored_pointers(objects, at)):
+        return at, []
+    notes = at.ledger.notes
+    check = notes.lfs or LfsCheck(at.now)
+    try:
+        held = await lfs.held_by(remote, list(found))
+    except Failure as failure:
+        unknown = {p.oid: lfs.describe_fault(path, failure.problem) for p, path in found.items()}
+        faults, absent = check.faults or unknown, []
+    else:
+        mended = {pointer.oid for pointer in held}
+        faults = {oid: fault for oid, fault in check.faults.items() if oid not in mended}
+        absent = [
+            Behind(f"lfs:{pointer.oid}", lfs.describe_fault(path, _LFS_ABSENT)[1])
+            for pointer, path in found.items()
+            if pointer not in held and pointer.oid not in faults
+        ]
+    notes = replace(notes, lfs=replace(check, faults=faults))
+    return replace(at, ledger=replace(at.ledger, notes=notes)), absent
+
+
+async def _mirrored_pointers(objects: Objects, at: Situation) -> dict[Pointer, bytes]:
+    """History in which the syncs have found no pointer is not searched again."""
+    check, searched = at.ledger.notes.lfs, set[bytes]()
+    if check and not check.in_use:
+        searched = set(at.ledger.confirmed.values()) - check.skipped
+    tips = {
+        value
+        for name, value in at.target.items()
+        if value not in searched
+        and at.scope.covers(name)
+        and (at.source.refs.get(name) == value or at.ledger.owns(name, value))
+    }
+    return await objects.pointers(await objects.present(tips), searched)
+
+
+def _with_behind(outcome: Outcome, kind: Problem, behind: list[Behind]) -> Outcome:
+    """Adds findings that only a comparison reports, since a sync would mend them."""
+    if not behind:
+        return outcome
+    listed = (*outcome.behind, *behind)[: summary.MAX_LISTED]
+    # In a comparison, target_busy only means that there are refs to send.
+    if outcome.problem and outcome.problem.code != "target_busy":
+        return replace(outcome, behind=listed)
+    others = f" (and {len(behind) - 1:,} more)" if len(behind) > 1 else ""
+    problem = replace(kind, message=f"{behind[0].ref}{others}: {behind[0].reason}")
+    return replace(outcome, result="partial", problem=problem, behind=listed)

@@ -1,0 +1,160 @@
+"""Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from mirrord.errors import Failure, SourceDamaged
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.model import TAGS, Ledger, Mirror, Refs, Refusal, Snapshot, Update, Visibility
+from mirrord.policy import visibility
+from mirrord.policy.refs.inputs import Facts, Situation, differences
+from mirrord.policy.refs.plan import Plan, make_plan
+from mirrord.policy.refs.scope import Scope
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync import source_check
+from mirrord.sync.concurrency import compute
+from mirrord.sync.symrefs import Aliases, reveals_symrefs
+from mirrord.transport.remote import Remote
+
+_HASHES = {"sha1": "SHA-1", "sha256": "SHA-256"}
+
+
+class Link(Struct):
+    """What is kept about a target from one attempt to the next."""
+
+    remote: Remote
+    ledger: Ledger
+    aliases: Aliases
+    # The last reading of an attempt that ran to its end.
+    seen: Advertisement | None = None
+    # Whether the last push was answered soon enough for a round trip to matter.
+    brisk: bool = True
+    # Whether a pack must be complete before it is sent, as opposed to streamed from git.
+    needs_finished_packs: bool = False
+    # When the target last answered a push, in trio's time.
+    pushed_at: float = -math.inf
+
+
+class Survey:
+    """Lasts for one attempt."""
+
+    def __init__(self, link: Link, objects: Objects, mirror: Mirror, now: float) -> None:
+        self._link = link
+        self._objects = objects
+        self._mirror = mirror
+        self._options = mirror.options
+        self._reveals_symrefs = True
+        # Set once the target has been asked whether it is public.
+        self.visibility: Visibility | None = None
+        self._now = now
+        self._facts = Facts()
+        self._checked_ids: set[bytes] = set()
+        self._checked_pairs: set[tuple[bytes, bytes]] = set()
+        link.aliases.begin_attempt()
+
+    async def read_target(self) -> Advertisement:
+        seen = await self._link.remote.advertise()
+        if seen.hash != self._objects.hash:
+            theirs, ours = _HASHES[seen.hash], _HASHES[self._objects.hash]
+            raise Failure(
+                "hash_mismatch",
+                f"the target is a {theirs} repository, and the source uses {ours}",
+                f"git cannot push between the two. Create the target again with {ours}.",
+            )
+        self._reveals_symrefs = reveals_symrefs(seen.capabilities)
+        return seen
+
+    async def is_same_source(self, source: Snapshot) -> bool:
+        scope = Scope(self._options, source)
+        return await source_check.is_same_source(self._link.ledger, source, scope, self._objects)
+
+    def known_visibility(self, source: Snapshot) -> Visibility:
+        notes = self._link.ledger.notes
+        return self.visibility or visibility.with_source(notes, self._mirror, source.mark)
+
+    def needs_private_target(self, source: Snapshot, *, replaced: bool) -> bool:
+        known = self.known_visibility(source)
+        return visibility.needs_private_target(known, self._options, source.mark, replaced=replaced)
+
+    async def plan(
+        self,
+        source: Snapshot,
+        target: Refs,
+        refused: dict[bytes, Refusal],
+        deferred: Mapping[bytes, tuple[str, str]] = {},
+    ) -> tuple[Plan, Situation]:
+        link, facts, size = self._link, self._facts, len(source.refs) + len(target)
+        if self._mirror.rule and self._options.public_only and source.mark != "public":
+            cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
+            raise Failure("source_not_public", cause, "The rule retires this mirror by itself.")
+        facts.other_folder = not await self.is_same_source(source)
+        would_publish = bool(self.known_visibility(source).target_public) and (
+            self.needs_private_target(source, replaced=facts.other_folder)
+        )
+        while True:
+            scope = Scope(self._options, source, link.aliases.among(target))
+            updates = await compute(size, differences, source, target, scope)
+            await self._learn_facts(updates, target)
+            at = Situation(
+                source,
+                target,
+                scope,
+                link.ledger,
+                facts,
+                self._options.divergent,
+                self._now,
+                refused,
+                {**await self._on_top_of_refused(updates, target, refused), **deferred},
+                would_publish,
+                self._reveals_symrefs,
+            )
+            facts.other_history = not facts.other_folder and (
+                await source_check.replaces_all_history(updates, at, self._objects)
+            )
+            plan = await compute(size, make_plan, updates, at)
+            doubtful = link.aliases.in_doubt(plan.steps, target)
+            if not doubtful or not await link.aliases.ask(link.remote, doubtful):
+                return plan, at
+
+    async def _on_top_of_refused(
+        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Refusal]
+    ) -> dict[bytes, tuple[str, str]]:
+        """The updates that would repeat a large upload which an earlier attempt had refused."""
+        costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
+        tips = {tip for tip in costly if tip}
+        wants = {u.new for u in updates if u.new and u.new in self._facts.present} if tips else None
+        if not wants:
+            return {}
+        try:
+            brings = await self._objects.containing(wants, set(target.values()), tips)
+        except SourceDamaged:
+            return {}  # sending tells which refs are damaged
+        on_top = ((u.name, costly[brings[u.new]]) for u in updates if u.new and u.new in brings)
+        return {
+            name: (refusal.code, refusal.reason)
+            for name, refusal in on_top
+            if name == refusal.update.name or refusal.code != "branch_protected"
+        }
+
+    async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
+        notes, facts = self._link.ledger.notes, self._facts
+        approved = notes.approval.updates if notes.approval else {}
+        pairs = {(u.old, u.new) for u in updates if not u.name.startswith(TAGS)}
+        pairs |= {(approved[u.name].new, u.new) for u in updates if u.name in approved}
+        ids = {value for u in updates for value in (u.old, u.new)} | {old for old, _ in pairs}
+        if not notes.contacted:
+            ids.update(target.values())
+        unchecked = set(filter(None, ids)) - self._checked_ids
+        facts.present |= await self._objects.present(unchecked)
+        self._checked_ids |= unchecked
+
+        for old, new in pairs - self._checked_pairs:
+            if old and new and old != new and {old, new} <= facts.present:
+                self._checked_pairs.add((old, new))
+                try:
+                    if await self._objects.descends(old, new):
+                        facts.forward.add((old, new))
+                except SourceDamaged as damage:
+                    facts.unreadable[new] = damage.problem.message

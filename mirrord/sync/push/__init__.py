@@ -1,0 +1,1 @@
+"""Sends one round of a plan: `refs.py` calls `chunks.py`, which calls `request.py`."""

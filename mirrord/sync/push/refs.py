@@ -1,0 +1,208 @@
+"""Sends a round of steps, and finds out which refs the target will not take."""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mirrord.errors import ConnectionLost, Failure, SourceDamaged
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import in_batches
+from mirrord.model import Refs, Refusal, Step, Update
+from mirrord.policy.push import rejections
+from mirrord.policy.refs import rescue
+from mirrord.policy.refs.inputs import Situation
+from mirrord.sync.planning import Link
+from mirrord.sync.push.chunks import Answer, Stairs
+from mirrord.sync.push.request import Holdings
+from mirrord.sync.slot import Seat
+
+# Refusals that say nothing lasting about the target.
+_FORGOTTEN = ("ref_locked", "source_damaged")
+# When a push has more refused refs than this, each keeps only the end of the target's words.
+_FEW, _SHORT_WORDS = 5, 200
+# From this size, a refused upload is not repeated before its retry is due.
+_COSTLY = 2**20
+
+
+class _PlanOutdated(Exception):
+    """The target must be read again before anything more is sent."""
+
+
+class Delivery:
+    """Lasts for one attempt, so that its bounds hold across all of its rounds."""
+
+    def __init__(
+        self, link: Link, stairs: Stairs, seat: Seat, now: float, standing: dict[bytes, Refusal]
+    ) -> None:
+        self.refused = dict(standing)
+        self.accepted: dict[Update, None] = {}
+        self._stairs = stairs
+        self._link = link
+        self._seat = seat
+        self._now = now
+        self._words = ""
+        self._extra_pushes = 0
+        self._refused_bytes = 0
+        self._unanswered: dict[Update, ConnectionLost] = {}
+        self._steps: dict[Update, Step] = {}
+        self._unseen_push: tuple[Sequence[Update], Refs, Answer] | None = None
+        self._target = Holdings(Advertisement(), set(), set())
+
+    @property
+    def lasting_refusals(self) -> dict[bytes, Refusal]:
+        earlier = self._link.ledger.notes.refusals
+        lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
+        arrived = {update.name for update in self.accepted}
+        return {name: r for name, r in earlier.items() if name not in arrived} | lasting
+
+    async def try_unseen(self, steps: Sequence[Step], remembered: Advertisement) -> None:
+        """One push with no reading before it. What it does not deliver is planned again."""
+        updates, target = [step.update for step in steps], self._holdings(remembered)
+        with suppress(SourceDamaged):
+            answer = await self._stairs.push(updates, target, from_memory=True)
+            self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
+            self._unseen_push = updates, remembered.refs, answer
+
+    async def send(self, steps: Sequence[Step], seen: Advertisement, at: Situation) -> None:
+        self._target, self._at = self._holdings(seen), at
+        self._steps = {
+            rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
+            for step in steps
+        }
+        # Refs with a bad record travel apart, and last, so that they cannot delay the rest.
+        fresh: list[Update] = []
+        suspects: list[Update] = []
+        culprits: list[Update] = []
+        for update, step in self._steps.items():
+            record = self._link.ledger.notes.refusals.get(step.update.name)
+            if update in self._unanswered:
+                raise self._unanswered[update]
+            if update in self.accepted:
+                self._refuse(update, "the target reported success, but does not show the change")
+            elif update.new is None and b"delete-refs" not in seen.capabilities:
+                self._refuse(update, "the target does not allow deletions")
+            else:
+                (fresh if not record else culprits if record.singled_out else suspects).append(
+                    update
+                )
+        with suppress(_PlanOutdated):
+            await self._narrow(fresh, depth_first=False)
+            # In another order each time, so that bounded attempts get round to every ref.
+            start = random.randrange(len(suspects) or 1)
+            await self._narrow(suspects[start:] + suspects[:start], depth_first=True)
+            doubtful = [u for batch in in_batches(culprits) for u in await self._try(batch)]
+            for update in random.sample(doubtful, min(len(doubtful), rejections.MAX_RETESTS)):
+                await self._try([update])
+
+    def _holdings(self, seen: Advertisement) -> Holdings:
+        haves, confirmed = {*seen.refs.values(), *seen.haves}, self._link.ledger.confirmed
+        usual = seen.refs == confirmed and not seen.haves
+        unvouched = set() if usual else haves.difference(confirmed.values())
+        check = self._link.ledger.notes.lfs
+        return Holdings(seen, haves, unvouched.union(check.skipped if check else ()))
+
+    async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
+        """Breadth first delivers the most refs soonest; depth first always settles some."""
+        groups, accepted_before = deque(in_batches(updates)), len(self.accepted)
+        while groups:
+            group = groups.pop() if depth_first else groups.popleft()
+            doubtful = await self._try(group)
+            fruitful = len(self.accepted) > accepted_before
+            most = rejections.MAX_EXTRA_PUSHES if fruitful else rejections.MAX_FRUITLESS_PUSHES
+            if (
+                doubtful
+                and self._extra_pushes < most
+                and self._refused_bytes < rejections.MAX_REFUSED_BYTES
+            ):
+                parts = (
+                    rejections.split(group, self._words)
+                    if len(doubtful) == len(group)
+                    else [doubtful]
+                )
+                self._extra_pushes += len(parts)
+                groups.extend(parts)
+
+    async def _try(self, group: Sequence[Update]) -> list[Update]:
+        """Push it, and note each ref's fate. Returns those whose refusal may not be their own."""
+        before = self._seat.bytes_sent
+        try:
+            answer = await self._push(group)
+        except SourceDamaged as damage:
+            names = [update.name for update in group]
+            reasons = dict.fromkeys(names, damage.problem.message)
+            answer = Answer(reasons, codes=dict.fromkeys(names, "source_damaged"))
+        except Failure as failure:
+            # An HTTP status, as from a filter in front of the target, refuses the upload too.
+            refused = failure.problem.code in ("target_error", "access_denied")
+            for update in group if refused and self._seat.bytes_sent - before >= _COSTLY else ():
+                self._refuse(update, failure.problem.message, singled_out=False, costly=True)
+            raise
+        reasons, self._words = answer.reasons, answer.words
+        doubtful = rejections.in_doubt([u for u in group if u.name not in answer.blocked], reasons)
+        if doubtful:
+            self._refused_bytes += self._seat.bytes_sent - before
+        words = self._words if len(reasons) <= _FEW else self._words[-_SHORT_WORDS:]
+        unsure = set(doubtful)
+        for update in group:
+            if reason := reasons.get(update.name):
+                code = answer.codes.get(update.name, "ref_rejected")
+                said = f"{reason}: {words}" if words and code == "ref_rejected" else reason
+                costly = answer.bytes_sent >= _COSTLY
+                self._refuse(update, said, code, singled_out=update not in unsure, costly=costly)
+            else:
+                self.refused.pop(self._steps[update].update.name, None)
+                self.accepted[update] = None
+                if update.new:
+                    self._target.add(update.new)
+        return doubtful
+
+    async def _push(self, group: Sequence[Update]) -> Answer:
+        aliases, seen = self._link.aliases, self._target.seen
+        drops = [update for update in group if update.old and self._steps[update].drops]
+        pushed = [*group, *aliases.tripwires(drops, group, self._at)]
+        earlier, self._unseen_push = self._unseen_push, None
+        climbed = self._stairs.climbed
+        try:
+            if earlier and earlier[:2] == (pushed, seen.refs):
+                answer = earlier[2]  # the memory was right, so the target has answered this already
+            elif not self._seat.may_push:
+                raise _PlanOutdated
+            else:
+                answer = await self._stairs.push(pushed, self._target)
+        except ConnectionLost as lost:
+            # If a step has landed, the next round goes on from there.
+            if self._stairs.climbed == climbed:
+                self._unanswered.update(dict.fromkeys(group, lost))
+            raise _PlanOutdated from None
+        if answer.reasons and aliases.learn_from(answer.words, pushed):
+            self.accepted.update(dict.fromkeys(u for u in group if u.name not in answer.reasons))
+            raise _PlanOutdated
+        return answer
+
+    def _refuse(
+        self,
+        update: Update,
+        reason: str,
+        code: str = "ref_rejected",
+        *,
+        singled_out: bool = True,
+        costly: bool = False,
+    ) -> None:
+        step = self._steps[update]
+        earlier = self._link.ledger.notes.refusals.get(step.update.name)
+        singled_out = singled_out or bool(earlier and earlier.singled_out)
+        if rejections.is_passing(reason):
+            code = "ref_locked"
+        elif step.verdict == "rescue":
+            code, reason = (
+                "rescue_refused",
+                f"it was changed on the target, and cannot be rescued: {reason}",
+            )
+        elif update.new is None and rejections.protects_default_branch(reason):
+            code = "default_branch"
+        elif code == "ref_rejected" and singled_out and rejections.protects_branch(reason):
+            code = "branch_protected"
+        self.refused[step.update.name] = Refusal(
+            step.update, code, reason, self._now, singled_out, costly
+        )

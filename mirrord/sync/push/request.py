@@ -1,0 +1,180 @@
+"""Makes one push: packs while the LFS objects go ahead, sends, and counts."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, LengthRequired
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
+from mirrord.model import Body, Update
+from mirrord.policy.refs import rescue
+from mirrord.repo.objects import spool
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.concurrency import together
+from mirrord.sync.lfs import LfsUploads
+from mirrord.sync.planning import Link
+from mirrord.sync.push.tracker import PushTracker
+from mirrord.sync.slot import Seat
+
+# Well under the silence after which a kept connection is given up. A target that is slower gains
+# nothing from the shortcut, and would get its push twice.
+_BRISK = 2.0
+# If git was silent for this long in the middle of a pack, the target may have tired of waiting.
+_PAUSE = 0.5
+# After any failure but these and a gateway's, the target is known not to have acted on the push.
+_MAY_HAVE_LANDED = ("timeout", "bad_response", "answer_too_large")
+
+
+class OverLimit(Exception):
+    """The pack has outgrown the limit that it was given, and the push was broken off."""
+
+
+class Holdings(Struct):
+    """What the target has, by its last reading and by what it has accepted since."""
+
+    seen: Advertisement
+    haves: set[bytes]
+    # Those that mirrord did not put there, so their LFS objects may be missing.
+    unvouched: set[bytes]
+
+    def add(self, value: bytes) -> None:
+        self.haves.add(value)
+        self.unvouched.discard(value)
+
+
+def wants_of(updates: Sequence[Update]) -> set[bytes]:
+    """A rescued value is the target's own."""
+    return {u.new for u in updates if u.new and not u.name.startswith(rescue.PREFIX)}
+
+
+class Courier:
+    def __init__(
+        self, link: Link, objects: Objects, lfs: LfsUploads, seat: Seat, tracker: PushTracker
+    ) -> None:
+        # Of the last push.
+        self.size = 0
+        self._link = link
+        self._objects = objects
+        self._lfs = lfs
+        self._seat = seat
+        self.tracker = tracker
+        self._paused = False
+
+    async def push(
+        self,
+        updates: Sequence[Update],
+        target: Holdings,
+        limit: float = math.inf,
+        before_streaming: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
+    ) -> ReportReader:
+        """Gives a complete report, or raises ConnectionLost or the target's refusal."""
+        try:
+            return await self._push(updates, target, limit, before_streaming)
+        except (LengthRequired, ConnectionLost, GatewayTrouble) as failure:
+            if self._link.needs_finished_packs or not (
+                self._paused or isinstance(failure, LengthRequired)
+            ):
+                raise
+        self._link.needs_finished_packs = True
+        return await self._push(updates, target, limit, before_streaming)
+
+    async def _push(
+        self,
+        updates: Sequence[Update],
+        target: Holdings,
+        limit: float,
+        before_streaming: Callable[[], Awaitable[None]],
+    ) -> ReportReader:
+        self.size, self._paused, offered = 0, False, target.seen.capabilities
+        try:
+            async with AsyncExitStack() as stack:
+                pack = await self._prepare(updates, target, stack)
+                if len(pack.start) > limit:
+                    raise OverLimit
+                if pack.more:
+                    self._seat.run_long()
+                    await before_streaming()
+                request = self._request(encode_commands(updates, offered), pack, limit)
+                if pack.more and self._link.needs_finished_packs:
+                    finished = spool.finished(request, self._objects.spool_dir)
+                    request = await stack.enter_async_context(finished)
+                return await self._send(updates, request, offered)
+        finally:
+            self._seat.progress.phase = "comparing"
+
+    async def _prepare(
+        self, updates: Sequence[Update], target: Holdings, stack: AsyncExitStack
+    ) -> Body:
+        pack, progress, wants = Body(b""), self._seat.progress, wants_of(updates)
+        progress.phase, progress.objects, progress.objects_sent = "packing", 0, 0
+        covered = target.haves - target.unvouched if target.unvouched else target.haves
+
+        async def start_packing() -> None:
+            nonlocal pack
+            packing = self._objects.pack(wants, target.haves, target.seen.capabilities, progress)
+            pack = await stack.enter_async_context(packing)
+
+        if needs_pack(updates):
+            await together(start_packing, lambda: self._lfs.precede(wants, covered))
+            progress.objects = int.from_bytes(pack.start[8:12])
+            progress.objects_sent = 0 if pack.more else progress.objects
+        return pack
+
+    def _request(self, commands: bytes, pack: Body, limit: float) -> Body:
+        packed = len(pack.start)
+
+        async def more() -> bytes:
+            nonlocal packed
+            assert pack.more
+            asked = trio.current_time()
+            try:
+                piece = await pack.more()
+            finally:
+                self._paused |= trio.current_time() - asked > _PAUSE
+            packed += len(piece)
+            if packed > limit:
+                raise OverLimit
+            return piece
+
+        return Body(commands + pack.start, more if pack.more else None)
+
+    async def _send(
+        self, updates: Sequence[Update], request: Body, offered: frozenset[bytes]
+    ) -> ReportReader:
+        report, lost = ReportReader(updates, offered), ConnectionLost("it sent no report")
+        began, whole, turned_down = trio.current_time(), request.more is None, False
+
+        async def more() -> bytes:
+            nonlocal whole
+            assert request.more
+            piece = await request.more()
+            whole = not piece
+            return piece
+
+        self._seat.begin_transfer("sending")
+        self._seat.count_push()
+        try:
+            body = request if whole else replace(request, more=more)
+            await self._link.remote.push(self._seat.counted(body), report)
+        except ConnectionLost as error:
+            lost = error
+        except Failure as failure:
+            in_doubt = isinstance(failure, GatewayTrouble)
+            turned_down = not in_doubt and failure.problem.code not in _MAY_HAVE_LANDED
+            raise
+        finally:
+            self.size = request.length or self._seat.progress.bytes_sent
+            if report.complete:
+                self.tracker.note_push(updates, report.refusals())
+                self._link.pushed_at = trio.current_time()
+            elif whole and not turned_down:
+                self.tracker.note_push(updates, None)
+        self._link.brisk = bool(request.more) or trio.current_time() - began < _BRISK
+        if report.complete:
+            return report
+        raise ConnectionLost(f"its last words were: {report.words}") if report.words else lost

@@ -1,0 +1,65 @@
+"""Follows each update from the moment it is sent until a reading of the target shows it."""
+
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from mirrord.model import Ledger, OpenUpdate, Refs, Update
+from mirrord.policy.refs import open_updates
+from mirrord.sync.context import Terms
+
+# An attempt waits this long for a reading to catch up. After that, later attempts read again.
+_LAG_WAIT = 10.0
+
+
+class PushTracker:
+    """Lasts for one attempt. The ledger learns what it knows through `changes`."""
+
+    def __init__(self, ledger: Ledger, terms: Terms) -> None:
+        self._ledger = ledger
+        self._clock = terms.clock
+        self._timeout = terms.stall_timeout
+        # An update with no end was being sent when the daemon died.
+        self.open = {
+            update: replace(sent, ended_at=terms.now) if sent.ended_at is None else sent
+            for update, sent in ledger.open.items()
+        }
+        # The refs that this attempt has sent.
+        self.pushed: set[bytes] = set()
+
+    def announce(self, updates: Iterable[Update]) -> dict[Update, OpenUpdate | None]:
+        """What the ledger must hold before these are sent, in case the daemon dies meanwhile."""
+        return {update: OpenUpdate(None, repeated=self._may_land(update)) for update in updates}
+
+    def note_push(self, updates: Iterable[Update], refused: Collection[bytes] | None) -> None:
+        """`refused` is None if the push got no answer."""
+        now, answered = self._clock(), refused is not None
+        for update in updates:
+            if update.old != update.new and update.name not in (refused or ()):
+                self.open[update] = OpenUpdate(now, answered, self._may_land(update))
+                self.pushed.add(update.name)
+
+    def note_reading(self, target: Refs) -> None:
+        now = self._clock()
+        self.open = open_updates.still_open(self.open, target, self._ledger, now, self._timeout)
+
+    def changes(self) -> dict[Update, OpenUpdate | None]:
+        stored = self._ledger.open
+        changed = {update: sent for update, sent in self.open.items() if stored.get(update) != sent}
+        return {**dict.fromkeys(stored.keys() - self.open.keys()), **changed}
+
+    @property
+    def may_catch_up(self) -> bool:
+        """Whether the last reading lacks an update that was acknowledged only just now."""
+        now, wait = self._clock(), min(_LAG_WAIT, self._timeout)
+        return any(s.acknowledged and open_updates.age(s, now) < wait for s in self.open.values())
+
+    def next_rereading(self, names: Collection[bytes] | None) -> float | None:
+        """For the open updates of these refs, or of all."""
+        now = self._clock()
+        watched = (sent for u, sent in self.open.items() if names is None or u.name in names)
+        ages = [open_updates.age(sent, now) for sent in watched]
+        return open_updates.next_rereading(ages, self._timeout)
+
+    def _may_land(self, update: Update) -> bool:
+        return open_updates.may_still_land(self.open.get(update))

@@ -1,0 +1,115 @@
+"""The target's symbolic refs. receive-pack does not mark them, and a change to one hits the ref
+behind it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from mirrord.gitwire.symrefs import named_in_refusal
+from mirrord.model import BRANCHES, Refs, Step, Update
+from mirrord.policy.refs.inputs import Situation
+from mirrord.text import readable
+from mirrord.transport.remote import Remote
+
+# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and refuses no push for
+# treating an alias and its ref differently.
+_REVEALING_AGENTS = (b"agent=git/", b"agent=github/")
+
+
+def reveals_symrefs(capabilities: Iterable[bytes]) -> bool:
+    return any(capability.startswith(_REVEALING_AGENTS) for capability in capabilities)
+
+
+class Aliases:
+    """Lasts as long as the kept connection."""
+
+    def __init__(self) -> None:
+        self._behind: dict[bytes, bytes] = {}
+        self._ordinary: set[bytes] = set()
+        # Names asked about in this attempt, and whether the target answered.
+        self._asked: dict[bytes, bool] = {}
+
+    def begin_attempt(self) -> None:
+        self._asked = {}
+
+    def among(self, target: Refs) -> Collection[bytes]:
+        """An alias whose id has parted from its ref's is one no longer."""
+        self._behind = {
+            alias: ref
+            for alias, ref in self._behind.items()
+            if target.get(alias) == target.get(ref)
+        }
+        return self._behind.keys()
+
+    def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
+        """Before a loss, always ask. Before a fast-forward, only about a new name with a twin."""
+        unasked = [
+            step
+            for step in steps
+            if step.update.old and step.verdict != "ignore" and step.update.name not in self._asked
+        ]
+        new = [s.update for s in unasked if not s.drops and s.update.name not in self._ordinary]
+        holders = Counter(target.values()) if new else Counter()
+        doubtful = {update.name for update in new if holders[update.old or b""] > 1}
+        if dropped := {step.update.old for step in unasked if step.drops}:
+            # Their twins too: a push to an alias may be what moved them.
+            doubtful.update(name for name, value in target.items() if value in dropped)
+        return doubtful - self._asked.keys()
+
+    async def ask(self, remote: Remote, names: Collection[bytes]) -> set[bytes]:
+        """Returns those that turn out to be aliases."""
+        answers = await remote.symrefs(names)
+        self._asked.update({name: name in answers for name in names})
+        found = {name: ref for name, ref in answers.items() if ref}
+        self._behind.update(found)
+        self._ordinary.update(name for name in names if name not in found)
+        return set(found)
+
+    def tripwires(
+        self, drops: Iterable[Update], pushed: Sequence[Update], at: Situation
+    ) -> list[Update]:
+        """For a target that cannot list its aliases: updates that change nothing, one for each ref
+        that a drop might be an alias of. If it is one, git refuses both and names them.
+
+        The target's hooks see these. So the deletion of a ref that was ordinary gets none for the
+        refs that are mirrored: should it have become an alias since, they are sent again.
+        """
+        unsure, unsure_of_mirrored = defaultdict(set), set()
+        for update in drops if at.reveals_symrefs else ():
+            if not self._asked.get(update.name):
+                unsure[update.old].add(_namespace(update.name))
+                if update.new or not at.ledger.is_ordinary(update.name):
+                    unsure_of_mirrored.add(update.old)
+        busy = {update.name for update in pushed} | self._behind.keys()
+        return [
+            Update(name, value, value)
+            for name, value in (at.target.items() if unsure else ())
+            if value in unsure
+            and name not in busy
+            and _namespace(name) in {BRANCHES, *unsure[value]}
+            and (
+                value in unsure_of_mirrored
+                or not (at.ledger.owns(name, value) and at.scope.covers(name))
+            )
+        ]
+
+    def learn_from_deletions(self, accepted: Iterable[Update], at: Situation, after: Refs) -> None:
+        """A mirrored ref that has vanished with a deleted one was the ref behind it."""
+        deleted = {u.name: u.old for u in accepted if u.new is None and u.name in at.target}
+        gone = at.target.keys() - after.keys() - deleted.keys() if deleted else ()
+        twins = {at.target[name]: name for name in gone if name in at.source.refs}
+        self._behind.update({name: twins[old] for name, old in deleted.items() if old in twins})
+
+    def learn_from(self, words: str, pushed: Iterable[Update]) -> bool:
+        """Whether the target's refusal named an alias that was not known."""
+        if not (named := named_in_refusal(words)):
+            return False
+        names = {readable(update.name): update.name for update in pushed}
+        found = {names[a]: names[ref] for a, ref in named.items() if a in names and ref in names}
+        news = found.keys() - self._behind.keys()
+        self._behind.update(found)
+        return bool(news)
+
+
+def _namespace(name: bytes) -> bytes:
+    return b"/".join(name.split(b"/", 2)[:2]) + b"/"

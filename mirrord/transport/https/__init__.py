@@ -1,0 +1,1 @@
+"""git's smart HTTP protocol and the LFS batch API."""

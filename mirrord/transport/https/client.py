@@ -1,0 +1,160 @@
+"""HTTP requests to one origin, on connections that are dialled through the guard and kept."""
+
+import math
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import TypeVar
+from urllib.parse import urljoin
+
+import httpcore2
+import trio
+
+from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
+from mirrord.gitwire.push import AGENT
+from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
+from mirrord.model import Body
+from mirrord.policy.net.url import Url, parse_link
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https.stream import GuardedBackend
+from mirrord.transport.remote import timed_out
+
+T = TypeVar("T")
+
+# Some forges serve git's protocol only to an agent that starts so.
+GIT_HEADERS = ((b"User-Agent", b"git/2.0 (%s)" % AGENT), (b"Cache-Control", b"no-cache"))
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 5
+# A little longer than a connection is kept between attempts; packing can take far longer.
+_IDLE_SECONDS = 200.0
+_CONTINUE = b"HTTP/1.1 100"
+
+
+class Origin:
+    def __init__(self, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> None:
+        # Set between attempts: a firewall may have forgotten the connection since.
+        self.resting = False
+        # Of the answer to the last request.
+        self._first_bytes = b""
+        # Ends a request that a rested connection leaves without any answer.
+        self._silence = trio.CancelScope()
+        self._url = url
+        self._dialer = dialer
+        self._pool = httpcore2.AsyncConnectionPool(
+            ssl_context=tls,
+            network_backend=GuardedBackend(url, dialer, tls, self._heard),
+            keepalive_expiry=_IDLE_SECONDS,
+        )
+
+    @property
+    def continued(self) -> bool:
+        """Whether the answer to the last request began with `100 Continue`."""
+        return self._first_bytes == _CONTINUE
+
+    @asynccontextmanager
+    async def request(
+        self,
+        method: str,
+        target: str,
+        headers: Sequence[tuple[bytes, bytes]],
+        body: Body | None,
+        secrets: tuple[bytes, ...],
+    ) -> AsyncIterator[httpcore2.Response]:
+        headers = [(b"Host", self._url.authority.encode()), *headers]
+        if body and body.length is not None:
+            headers.append((b"Content-Length", b"%d" % body.length))
+        url = httpcore2.URL(
+            scheme=self._url.scheme, host=self._url.host, port=self._url.port, target=target
+        )
+        # Only a small request, since an upload may rightly take longer.
+        doubtful, self.resting = self.resting and not (body and body.more), False
+        silence = trio.move_on_after(self._dialer.stale_after if doubtful else math.inf)
+        self._silence, self._first_bytes = silence, b""
+        try:
+            with silence:
+                async with (
+                    aclosing(_pieces(body or Body(b""))) as pieces,
+                    self._pool.stream(
+                        method,
+                        url,
+                        headers=headers,
+                        content=(pieces if body.more else body.start) if body else None,
+                    ) as response,
+                ):
+                    yield response
+            if silence.cancelled_caught:
+                raise ConnectionLost("the kept connection has gone silent")
+        except httpcore2.TimeoutException:
+            raise timed_out(self._dialer.stall_timeout) from None
+        except (httpcore2.NetworkError, httpcore2.RemoteProtocolError) as error:
+            raise ConnectionLost(redacted(str(error).encode(), secrets)) from None
+        except httpcore2.LocalProtocolError:
+            # Its text would show the header, which may be a credential.
+            raise ProtocolViolation("it asks for a header that HTTP does not allow") from None
+
+    async def read_afresh_if_lost(self, read: Callable[[], Awaitable[T]]) -> T:
+        """Runs `read`, and once more if the kept connection turns out to be dead."""
+        if self.resting:
+            with suppress(ConnectionLost):
+                return await read()
+        return await read()
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._pool.aclose()
+
+    def _heard(self, data: bytes) -> None:
+        self._silence.deadline = math.inf
+        self._first_bytes += data[: len(_CONTINUE) - len(self._first_bytes)]
+
+
+async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_WORDS) -> bytes:
+    """The whole lines at the start of a body that may be endless, or cut off."""
+    said = b""
+    with suppress(httpcore2.NetworkError, httpcore2.RemoteProtocolError):
+        async with aclosing(response.aiter_stream()) as stream:
+            async for data in stream:
+                said += data
+                if len(said) > limit:
+                    break
+            else:
+                return said
+    return said[:limit].rpartition(b"\n")[0]
+
+
+async def refusal(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> Failure:
+    """What a git server means by a status other than 200."""
+    said = await start_of(response)
+    return errors.from_http(
+        response.status,
+        "" if is_html(response) else redacted(said, secrets),
+        header(response, b"retry-after").decode("latin-1"),
+    )
+
+
+def follow(url: Url, redirect: httpcore2.Response) -> Url:
+    here = f"{url.scheme}://{url.authority}{url.path}"
+    try:
+        return parse_link(urljoin(here, header(redirect, b"location").decode("latin-1")))
+    except (BadInput, ValueError):
+        raise Failure("redirected", "the target redirects to an unusable address") from None
+
+
+def header(response: httpcore2.Response, name: bytes) -> bytes:
+    return next((value for key, value in response.headers if key.lower() == name), b"")
+
+
+def media_type(response: httpcore2.Response) -> bytes:
+    return header(response, b"content-type").partition(b";")[0].strip().lower()
+
+
+def is_html(response: httpcore2.Response) -> bool:
+    return media_type(response) in (b"text/html", b"application/xhtml+xml")
+
+
+async def _pieces(body: Body) -> AsyncGenerator[bytes]:
+    if body.start:
+        yield body.start
+    while body.more and (piece := await body.more()):
+        yield piece

@@ -1,0 +1,176 @@
+"""git's smart HTTP protocol (gitprotocol-http). The token goes to the URL's own origin only."""
+
+import base64
+import ssl
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, aclosing
+from functools import partial
+from typing import TypeVar
+from urllib.parse import urljoin
+
+import httpcore2
+from msgspec.structs import replace
+
+from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
+from mirrord.gitwire import symrefs
+from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
+from mirrord.gitwire.lfs import Operation
+from mirrord.gitwire.push import ReportReader
+from mirrord.gitwire.reader import Reader, redacted
+from mirrord.model import Body
+from mirrord.policy.net.url import Url, parse_url
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import client, visibility
+from mirrord.transport.https.lfs import Endpoint, HttpLfs
+from mirrord.transport.remote import LfsServer
+
+R = TypeVar("R", bound=Reader)
+
+_RECEIVE, _UPLOAD = "git-receive-pack", "git-upload-pack"
+_EXPECTATION_FAILED = 417
+
+
+class HttpRemote:
+    host_key: str | None = None
+    stateless = True
+
+    def __init__(
+        self, url: Url, username: str, token: bytes, dialer: Dialer, tls: ssl.SSLContext
+    ) -> None:
+        self._url = url
+        self._path = url.path
+        self._dialer = dialer
+        self._tls = tls
+        login = base64.b64encode(username.encode() + b":" + token)
+        self._authorization = b"Basic " + login
+        self._secrets = (login, token)
+        self._greeting: symrefs.VersionReader | None = None
+        self._origin = client.Origin(url, dialer, tls)
+        # Whether the target answers `Expect: 100-continue`, until it is seen not to.
+        self._continues = True
+
+    async def is_public(self) -> bool | None:
+        ask = partial(visibility.ask, self._origin, self._url, self._dialer, self._tls)
+        return await self._origin.read_afresh_if_lost(ask)
+
+    async def check_exists(self) -> None:
+        try:
+            self._greeting = await self._greet(_UPLOAD, symrefs.VersionReader)
+        except Failure as failure:
+            raise errors.about_reading(failure) from None
+
+    async def advertise(self) -> Advertisement:
+        return (await self._greet(_RECEIVE, AdvertisementReader)).advertisement
+
+    async def push(self, request: Body, report: ReportReader) -> None:
+        """A target is silent while its hooks run, and so is a dead connection. To tell them apart,
+        a small push asks for `100 Continue`, without waiting for it.
+        """
+        if self._continues and not request.more:
+            address = f"{self._path}/{_RECEIVE}"
+            async with self._request(address, _RECEIVE, request, expect=True) as response:
+                if response.status != _EXPECTATION_FAILED:
+                    # A refusal may come in place of the 100, and says nothing about it.
+                    self._continues = self._origin.continued or response.status != 200
+                    await self._read(response, f"{_RECEIVE}-result", report)
+                    return
+            self._continues = False
+        elif self._origin.resting and not self._continues:
+            await self.advertise()  # shows that the connection is alive, or replaces it
+        await self._call(_RECEIVE, request, report)
+
+    async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
+        listing = symrefs.SymrefReader(names)
+        try:
+            if self._greeting is None:
+                self._greeting = await self._greet(_UPLOAD, symrefs.VersionReader)
+            if self._greeting.lists_refs:
+                request = symrefs.encode_request(names, self._greeting.object_format)
+                await self._call(_UPLOAD, Body(request), listing)
+        except Failure as failure:
+            if not errors.bars_reading(failure):
+                raise
+            self._greeting = symrefs.VersionReader()
+        return listing.found
+
+    async def lfs(self, operation: Operation) -> LfsServer:
+        async def log_in() -> Endpoint:
+            url = replace(self._url, path=self._path.removesuffix(".git") + ".git/info/lfs")
+            return Endpoint(url, {"authorization": self._authorization.decode()}, self._secrets)
+
+        return HttpLfs(log_in, self._dialer, self._tls)
+
+    async def rest(self) -> None:
+        self._origin.resting = True
+
+    async def aclose(self) -> None:
+        await self._origin.aclose()
+
+    async def _greet(self, service: str, new_reader: Callable[[], R]) -> R:
+        return await self._origin.read_afresh_if_lost(lambda: self._discover(service, new_reader()))
+
+    async def _discover(self, service: str, reader: R) -> R:
+        path = self._url.path
+        for _ in range(client.MAX_REDIRECTS + 1):
+            async with self._request(f"{path}/info/refs?service={service}", service) as response:
+                if response.status not in client.REDIRECTS:
+                    await self._read(response, f"{service}-advertisement", reader)
+                    self._path = path
+                    return reader
+                await client.start_of(response)
+                path = self._redirected(path, client.header(response, b"location"))
+        raise Failure("redirected", "the target redirects in a circle", "Check the URL.")
+
+    async def _call(self, service: str, body: Body, reader: Reader) -> None:
+        async with self._request(f"{self._path}/{service}", service, body) as response:
+            await self._read(response, f"{service}-result", reader)
+
+    def _redirected(self, path: str, location: bytes) -> str:
+        here = f"{self._url.scheme}://{self._url.authority}{path}/info/refs"
+        try:
+            address = urljoin(here, location.decode("latin-1")).partition("?")[0]
+            there = parse_url(address.removesuffix("/info/refs"))
+        except (BadInput, ValueError):
+            raise Failure("redirected", "the target redirects to an unusable address") from None
+        shown = redacted(there.text.encode(), self._secrets)
+        if there.origin != self._url.origin:
+            raise Failure(
+                "redirected",
+                f"the target redirects to {shown}; the token is not sent to another host or port",
+                "If the repository has moved there: `mirrorctl set <id> --url URL --token-file F`.",
+            )
+        if not address.endswith("/info/refs"):
+            raise Failure(
+                "redirected",
+                f"the target redirects to {shown}, which is not a repository",
+                "Check the URL and the token: this is often a sign-in page.",
+            )
+        return there.path
+
+    def _request(
+        self, target: str, service: str, body: Body | None = None, *, expect: bool = False
+    ) -> AbstractAsyncContextManager[httpcore2.Response]:
+        headers = [*client.GIT_HEADERS, (b"Authorization", self._authorization)]
+        if service == _UPLOAD:
+            headers.append((b"Git-Protocol", b"version=2"))
+        if expect:
+            headers.append((b"Expect", b"100-continue"))
+        if body:
+            headers.append((b"Content-Type", f"application/x-{service}-request".encode()))
+            headers.append((b"Accept", f"application/x-{service}-result".encode()))
+        return self._origin.request("POST" if body else "GET", target, headers, body, self._secrets)
+
+    async def _read(self, response: httpcore2.Response, kind: str, reader: Reader) -> None:
+        content_type = client.media_type(response)
+        if response.status != 200:
+            raise await client.refusal(response, self._secrets)
+        if content_type != f"application/x-{kind}".encode():
+            shown = redacted(content_type, self._secrets)
+            raise ProtocolViolation(f"its content type is '{shown}'")
+        reader.secrets = self._secrets
+        async with aclosing(response.aiter_stream()) as stream:
+            async for data in stream:
+                reader.feed(data)
+        if not reader.done:
+            raise ConnectionLost("its answer stopped short")

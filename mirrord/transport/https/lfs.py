@@ -1,0 +1,154 @@
+"""Git LFS's batch API and basic transfers.
+
+The server names the links, so each passes the guard, and none is shown: its query is a secret too.
+A credential goes only to the origin that it is for.
+"""
+
+import ssl
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from mirrord.errors import ProtocolViolation
+from mirrord.gitwire import lfs
+from mirrord.gitwire.push import AGENT
+from mirrord.gitwire.reader import redacted
+from mirrord.model import Body, Pointer
+from mirrord.policy.net.url import Url, parse_link
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import client
+from mirrord.transport.remote import Upload
+
+_JSON = {"accept": lfs.MEDIA_TYPE.decode(), "content-type": lfs.MEDIA_TYPE.decode()}
+_OURS_TO_SET = ("host", "content-length", "transfer-encoding", "connection")
+# Shorter header values are such as "chunked" or "AES256".
+_SHORTEST_SECRET = 8
+
+
+class Endpoint(Struct, frozen=True):
+    url: Url
+    # By lower-case name.
+    headers: Mapping[str, str]
+    secrets: tuple[bytes, ...] = ()
+
+    def __repr__(self) -> str:
+        return "Endpoint(...)"
+
+
+def endpoint_of(action: lfs.Action) -> Endpoint:
+    headers = {name.lower(): value for name, value in (action.header or {}).items()}
+    url = parse_link(action.href)
+    query = url.path.partition("?")[2]
+    words = [query, *(pair.partition("=")[2] for pair in query.split("&"))]
+    words += [word for value in headers.values() for word in value.split()]
+    return Endpoint(url, headers, tuple(w.encode() for w in words if len(w) >= _SHORTEST_SECRET))
+
+
+class HttpLfs:
+    def __init__(
+        self, log_in: Callable[[], Awaitable[Endpoint]], dialer: Dialer, tls: ssl.SSLContext
+    ) -> None:
+        """`log_in` is called again when its answer has expired."""
+        self._log_in = log_in
+        self._dialer = dialer
+        self._tls = tls
+        self._api: Endpoint | None = None
+        self._origins: dict[tuple[str, str, int], client.Origin] = {}
+
+    async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
+        api, objects = await self._batch("upload", pointers)
+        verdicts = {verdict.oid: verdict for verdict in objects}
+        wanted: dict[Pointer, Upload | str] = {}
+        for pointer in pointers:
+            if (verdict := verdicts.get(pointer.oid)) is None:
+                wanted[pointer] = "it is left out of the answer"
+            elif verdict.error:
+                wanted[pointer] = redacted(verdict.error.message.encode(), api.secrets)
+            elif verdict.action("upload"):
+                wanted[pointer] = partial(self._upload, api, pointer, verdict)
+        return wanted
+
+    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+        try:
+            _, objects = await self._batch("download", pointers)
+        except errors.LfsBatchRejected:
+            return set()
+        return {p for p in pointers if any(o.oid == p.oid and o.offers(p) for o in objects)}
+
+    async def aclose(self) -> None:
+        for origin in self._origins.values():
+            await origin.aclose()
+
+    async def _batch(
+        self, operation: lfs.Operation, pointers: Sequence[Pointer]
+    ) -> tuple[Endpoint, list[lfs.BatchObject]]:
+        request = Body(msgspec.json.encode(lfs.batch_request(operation, pointers)))
+        said = None
+        if self._api:
+            with suppress(errors.LfsExpired):
+                said = await self._ask(self._api, request)
+        if said is None or self._api is None:
+            self._api = await self._log_in()
+            said = await self._ask(self._api, request)
+        try:
+            answer = msgspec.json.decode(said, type=lfs.BatchAnswer)
+        except ValueError:
+            raise errors.no_lfs("its answer is not that of the batch API") from None
+        if answer.transfer not in (None, "", "basic"):
+            raise errors.no_lfs("it does not offer basic transfers")
+        return self._api, answer.objects
+
+    async def _ask(self, api: Endpoint, request: Body) -> bytes:
+        path, mark, query = api.url.path.partition("?")
+        url = msgspec.structs.replace(
+            api.url, path=f"{path.rstrip('/')}/objects/batch{mark}{query}"
+        )
+        batch = Endpoint(url, {**api.headers, **_JSON}, api.secrets)
+        return await self._call("POST", batch, lambda: request, batch=True)
+
+    async def _upload(
+        self, api: Endpoint, pointer: Pointer, verdict: lfs.BatchObject, content: Callable[[], Body]
+    ) -> None:
+        def link(action: lfs.Action, usual: Mapping[str, str]) -> Endpoint:
+            given = endpoint_of(action)
+            needs_login = given.url.origin == api.url.origin and not verdict.authenticated
+            headers = {**(api.headers if needs_login else {}), **usual, **given.headers}
+            return Endpoint(given.url, headers, given.secrets + api.secrets)
+
+        if upload := verdict.action("upload"):
+            usual = {"content-type": "application/octet-stream"}
+            await self._call("PUT", link(upload, usual), content)
+        if verify := verdict.action("verify"):
+            await self._call(
+                "POST", link(verify, _JSON), lambda: Body(msgspec.json.encode(pointer))
+            )
+
+    async def _call(
+        self, method: str, link: Endpoint, content: Callable[[], Body], *, batch: bool = False
+    ) -> bytes:
+        url, headers = link.url, {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **link.headers}
+        for _ in range(client.MAX_REDIRECTS + 1):
+            if url.origin not in self._origins:
+                self._origins[url.origin] = client.Origin(url, self._dialer, self._tls)
+            sent = [(k.encode(), v.encode()) for k, v in headers.items() if k not in _OURS_TO_SET]
+            request = self._origins[url.origin].request
+            async with request(method, url.path, sent, content(), link.secrets) as response:
+                said = await client.start_of(response, lfs.MAX_ANSWER_BYTES)
+            if response.status // 100 == 2:
+                return said
+            # The others turn a request into a GET, as on the way to a sign-in page.
+            if response.status not in (client.REDIRECTS if batch else (307, 308)):
+                with suppress(ValueError):  # then it is shown as it came
+                    said = msgspec.json.decode(said, type=lfs.Complaint).message.encode()
+                words = "" if client.is_html(response) else redacted(said, link.secrets)
+                wait = client.header(response, b"retry-after").decode("latin-1")
+                raise errors.from_lfs(response.status, words, wait, batch=batch)
+            there = client.follow(url, response)
+            if there.origin != url.origin:
+                headers = {k: v for k, v in headers.items() if k in ("user-agent", *_JSON)}
+            url = there
+        raise ProtocolViolation("its LFS server redirects in a circle")

@@ -1,0 +1,172 @@
+"""The stream under httpcore: dialled through the guard, and listening while it uploads.
+
+A target that refuses a push answers early, and then stops reading or hangs up. httpcore only
+reads once it has written everything, and trio's TLS stream is useless after a failed write, so
+without the two measures here the explanation would be lost.
+"""
+
+import re
+import ssl
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import httpcore2
+import trio
+
+from mirrord.errors import Failure
+from mirrord.policy.net.url import Url
+from mirrord.transport.dialer import Dialer
+
+# A write below this fits in the socket's buffer, so it does not wait for the target.
+_SMALL_WRITE = 16 * 1024
+_MAX_EARLY_BYTES = 2**20
+_REFUSAL = re.compile(rb"(HTTP/1\.1 100.*?\r\n\r\n)?HTTP/1\.[01] [345]", re.DOTALL)
+
+
+class GuardedBackend(httpcore2.AsyncNetworkBackend):
+    """Connects to one origin, whatever it is asked for."""
+
+    def __init__(
+        self, url: Url, dialer: Dialer, tls: ssl.SSLContext, heard: Callable[[bytes], None]
+    ) -> None:
+        """`heard` gets all that the server sends, and no bytes when a new connection is begun."""
+        self._heard = heard
+        self._url = url
+        self._dialer = dialer
+        self._tls = tls
+
+    async def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore2.AsyncNetworkStream:
+        self._heard(b"")
+        async with self._dialer.dial(self._url) as stream:
+            link = _Link(stream)
+            secured = await self._handshake(link) if self._url.scheme == "https" else link
+        return _Wire(link, secured, self._dialer.stall_timeout, self._heard)
+
+    async def _handshake(self, link: "_Link") -> trio.abc.Stream:
+        host = self._url.host
+        secured = trio.SSLStream(link, self._tls, server_hostname=host, https_compatible=True)
+        try:
+            await secured.do_handshake()
+        except trio.BrokenResourceError as error:
+            if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+                raise Failure(
+                    "tls_untrusted",
+                    f"the TLS certificate of {host} is not valid: {error.__cause__.verify_message}",
+                    "For a private certificate authority, set ca_file.",
+                ) from None
+            raise Failure(
+                "tls_failed",
+                f"the TLS handshake with {self._url.authority} failed: {error.__cause__}",
+                "Check that this port serves HTTPS.",
+            ) from None
+        return secured
+
+
+class _Link(trio.abc.Stream):
+    """Notes a failed write without raising, so that the TLS stream above can still be read."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self.stream = stream
+        self.hung_up = False
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        try:
+            await self.stream.send_all(data)
+        except trio.BrokenResourceError:
+            self.hung_up = True
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self.stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self.stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self.stream.aclose()
+
+
+class _Wire(httpcore2.AsyncNetworkStream):
+    def __init__(
+        self,
+        link: _Link,
+        stream: trio.abc.Stream,
+        stall_timeout: float,
+        heard: Callable[[bytes], None],
+    ) -> None:
+        self._heard = heard
+        self._link = link
+        self._stream = stream
+        self._stall_timeout = stall_timeout
+        self._early = b""
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._early:
+            data, self._early = self._early[:max_bytes], self._early[max_bytes:]
+            return data
+        with trio.move_on_after(self._stall_timeout):
+            try:
+                return await self._receive(max_bytes)
+            except trio.BrokenResourceError as error:
+                raise httpcore2.ReadError(str(error.__cause__ or "it was closed")) from None
+        raise httpcore2.ReadTimeout
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if not buffer:
+            return
+        with trio.move_on_after(self._stall_timeout) as stall:
+            if len(buffer) < _SMALL_WRITE:
+                await self._send(buffer)
+            else:
+                async with trio.open_nursery() as both:
+                    both.start_soon(self._listen, both.cancel_scope)
+                    await self._send(buffer)
+                    both.cancel_scope.cancel()
+        if stall.cancelled_caught:
+            raise httpcore2.WriteTimeout
+        if self._link.hung_up:
+            raise httpcore2.WriteError
+
+    async def _receive(self, max_bytes: int | None = None) -> bytes:
+        data = bytes(await self._stream.receive_some(max_bytes))
+        self._heard(data)
+        return data
+
+    async def _send(self, buffer: bytes) -> None:
+        try:
+            await self._stream.send_all(buffer)
+        except trio.BrokenResourceError:
+            self._link.hung_up = True
+
+    async def _listen(self, writing: trio.CancelScope) -> None:
+        with suppress(trio.BrokenResourceError):
+            while len(self._early) < _MAX_EARLY_BYTES and (data := await self._receive()):
+                self._early += data
+                if _REFUSAL.match(self._early):
+                    self._link.hung_up = True
+                    # Cancelling the write ends the TLS stream, so the body gets a moment to come.
+                    writing.deadline = min(writing.deadline, trio.current_time() + 1)
+        self._link.hung_up = True
+        writing.cancel()
+
+    async def start_tls(
+        self,
+        ssl_context: ssl.SSLContext,
+        server_hostname: str | None = None,
+        timeout: float | None = None,
+    ) -> httpcore2.AsyncNetworkStream:
+        """The handshake was made while dialling, under the dialer's limits."""
+        return self
+
+    async def aclose(self) -> None:
+        self._link.stream.socket.close()
+
+    def get_extra_info(self, info: str) -> object:
+        return self._link.stream.socket.is_readable() if info == "is_readable" else None

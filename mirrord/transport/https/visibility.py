@@ -1,0 +1,82 @@
+"""Asks whether a repository is public: whether it can be read with no credential."""
+
+import re
+import ssl
+from contextlib import AsyncExitStack, aclosing
+
+import httpcore2
+from msgspec.structs import replace
+
+from mirrord.errors import ConnectionLost, Failure
+from mirrord.gitwire.reader import MAX_KEPT_WORDS, TargetError
+from mirrord.gitwire.symrefs import VersionReader
+from mirrord.policy.net import forges
+from mirrord.policy.net.url import Url
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import client
+
+_REFS, _QUERY = "/info/refs", "?service=git-upload-pack"
+_HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
+_SMART = b"application/x-git-upload-pack-advertisement"
+_HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+_CLOSED = ("auth_failed", "token_expired", "access_denied", "target_not_found")
+
+
+async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
+    """Asks on a connection of its own. None for an SSH URL with no known HTTPS address."""
+    address = forges.https_address(url) if url.scheme == "ssh" else url
+    if address is None:
+        return None
+    async with aclosing(client.Origin(address, dialer, tls)) as origin:
+        return await ask(origin, address, dialer, tls)
+
+
+async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool:
+    """Asks on the caller's connection. Raises a Failure if the answer settles nothing."""
+    url = replace(url, path=url.path + _REFS)
+    async with AsyncExitStack() as closing:
+        for _ in range(client.MAX_REDIRECTS + 1):
+            async with origin.request("GET", url.path + _QUERY, _HEADERS, None, ()) as response:
+                if response.status not in client.REDIRECTS:
+                    return await _is_from_git(response)
+                await client.start_of(response)
+            there = client.follow(url, response)
+            path = there.path.partition("?")[0]
+            if not path.endswith(_REFS):
+                return False  # a sign-in page
+            if there.origin != url.origin:
+                origin = await closing.enter_async_context(
+                    aclosing(client.Origin(there, dialer, tls))
+                )
+            url = replace(there, path=path)
+    raise Failure("redirected", "the target redirects in a circle", "Check the URL.")
+
+
+async def _is_from_git(response: httpcore2.Response) -> bool:
+    if response.status != 200:
+        refusal = await client.refusal(response, ())
+        # Azure DevOps sends its sign-in page with status 203.
+        if refusal.problem.code in _CLOSED or (response.status < 300 and client.is_html(response)):
+            return False
+        raise refusal
+    start = b""
+    async with aclosing(response.aiter_stream()) as stream:
+        async for data in stream:
+            start += data
+            if len(start) > MAX_KEPT_WORDS:
+                break
+    if client.media_type(response) != _SMART:
+        # Anything but a page may be the dumb protocol's list of refs.
+        return not (client.is_html(response) or _HTML_START.match(start))
+    greeting = VersionReader()
+    try:
+        greeting.feed(start)
+    except TargetError as error:
+        # gitolite refuses with status 200 and an error packet.
+        if errors.from_ssh(error.words).problem.code in _CLOSED:
+            return False
+        raise
+    if not greeting.done and len(start) <= MAX_KEPT_WORDS:
+        raise ConnectionLost("its answer stopped short")
+    return True

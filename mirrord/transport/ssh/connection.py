@@ -1,0 +1,169 @@
+"""An SSH connection and the commands that run over it, as trio sees them.
+
+asyncssh is told to use nothing from ~/.ssh, an agent or the environment.
+"""
+
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import asyncssh
+
+from mirrord.errors import ConnectionLost, CredentialRefused, Failure
+from mirrord.gitwire.reader import MAX_KEPT_WORDS
+from mirrord.policy.net.url import Url
+from mirrord.text import readable
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.ssh import keys
+from mirrord.transport.ssh.asyncio_bridge import Bridge
+
+T = TypeVar("T")
+
+# AES-GCM first: it runs at about twice the speed of asyncssh's first choice.
+_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
+_RSA = ("rsa-sha2-512", "rsa-sha2-256", "ssh-rsa")
+_HOST_KEY_TYPES = ("ssh-ed25519", *(f"ecdsa-sha2-nistp{n}" for n in (256, 384, 521)), *_RSA)
+_READ_BYTES = 64 * 1024
+
+
+async def _across(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    try:
+        return await bridge.run(work)
+    except (asyncssh.Error, OSError) as error:
+        raise ConnectionLost(readable(str(error))[:300]) from None
+
+
+class Command:
+    """A program that runs on the target."""
+
+    def __init__(self, bridge: Bridge, process: asyncssh.SSHClientProcess[bytes]) -> None:
+        self._bridge = bridge
+        self._process = process
+        self.stderr = b""
+        # Unread, stderr would fill the window that it shares with stdout.
+        self._draining = bridge.start_beside(self._drain_stderr())
+
+    @property
+    def ended(self) -> bool:
+        return self._draining.done()
+
+    async def read(self) -> bytes:
+        """Empty at the end, by when `stderr` is whole."""
+
+        async def work() -> bytes:
+            data = await self._process.stdout.read(_READ_BYTES)
+            if not data:
+                await self._draining
+            return data
+
+        return await _across(self._bridge, work)
+
+    async def write(self, data: bytes, *, last: bool) -> None:
+        async def work() -> None:
+            self._process.stdin.write(data)
+            if last:
+                self._process.stdin.write_eof()
+            await self._process.stdin.drain()
+
+        await _across(self._bridge, work)
+
+    def close(self, farewell: bytes = b"") -> None:
+        def work() -> None:
+            with suppress(OSError):  # the target has closed it already
+                self._process.stdin.write(farewell)
+            self._process.close()
+
+        self._bridge.call_soon(work)
+
+    async def _drain_stderr(self) -> None:
+        with suppress(asyncssh.Error, OSError):  # read() reports these
+            while data := await self._process.stderr.read(_READ_BYTES):
+                self.stderr = (self.stderr + data)[-MAX_KEPT_WORDS:]
+
+
+class Session(asyncssh.SSHClient):
+    """One connection. Its callbacks run on the bridge's thread."""
+
+    def __init__(self, bridge: Bridge, pinned: str | None) -> None:
+        self._bridge = bridge
+        self._pinned = pinned
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self.host_key: str | None = None
+
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        self._connection = conn
+        # asyncssh has no option for skipping the round trip that asks which methods there are.
+        conn._auth_methods = [b"publickey"]
+
+    def validate_host_public_key(
+        self, host: str, addr: str, port: int, key: asyncssh.SSHKey
+    ) -> bool:
+        self.host_key = keys.public_line(key)
+        self._pinned = self._pinned or self.host_key
+        return self.host_key == self._pinned
+
+    async def connect(self, url: Url, private_key: bytes, dialer: Dialer) -> None:
+        try:
+            async with dialer.dial(url) as stream:
+                line = socket.socket(fileno=stream.socket.detach())
+                await _across(self._bridge, lambda: self._log_in(url, private_key, line))
+        except BaseException:
+            self.close()
+            raise
+
+    async def start(self, command: str, env: dict[str, str]) -> Command:
+        async def work() -> Command:
+            assert self._connection
+            process: asyncssh.SSHClientProcess[bytes] = await self._connection.create_process(
+                command, env=env, encoding=None
+            )
+            return Command(self._bridge, process)
+
+        return await _across(self._bridge, work)
+
+    def close(self) -> None:
+        self._bridge.call_soon(lambda: self._connection.abort() if self._connection else None)
+
+    async def _log_in(self, url: Url, private_key: bytes, line: socket.socket) -> None:
+        pinned_type = self._pinned.split()[0] if self._pinned else None
+        # Other types stay on offer, so that a target without the pinned key shows the one it has.
+        first = _RSA if pinned_type == "ssh-rsa" else (pinned_type,)
+        try:
+            await asyncssh.connect(
+                url.host,
+                url.port,
+                sock=line,
+                config=None,
+                client_factory=lambda: self,
+                username=url.user,
+                client_keys=[asyncssh.import_private_key(private_key)],
+                preferred_auth="publickey",
+                known_hosts=([], [], []),
+                server_host_key_algs=sorted(_HOST_KEY_TYPES, key=lambda kind: kind not in first),
+                agent_path=None,
+                gss_host=None,
+                x509_trusted_certs=None,
+                x509_trusted_cert_paths=[],
+                encryption_algs=_CIPHERS,
+                compression_algs=["none"],
+            )
+        except asyncssh.HostKeyNotVerifiable:
+            raise self._mismatch(url) from None
+        except asyncssh.PermissionDenied:
+            raise CredentialRefused(
+                "auth_failed",
+                f"{url.authority} refused the deploy key",
+                "Add it on the target again, with write access; `mirrorctl show <id>` prints it.",
+            ) from None
+
+    def _mismatch(self, url: Url) -> Failure:
+        if not (self._pinned and self.host_key) or self._pinned == self.host_key:
+            return Failure("bad_host_key", f"{url.authority} did not prove a usable host key")
+        return Failure(
+            "host_key_mismatch",
+            f"the host key of {url.authority} has changed, so nothing was sent: "
+            f"pinned {keys.fingerprint(self._pinned)}, offered {keys.fingerprint(self.host_key)}",
+            "Someone may be in between. If the target's operator confirms the new key: "
+            f"`mirrorctl set <id> --host-key '{self.host_key}'`.",
+        )

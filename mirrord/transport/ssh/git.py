@@ -1,0 +1,286 @@
+"""git's protocol over SSH: one command for each push, on a connection that is kept."""
+
+import re
+import ssl
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import msgspec
+import trio
+
+from mirrord.errors import ConnectionLost, Failure
+from mirrord.gitwire import gitolite, pktline, symrefs
+from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
+from mirrord.gitwire.lfs import Action, Operation
+from mirrord.gitwire.push import ReportReader
+from mirrord.gitwire.reader import Reader
+from mirrord.model import Body
+from mirrord.policy.net.url import Url
+from mirrord.text import quote
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import visibility
+from mirrord.transport.https.lfs import Endpoint, HttpLfs, endpoint_of
+from mirrord.transport.remote import LfsServer, timed_out
+from mirrord.transport.ssh.asyncio_bridge import Bridge
+from mirrord.transport.ssh.connection import Command, Session
+from mirrord.transport.ssh.lfs import SshLfs
+
+_VERSION_2 = {"GIT_PROTOCOL": "version=2"}
+# Of a command that prints a login or a short list.
+_MAX_OUTPUT = 4 * 2**20
+
+
+def shell_quoted(path: str) -> str:
+    """Exactly as git does it, since git-shell and gitolite parse this form and no other."""
+    return "'" + path.replace("'", "'\\''").replace("!", "'\\!'") + "'"
+
+
+class SshRemote:
+    stateless = False
+
+    def __init__(
+        self,
+        url: Url,
+        private_key: bytes,
+        host_key: str | None,
+        dialer: Dialer,
+        bridge: Bridge,
+        tls: ssl.SSLContext,
+    ) -> None:
+        self.host_key = host_key
+        self._url = url
+        self._private_key = private_key
+        self._dialer = dialer
+        self._bridge = bridge
+        self._tls = tls
+        self._session: Session | None = None
+        self._starting = trio.Lock()
+        # A receive-pack that has listed its refs, and waits for commands.
+        self._waiting: Command | None = None
+        self._waiting_since = 0.0
+        self._lists_refs = True
+
+    async def is_public(self) -> bool | None:
+        return await visibility.is_public(self._url, self._dialer, self._tls)
+
+    async def check_exists(self) -> None:
+        await self.rest()
+        may_reconnect = True
+        try:
+            await self._check_with_gitolite()
+        except ConnectionLost:
+            if self._session is None:
+                raise
+            # A server that refuses to start `info` is not gitolite. If it was the connection that
+            # broke, the next command must fail too.
+            may_reconnect = False
+        line, greeting = self._git("upload-pack"), symrefs.VersionReader()
+        try:
+            command = await self._start(line, _VERSION_2, greeting, may_reconnect)
+        except Failure as failure:
+            raise errors.about_reading(failure) from None
+        command.close(pktline.FLUSH)
+
+    async def advertise(self) -> Advertisement:
+        await self.rest()
+        reader = AdvertisementReader()
+        try:
+            self._waiting = await self._start(self._git("receive-pack"), {}, reader)
+        except errors.DeniedOrAbsent as doubt:
+            raise errors.settled(doubt, readable=await self._may_read()) from None
+        self._waiting_since = trio.current_time()
+        return reader.advertisement
+
+    async def push(self, request: Body, report: ReportReader) -> None:
+        # Packing may have taken longer than the target, or a firewall, is willing to wait.
+        waited = trio.current_time() - self._waiting_since
+        if self._waiting is None or self._waiting.ended or waited > self._dialer.stale_after:
+            await self.advertise()
+        assert self._waiting
+        command, self._waiting = self._waiting, None
+        try:
+            await self._exchange(command, request, report)
+        finally:
+            command.close()
+            report.overhear(command.stderr)
+
+    async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
+        if not self._lists_refs:
+            return {}
+        greeting, listing = symrefs.VersionReader(), symrefs.SymrefReader(names)
+        try:
+            command = await self._start(self._git("upload-pack"), _VERSION_2, greeting)
+        except Failure as failure:
+            if not errors.bars_reading(failure):
+                raise
+            self._lists_refs = False
+            return {}
+        try:
+            self._lists_refs = greeting.lists_refs
+            if self._lists_refs:
+                request = symrefs.encode_request(names, greeting.object_format)
+                await self._exchange(command, Body(request), listing)
+        finally:
+            command.close(pktline.FLUSH)
+        return listing.found
+
+    async def lfs(self, operation: Operation) -> LfsServer:
+        await self.rest()
+        start = partial(self._start, self._git_lfs("transfer", operation), {})
+        direct = SshLfs(start, partial(self._exchange, last=False))
+        try:
+            await direct.connect()
+        except Failure as failure:
+            # Servers have many ways to say that they do not know a command.
+            if not (errors.bars_reading(failure) or isinstance(failure, ConnectionLost)):
+                raise
+            return HttpLfs(partial(self._log_in_to_lfs, operation), self._dialer, self._tls)
+        return direct
+
+    async def rest(self) -> None:
+        if self._waiting:
+            self._waiting.close(pktline.FLUSH)
+            self._waiting = None
+
+    async def aclose(self) -> None:
+        await self.rest()
+        if self._session:
+            self._session.close()
+            self._session = None
+
+    async def _check_with_gitolite(self) -> None:
+        """Raises if the server is gitolite, unless it lists the repository."""
+        said, complaint = await self._output_of(gitolite.info_command(self._url.path))
+        if gitolite.UNKNOWN_COMMAND in complaint:
+            raise errors.unreadable("gitolite's info command is turned off")
+        if gitolite.lists(said, self._url.path) is False:
+            raise errors.absent("gitolite does not list it for this key")
+
+    async def _output_of(self, line: str) -> tuple[bytes, bytes]:
+        """Runs a command with no input, and gives its stdout and stderr."""
+        command, said = await self._run(line, {}), b""
+        try:
+            with self._watchdog():
+                with suppress(ConnectionLost):  # it has ended already
+                    await command.write(b"", last=True)
+                while len(said) < _MAX_OUTPUT and (data := await command.read()):
+                    said += data
+        finally:
+            command.close()
+        return said, command.stderr
+
+    async def _may_read(self) -> bool:
+        try:
+            command = await self._start(self._git("upload-pack"), {}, symrefs.VersionReader())
+        except errors.DeniedOrAbsent:
+            return False
+        command.close(pktline.FLUSH)
+        return True
+
+    def _git(self, service: str) -> str:
+        return f"git-{service} {shell_quoted(self._url.path)}"
+
+    def _git_lfs(self, service: str, operation: Operation) -> str:
+        """git-lfs never quotes the path, so a server need not expect it."""
+        path = self._url.path
+        plain = re.fullmatch(r"[\w@%+=:,./~-]+", path, re.ASCII)
+        return f"git-lfs-{service} {path if plain else shell_quoted(path)} {operation}"
+
+    async def _log_in_to_lfs(self, operation: Operation) -> Endpoint:
+        said, complaint = await self._output_of(self._git_lfs("authenticate", operation))
+        try:
+            action = msgspec.json.decode(said, type=Action)
+        except ValueError:
+            words = quote(complaint) or "git-lfs-authenticate gave no address"
+            raise errors.no_lfs(words) from None
+        host = f"[{self._url.host}]" if ":" in self._url.host else self._url.host
+        usual = f"https://{host}/{self._url.path.lstrip('/').removesuffix('.git')}.git/info/lfs"
+        return endpoint_of(Action(action.href or usual, action.header))
+
+    async def _start(
+        self, line: str, env: dict[str, str], greeting: Reader, may_reconnect: bool = True
+    ) -> Command:
+        async with self._starting:
+            if self._session and not may_reconnect:
+                with self._watchdog():
+                    command = await self._session.start(line, env)
+            else:
+                command = await self._run(line, env)
+        try:
+            with self._watchdog() as alive:
+                await _read(command, greeting, alive)
+            if not greeting.done:
+                raise errors.from_ssh(quote(command.stderr))
+        except BaseException:
+            command.close()
+            raise
+        return command
+
+    async def _run(self, line: str, env: dict[str, str]) -> Command:
+        if self._session:
+            with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
+                return await self._session.start(line, env)
+            await self.aclose()
+        session = Session(self._bridge, self.host_key)
+        await session.connect(self._url, self._private_key, self._dialer)
+        self._session, self.host_key = session, session.host_key
+        with self._watchdog():
+            return await session.start(line, env)
+
+    async def _exchange(
+        self, command: Command, request: Body, answer: Reader, *, last: bool = True
+    ) -> None:
+        """Reads while it writes: a target that refuses says why, and stops reading.
+
+        `last`: no request follows this one.
+        """
+        failures: list[Exception] = []
+
+        async def write() -> None:
+            try:
+                await command.write(request.start, last=last and not request.more)
+                while request.more:
+                    piece = await request.more()
+                    await command.write(piece, last=last and not piece)
+                    alive()
+                    if not piece:
+                        break
+            except ConnectionLost:
+                return  # the reader hears the reason
+            except Exception as failure:
+                failures.append(failure)
+                both.cancel_scope.cancel()
+
+        with self._watchdog() as alive:
+            async with trio.open_nursery() as both:
+                both.start_soon(write)
+                try:
+                    await _read(command, answer, alive)
+                except Failure as failure:
+                    failures.append(failure)
+                both.cancel_scope.cancel()
+        if failures:
+            raise failures[0]
+        if not answer.done:
+            raise ConnectionLost("its answer stopped short")
+
+    @contextmanager
+    def _watchdog(self) -> Iterator[Callable[[], None]]:
+        """Ends the block when nothing has called the given function for stall_timeout."""
+        limit = self._dialer.stall_timeout
+
+        def alive() -> None:
+            scope.deadline = trio.current_time() + limit
+
+        with trio.move_on_after(limit) as scope:
+            yield alive
+        if scope.cancelled_caught:
+            raise timed_out(limit)
+
+
+async def _read(command: Command, reader: Reader, alive: Callable[[], None]) -> None:
+    while not reader.done and (data := await command.read()):
+        reader.feed(data)
+        alive()

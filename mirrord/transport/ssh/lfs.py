@@ -1,0 +1,117 @@
+"""Git LFS over SSH alone: git-lfs-transfer, with one command for each upload under way."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+import trio
+
+from mirrord.errors import ConnectionLost
+from mirrord.gitwire import lfs, pktline
+from mirrord.gitwire.reader import Reader
+from mirrord.model import Body, Pointer
+from mirrord.transport import errors
+from mirrord.transport.remote import UPLOADS_AT_ONCE, Upload
+from mirrord.transport.ssh.connection import Command
+
+Exchange = Callable[[Command, Body, Reader], Awaitable[None]]
+
+
+class SshLfs:
+    def __init__(
+        self, start: Callable[[Reader, bool], Awaitable[Command]], exchange: Exchange
+    ) -> None:
+        """`start` runs the command, and feeds its greeting to the reader. Its second argument
+        says whether it may take a new connection for that.
+        """
+        self._commands = trio.CapacityLimiter(1)
+        self._most = UPLOADS_AT_ONCE
+        self._start = start
+        self._exchange = exchange
+        self._idle: list[Command] = []
+
+    async def connect(self, *, spare: bool = False) -> None:
+        greeting = lfs.TransferReader()
+        command = await self._start(greeting, not spare)
+        if b"version=1" not in greeting.head:
+            command.close()
+            raise errors.no_lfs("its git-lfs-transfer does not speak version 1")
+        self._idle.append(command)
+        await self._say(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
+
+    async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
+        mentioned, uploads = set(), {}
+        for oid, _, action, *details in await self._batch(pointers):
+            mentioned.add(oid)
+            if action == "upload":
+                uploads[oid] = [d for d in details if d.startswith(("id=", "token="))]
+        # Started later, a command would wait behind the uploads, and look like a dead connection.
+        while len(self._idle) < min(len(uploads), self._most):
+            try:
+                await self.connect(spare=True)
+            except ConnectionLost:
+                self._most = len(self._idle)  # the server allows no more, as with MaxSessions
+        self._commands.total_tokens = max(1, len(self._idle))
+        return {
+            pointer: partial(self._upload, pointer, uploads[pointer.oid])
+            if pointer.oid in uploads
+            else "it is left out of the answer"
+            for pointer in pointers
+            if pointer.oid in uploads or pointer.oid not in mentioned
+        }
+
+    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+        listed = {tuple(line[:3]) for line in await self._batch(pointers)}
+        return {p for p in pointers if (p.oid, str(p.size), "download") in listed}
+
+    async def aclose(self) -> None:
+        while self._idle:
+            self._idle.pop().close(lfs.encode_lines(["quit"]) + pktline.FLUSH)
+
+    async def _batch(self, pointers: Sequence[Pointer]) -> list[list[str]]:
+        """The words of each line of the answer: oid, size, action, and any details."""
+        head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
+        listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
+        answer = await self._say(
+            Body(head + pktline.DELIMITER + listed + pktline.FLUSH), batch=True
+        )
+        return [[*line.decode("latin-1").split(), "", "", ""] for line in answer.body]
+
+    async def _upload(
+        self, pointer: Pointer, details: list[str], content: Callable[[], Body]
+    ) -> None:
+        read, ended = content().more, False
+
+        async def more() -> bytes:
+            nonlocal ended
+            if ended or read is None:
+                return b""
+            piece = await read()
+            ended = not piece
+            return lfs.encode_data(piece) or pktline.FLUSH
+
+        def head(verb: str) -> bytes:
+            return lfs.encode_lines([f"{verb} {pointer.oid}", f"size={pointer.size}", *details])
+
+        secrets = tuple(d.partition("=")[2].encode() for d in details if d.startswith("token="))
+        async with self._commands:
+            await self._say(Body(head("put-object") + pktline.DELIMITER, more), secrets)
+            await self._say(Body(head("verify-object") + pktline.FLUSH), secrets)
+
+    async def _say(
+        self, request: Body, secrets: tuple[bytes, ...] = (), *, batch: bool = False
+    ) -> lfs.TransferReader:
+        while not self._idle:
+            await self.connect()
+        command, answer = self._idle.pop(), lfs.TransferReader()
+        answer.secrets = tuple(filter(None, secrets))
+        try:
+            await self._exchange(command, request, answer)
+            if answer.status != 200:
+                words = answer.show(b"\n".join(answer.body))
+                raise errors.from_lfs(answer.status, words, "", batch=batch)
+        except BaseException:
+            # It may have answered in the middle of a request.
+            command.close()
+            raise
+        self._idle.append(command)
+        return answer
