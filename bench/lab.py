@@ -85,8 +85,8 @@ class Lab:
     def add(self, daemon, source, server, target, port=None):
         """With no hook, and without the time that starting mirrorctl takes."""
         login = {} if server.is_ssh else {"username": servers.USERNAME, "token": servers.TOKEN}
-        choices = messages.Choices(server.url(target, port), **login)
-        view = daemon.ask(messages.Add(bytes(source.path), choices))
+        changes = messages.MirrorChanges(server.url(target, port), **login)
+        view = daemon.ask(messages.Add(bytes(source.path), changes))
         if server.is_ssh:
             server.authorize(view["public_key"])
         return Mirror(daemon, view["id"], source, target)

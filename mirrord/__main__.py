@@ -77,9 +77,9 @@ def _prepare_mirror(
 
     stored = stored_mirrors(settings)
     existing = next(filter(is_wanted, stored), None)
-    choices = m.Choices() if existing else options.read_choices(url, given, needs_token=True)
+    changes = m.MirrorChanges() if existing else options.read_changes(url, given, needs_token=True)
     # A new key would not open the stored secrets, and would hide that theirs is missing.
-    if not stored and not choices.credential and not os.environ.get("MIRRORD_SECRET_KEY"):
+    if not stored and not changes.credential and not os.environ.get("MIRRORD_SECRET_KEY"):
         _init(settings, quiet_if_there=True)
 
     def set_up() -> None:
@@ -88,7 +88,7 @@ def _prepare_mirror(
             [view] = client.ask(m.Status(existing.id), list[m.MirrorView])
             _resume(view, options_given=_any_given(given))
         else:
-            click.echo(mirrors.added(client.ask(m.Add(path, choices), m.MirrorView)))
+            click.echo(mirrors.added(client.ask(m.Add(path, changes), m.MirrorView)))
         if not no_hook:
             ensure_hook(client, path)
 

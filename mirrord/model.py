@@ -189,7 +189,7 @@ class Approval(Struct, frozen=True):
     not_to_rescue: frozenset[bytes]
 
 
-class Refusal(Struct, frozen=True):
+class Rejection(Struct, frozen=True):
     update: Update
     code: str
     reason: str
@@ -200,7 +200,7 @@ class Refusal(Struct, frozen=True):
     costly: bool = False
 
 
-class Obstacle(Struct, frozen=True):
+class OversizedCommit(Struct, frozen=True):
     """Why the target will not take a commit, which was costly to find out."""
 
     reason: str
@@ -253,13 +253,13 @@ class Notes(Struct, frozen=True):
     packed_refs_losses: int = 0
     hold: Hold | None = None
     approval: Approval | None = None
-    refusals: dict[bytes, Refusal] = {}
+    refusals: dict[bytes, Rejection] = {}
     dropped_at: dict[bytes, float] = {}
     # The target's capabilities, if the confirmed refs can stand in for a reading of it.
     capabilities: frozenset[bytes] | None = None
     # The size that pushes keep under since the target refused a larger one, and until when.
     push_limit: tuple[int, float] | None = None
-    obstacles: dict[bytes, Obstacle] = {}
+    obstacles: dict[bytes, OversizedCommit] = {}
     # The folder of this mirror's temporary refs, once it has made any.
     step_prefix: bytes | None = None
     lfs: LfsCheck | None = None

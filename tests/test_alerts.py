@@ -4,7 +4,7 @@ import stat
 import pytest
 from msgspec.structs import replace
 
-from mirrord.policy.alerts import FLOOD, Board, Case
+from mirrord.policy.alerts import FLOOD, Case, OpenIncidents
 from mirrord.policy.outbox import FAILURES_IN_A_ROW, REJECTIONS_TO_PASS, Outbox
 from tests.support.fleet import Fleet
 from tests.support.servers import TOKEN, PythonHttps
@@ -311,30 +311,32 @@ DEAD = Case(0, True, "host", "error", "target_not_found", True, 0, None, False, 
 
 
 def test_many_alike_troubles_end_in_one_alert_for_the_rest():
-    board, cases = Board({}, {}), [replace(DEAD, id=number) for number in range(100)]
-    assert [notice.shared for notice in board.review(cases, {}, 900)] == [False] * FLOOD + [True]
-    assert list(board.review(cases, {}, 900)) == []
+    incidents, cases = OpenIncidents({}, {}), [replace(DEAD, id=number) for number in range(100)]
+    assert [notice.shared for notice in incidents.review(cases, {}, 900)] == [False] * FLOOD + [
+        True
+    ]
+    assert list(incidents.review(cases, {}, 900)) == []
     healed = [replace(case, result="synced", code=None) for case in cases]
-    assert len(list(board.review(healed, {}, 900))) == FLOOD + 1
-    assert board == Board({}, {})
+    assert len(list(incidents.review(healed, {}, 900))) == FLOOD + 1
+    assert incidents == OpenIncidents({}, {})
 
 
 def test_one_mirror_that_keeps_timing_out_hides_no_later_outage():
-    board, slow = Board({}, {}), replace(DEAD, code="timeout")
-    assert len(list(board.review([slow], {"host": 1}, 900))) == 1
+    incidents, slow = OpenIncidents({}, {}), replace(DEAD, code="timeout")
+    assert len(list(incidents.review([slow], {"host": 1}, 900))) == 1
     outage = [slow, replace(slow, id=1), replace(slow, id=2)]
-    assert [notice.mirror for notice in board.review(outage, {"host": 2}, 900)] == [1]
+    assert [notice.mirror for notice in incidents.review(outage, {"host": 2}, 900)] == [1]
 
 
 def test_nor_does_one_refused_login_hide_a_revoked_credential():
-    board = Board({}, {})
+    incidents = OpenIncidents({}, {})
     alone = replace(DEAD, code="auth_failed", credential="acme", has_synced=True)
-    assert len(list(board.review([alone], {"acme host": 1}, 900))) == 1
+    assert len(list(incidents.review([alone], {"acme host": 1}, 900))) == 1
     revoked = [alone, replace(alone, id=1), replace(alone, id=2, code="credential_paused")]
-    assert [notice.mirror for notice in board.review(revoked, {"acme host": 2}, 900)] == [1]
+    assert [notice.mirror for notice in incidents.review(revoked, {"acme host": 2}, 900)] == [1]
 
 
 def test_a_paused_mirror_that_is_being_resumed_opens_no_new_topic():
     resumed = replace(DEAD, code="credential_paused", credential="acme", attempted_at=1, due=True)
-    assert list(Board({}, {}).review([resumed], {"acme host": 2}, 900)) == []
-    assert len(list(Board({}, {}).review([resumed], {"acme host": 0.5}, 900))) == 1
+    assert list(OpenIncidents({}, {}).review([resumed], {"acme host": 2}, 900)) == []
+    assert len(list(OpenIncidents({}, {}).review([resumed], {"acme host": 0.5}, 900))) == 1

@@ -50,7 +50,10 @@ def framed(body):
         (framing.frame({"v": 1, "op": "explode"}), "bad_message"),
         (framing.frame({"v": 1, "op": "log", "mirror": 2**63}), "bad_message"),
         (framing.frame(messages.Status(b"/a\0'; --")), "not_found"),
-        (framing.frame(messages.Add(b"/a\0b", messages.Choices("git@127.0.0.1:a"))), "not_found"),
+        (
+            framing.frame(messages.Add(b"/a\0b", messages.MirrorChanges("git@127.0.0.1:a"))),
+            "not_found",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

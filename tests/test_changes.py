@@ -128,7 +128,7 @@ def test_mirrors_that_are_added_while_the_key_changes_all_open(new_daemon, sourc
     with ThreadPoolExecutor(2) as pool:
         rekeying = pool.submit(lambda: [daemon.ctl("rekey") for _ in range(5)])
         while not rekeying.done():
-            choices = messages.Choices(https.url(https.new_repo()), USERNAME, TOKEN)
+            choices = messages.MirrorChanges(https.url(https.new_repo()), USERNAME, TOKEN)
             daemon.ask(messages.Add(bytes(source.path), choices))
         rekeying.result()
     daemon.restart()

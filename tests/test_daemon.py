@@ -261,7 +261,7 @@ async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkey
 
     reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
     monkeypatch.setattr(os, "open", hang)
-    monkeypatch.setattr(blocking, "PATIENCE", 0.3)
+    monkeypatch.setattr(blocking, "TIMEOUT", 0.3)
     for _ in range(50):
         with pytest.raises(Failure, match="stalled"):
             await reader.read()

@@ -111,7 +111,7 @@ async def test_mirrors_of_one_source_share_the_reading_and_the_pack(
         mirrors = [daemon.add(source, https, "--no-hook").settled() for _ in range(6)]
         source.commit(files=None if size == "small" else noise(3))
         readings = counting(monkeypatch, files.RefFiles, "read")
-        packed = counting(monkeypatch, in_process.Nearby, "pack")
+        packed = counting(monkeypatch, in_process.InProcessReader, "pack")
         gits = counting(monkeypatch, object_commands, "start_git")
         # No upload ends before all have begun, as when they go over a real network.
         all_begun = threading.Barrier(len(mirrors))

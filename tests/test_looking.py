@@ -20,7 +20,7 @@ from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https.git import HttpRemote
 from mirrord.transport.https.tls import tls_context
-from mirrord.transport.remotes import Network
+from mirrord.transport.remotes import Remotes
 from mirrord.transport.ssh import keys
 from mirrord.transport.ssh.asyncio_bridge import Bridge
 from mirrord.transport.ssh.git import SshRemote
@@ -46,7 +46,7 @@ class WildGitolite(Gitolite):
 
 @pytest.fixture
 def network(authority):
-    made = Network()
+    made = Remotes()
     made.apply(load_settings(env=SETTINGS), tls_context(authority.ca_file))
     yield made
     made.close()

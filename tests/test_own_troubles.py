@@ -113,7 +113,7 @@ def test_a_damaged_database_stops_the_start_and_the_hint_restores_it(stored, dam
 def test_damage_under_a_running_daemon_is_named_and_left_alone(stored, damage, first):
     daemon, file = stored.daemon.start(), stored.daemon.folder / "state/mirrord.db"
     # This does the start-up's checkpoint, which could otherwise come after the damage.
-    daemon.ask(messages.SetCredential("passing", messages.Choices()))
+    daemon.ask(messages.SetCredential("passing", messages.MirrorChanges()))
     daemon.ask(messages.RemoveCredential("passing"))
     daemon.wait(lambda: daemon.sql("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)])
     # So that the log holds a page, which closing the database would copy into the file.

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mirrord.model import Ledger, Notes, Options, Snapshot
 from mirrord.policy.refs import ledger, rescue
-from mirrord.policy.refs.inputs import Facts, Situation, differences
+from mirrord.policy.refs.inputs import Facts, PlanInputs, differences
 from mirrord.policy.refs.plan import make_plan
 from mirrord.policy.refs.scope import Scope
 from mirrord.sync.attempt import MAX_ROUNDS
@@ -47,17 +47,19 @@ class World:
         shown = [update.new for update in approval.updates.values()] if approval else []
         ids = {*self.source.values(), *self.target.values(), *filter(None, shown)} - self.unknown
         facts = Facts(ids, {(old, new) for old in ids for new in ids if descends(old, new)})
-        at = Situation(snapshot, self.target, scope, self.ledger, facts, self.divergent, self.now)
-        return make_plan(differences(snapshot, self.target, scope), at), at
+        inputs = PlanInputs(
+            snapshot, self.target, scope, self.ledger, facts, self.divergent, self.now
+        )
+        return make_plan(differences(snapshot, self.target, scope), inputs), inputs
 
     def sync(self):
         """Returns the code of the hold, if there is one."""
         for _ in range(MAX_ROUNDS):
-            plan, at = self.plan()
-            self.ledger.apply(ledger.after_reading(plan, at))
-            if not (steps := plan.next_round(at)):
+            plan, inputs = self.plan()
+            self.ledger.apply(ledger.after_reading(plan, inputs))
+            if not (steps := plan.next_round(inputs)):
                 return plan.hold and plan.hold.code
-            self.ledger.apply(ledger.before_sending(steps, at))
+            self.ledger.apply(ledger.before_sending(steps, inputs))
             for step in steps:
                 saving = step.verdict == "rescue"
                 self.push(rescue.saving(step.update, self.now) if saving else step.update)

@@ -43,9 +43,9 @@ class Rig:
         return trio.current_time() + self.skew
 
     async def start(self, task_status):
-        async with trio.open_nursery() as lanes:
-            self.scheduler = Scheduler(self.db, self.settings, lanes, self.now)
-            self.crash = lanes.cancel_scope.cancel
+        async with trio.open_nursery() as tasks:
+            self.scheduler = Scheduler(self.db, self.settings, tasks, self.now)
+            self.crash = tasks.cancel_scope.cancel
             await self.scheduler.start(self.attempt)
             task_status.started()
             await trio.sleep_forever()
@@ -59,9 +59,9 @@ class Rig:
         self.turns.append(turn)
         if turn.mirror_id in self.gates:
             await self.gates[turn.mirror_id].wait()
-        if not turn.seat.may_push:
-            await turn.seat.wait_for_pace()
-        turn.seat.count_push()
+        if not turn.slot.may_push:
+            await turn.slot.wait_for_pace()
+        turn.slot.count_push()
         self.pushed_at.append(trio.current_time())
         return self.outcomes.get(turn.mirror_id, self.outcome)
 
@@ -170,11 +170,11 @@ async def test_a_person_is_not_kept_waiting_by_a_retry_after(rig, mock_clock):
     rig.gates[1] = trio.Event()
     rig.outcome = Outcome("error", Problem("rate_limited", "slow down"), retry_after=3000)
     await rig.add()
-    [ticket] = (await rig.scheduler.request([1])).values()
+    [waiter] = (await rig.scheduler.request([1])).values()
     await rig.push()
     rig.gates[1].set()
     await rig.settle()
-    assert (ticket.done.is_set(), trio.current_time()) == (True, 0)
+    assert (waiter.done.is_set(), trio.current_time()) == (True, 0)
 
 
 async def test_a_probe_tries_one_mirror_of_each_host_that_is_down(rig, mock_clock):
@@ -277,15 +277,15 @@ async def test_a_stuck_mirror_holds_up_no_other(rig, mock_clock):
 async def test_a_waiter_gets_the_first_attempt_that_starts_after_its_request(rig, mock_clock):
     first = rig.gates[1] = trio.Event()
     await rig.add()
-    [ticket] = (await rig.scheduler.request([1])).values()
+    [waiter] = (await rig.scheduler.request([1])).values()
     second = rig.gates[1] = trio.Event()
     first.set()
     await rig.settle()
-    assert not ticket.done.is_set()
+    assert not waiter.done.is_set()
     rig.outcome = DOWN
     second.set()
-    await ticket.done.wait()
-    assert ticket.attempt.result == "error"
+    await waiter.done.wait()
+    assert waiter.attempt.result == "error"
 
 
 async def test_an_attempt_that_is_cut_off_runs_again_and_costs_nothing(rig, mock_clock):
@@ -404,12 +404,12 @@ async def test_first_syncs_leave_a_quarter_of_a_hosts_seats_free(rig, mock_clock
 async def test_a_crowd_waits_without_a_task_each_and_holds_up_no_other_host(
     rig, mock_clock, monkeypatch
 ):
-    monkeypatch.setattr(scheduler, "CROWDED", 4)
+    monkeypatch.setattr(scheduler, "MAX_TASKS", 4)
     gate = trio.Event()
     for number in range(1, 101):
         rig.gates[number] = gate
         await rig.add("hung.test")
-    assert len(rig.scheduler._lanes) == 4 + rig.settings.concurrency_per_host
+    assert len(rig.scheduler._tasks) == 4 + rig.settings.concurrency_per_host
     assert (await rig.view(await rig.add())).state == "synced"
     gate.set()
     await rig.settle()

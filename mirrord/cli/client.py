@@ -17,7 +17,7 @@ from mirrord.text import readable
 T = TypeVar("T")
 
 # For requests that wait for no target.
-PATIENCE = 30.0
+TIMEOUT = 30.0
 _TICK = 0.5
 _PIECE = 2**20
 
@@ -33,7 +33,7 @@ class Client:
         self,
         request: Request,
         shape: type[T],
-        timeout: float | None = PATIENCE,
+        timeout: float | None = TIMEOUT,
         meanwhile: Callable[[], None] | None = None,
     ) -> T:
         """Raises the daemon's refusal as a Failure. `meanwhile` is called while it waits."""
@@ -72,7 +72,7 @@ class Client:
         for path in self._candidates:
             daemon = socket.socket(socket.AF_UNIX)
             try:
-                daemon.settimeout(PATIENCE)
+                daemon.settimeout(TIMEOUT)
                 daemon.connect(str(path))
             except OSError as error:
                 daemon.close()

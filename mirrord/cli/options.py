@@ -11,7 +11,7 @@ import click
 from mirrord.cli.client import Client
 from mirrord.config import MAX_TOKEN_FILE, load_for_client
 from mirrord.config.values import parse_duration
-from mirrord.control.messages import Choices, MirrorView, Selection, Status
+from mirrord.control.messages import MirrorChanges, MirrorView, Selection, Status
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.repo.locate import find_enclosing, find_git_dir
 from mirrord.text import as_text, readable, without_credentials
@@ -84,7 +84,7 @@ def mirror_options(command: F) -> F:
     return command
 
 
-def read_choices(url: str | None, given: dict[str, Any], *, needs_token: bool) -> Choices:
+def read_changes(url: str | None, given: dict[str, Any], *, needs_token: bool) -> MirrorChanges:
     """`given` holds the values of mirror_options. An empty pattern clears its list."""
     values = dict(given)
     token_file = values.pop("token_file")
@@ -98,7 +98,7 @@ def read_choices(url: str | None, given: dict[str, Any], *, needs_token: bool) -
         if token_file is None and needs_token and sys.stdin.isatty():
             token_file = "-"
     token = None if token_file is None else read_token(token_file)
-    return Choices(url=url, token=token, **values)
+    return MirrorChanges(url=url, token=token, **values)
 
 
 def read_token(file: str) -> str:

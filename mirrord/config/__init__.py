@@ -111,7 +111,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "http_listen": values.address,
     "http_token_file": values.path,
     "alert_command": values.path,
-    "alert_webhook": values.link,
+    "alert_webhook": values.http_url,
     "log_format": values.choice("text", "json"),
 }
 

@@ -175,11 +175,11 @@ def address(value: object) -> tuple[str, int]:
     return match[1] or "127.0.0.1", int(match[2])
 
 
-def link(value: object) -> str:
-    from mirrord.policy.net.url import parse_link
+def http_url(value: object) -> str:
+    from mirrord.policy.net.url import parse_http_url
 
     try:
-        parse_link(text(value))
+        parse_http_url(text(value))
     except BadInput:
         raise ValueError("an http or https URL, with no user or password in it") from None
     return text(value)

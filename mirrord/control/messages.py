@@ -24,7 +24,7 @@ Selection = MirrorId | RepoPath | None
 State = Literal["synced", "pending", "running", "retrying", "partial", "held", "failed", "disabled"]
 
 
-class Choices(Struct, frozen=True, forbid_unknown_fields=True):
+class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
     """The options of `add` and `set`. None leaves a value as it is."""
 
     url: str | None = None
@@ -62,12 +62,12 @@ class Notify(Message, frozen=True):
 
 class Add(Message, frozen=True):
     repo: RepoPath
-    choices: Choices
+    changes: MirrorChanges
 
 
 class Set(Message, frozen=True):
     mirror: MirrorId
-    choices: Choices
+    changes: MirrorChanges
 
 
 class Enable(Message, frozen=True):
@@ -126,7 +126,7 @@ class SetCredential(Message, frozen=True):
     """With no token, makes a key."""
 
     name: str
-    choices: Choices
+    changes: MirrorChanges
 
 
 class RemoveCredential(Message, frozen=True):

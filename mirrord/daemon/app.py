@@ -15,18 +15,18 @@ from mirrord.config import Settings
 from mirrord.control import messages as m
 from mirrord.daemon import systemd
 from mirrord.daemon.admin.edits import Edits
-from mirrord.daemon.admin.mirrors import Management
+from mirrord.daemon.admin.mirrors import MirrorService
 from mirrord.daemon.admin.moves import Moves
-from mirrord.daemon.admin.named_credentials import Secrets
+from mirrord.daemon.admin.named_credentials import Credentials
 from mirrord.daemon.admin.permissions import Peer
-from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.alerts.review import Alerts
-from mirrord.daemon.api.admin_requests import Administration
-from mirrord.daemon.api.mirror_requests import Commands
+from mirrord.daemon.api.admin_requests import AdminRequests
+from mirrord.daemon.api.mirror_requests import MirrorRequests
 from mirrord.daemon.api.socket_server import Server
-from mirrord.daemon.api.status import Overview
-from mirrord.daemon.engine.connection_cache import Links
-from mirrord.daemon.engine.login_breaker import Doors
+from mirrord.daemon.api.status import MirrorStatus
+from mirrord.daemon.engine.connection_cache import ConnectionCache
+from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.daemon.engine.runner import Runner
 from mirrord.daemon.engine.scheduler import STORE_RETRY, Scheduler
 from mirrord.daemon.engine.watcher import Watcher
@@ -37,11 +37,11 @@ from mirrord.daemon.startup import listening, state_locked
 from mirrord.daemon.sweep import Sweep
 from mirrord.errors import BadInput, DatabaseDamaged, Failure, StoreFailure
 from mirrord.model import Mirror
-from mirrord.repo.objects.reader import Workshop
+from mirrord.repo.objects.reader import ObjectReaders
 from mirrord.store import backup, mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable
-from mirrord.transport.remotes import Network
+from mirrord.transport.remotes import Remotes
 from mirrord.vault import Vault
 
 log = structlog.get_logger()
@@ -57,48 +57,51 @@ class Daemon:
         read_settings: Callable[[], Settings],
         vault: Vault,
         db: Database,
-        network: Network,
+        remotes: Remotes,
         nursery: trio.Nursery,
     ) -> None:
         self._file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._budget = budget = FileBudget.of(self._file_limit)
         settings = budget.clamp(setup.settings)
         try:
-            self._workshop = Workshop(settings)
+            self._readers = ObjectReaders(settings)
             backup.scratch_file(settings.database).unlink(missing_ok=True)
         except OSError as error:
             raise StoreFailure(str(error.strerror)) from None
-        self._db, self._network, self._nursery = db, network, nursery
+        self._db, self._remotes, self._nursery = db, remotes, nursery
         self._scheduler = scheduler = Scheduler(db, settings, nursery)
         self._watcher = watcher = Watcher(db, scheduler, nursery)
-        self._links, doors = Links(db, vault, network, budget.kept_links), Doors()
-        self._runner = Runner(db, scheduler, watcher, self._links, self._workshop, doors)
-        edits = Edits(db, vault, scheduler, watcher, self._links)
-        management, moves = Management(db, edits, network, watcher), Moves(db, edits)
-        self._secrets = Secrets(db, vault, edits, doors)
-        self._rules = rules = Rulebook(db, edits, moves, doors)
+        self._connections, breakers = (
+            ConnectionCache(db, vault, remotes, budget.kept_connections),
+            LoginBreakers(),
+        )
+        self._runner = Runner(db, scheduler, watcher, self._connections, self._readers, breakers)
+        edits = Edits(db, vault, scheduler, watcher, self._connections)
+        service, moves = MirrorService(db, edits, remotes, watcher), Moves(db, edits)
+        self._secrets = Credentials(db, vault, edits, breakers)
+        self._rules = rules = RuleReconciler(db, edits, moves, breakers)
         self._alerts = alerts = Alerts(db, scheduler, rules)
-        self._sweep = Sweep(db, watcher, scheduler, rules, management)
+        self._sweep = Sweep(db, watcher, scheduler, rules, service)
         self.reloader = Reloader(setup, read_settings, self._spread, rules)
-        self._admin = Administration(
+        self._admin = AdminRequests(
             db, scheduler.clock, self._secrets, rules, self.reloader, alerts
         )
-        self._overview = Overview(db, scheduler, watcher)
-        self._commands = Commands(
+        self._status = MirrorStatus(db, scheduler, watcher)
+        self._commands = MirrorRequests(
             db,
             scheduler,
             watcher,
-            self._links,
+            self._connections,
             self._runner,
             edits,
-            management,
+            service,
             moves,
-            self._overview,
+            self._status,
             rules,
             self._admin,
         )
         self._server = Server(self._answer, budget.socket_connections)
-        watcher.on_stranger, rules.on_refusals = rules.hear_of, alerts.wake
+        watcher.on_unknown_repo, rules.on_refusals = rules.reconsider, alerts.wake
         edits.on_commit = alerts.wake
         scheduler.on_attempt.append(lambda outcome, seconds: alerts.wake())
         self._spread(setup)
@@ -106,10 +109,10 @@ class Daemon:
     async def start(self, listener: socket.socket, http: socket.socket | None) -> None:
         start_soon = self._nursery.start_soon
         if http:
-            from mirrord.daemon.api.http_server import HttpStatus
+            from mirrord.daemon.api.http_server import HttpServer
 
-            status = HttpStatus(
-                self._overview,
+            status = HttpServer(
+                self._status,
                 self._admin.concerns,
                 lambda: self.reloader.setup.http_token,
                 self._budget.http_connections,
@@ -123,7 +126,7 @@ class Daemon:
         with trio.move_on_after(_RULES_WAIT):
             await rules_in_force.wait()
         start_soon(self._server.serve, listener)
-        start_soon(self._links.expire_forever)
+        start_soon(self._connections.expire_forever)
         start_soon(self._sweep.audit_forever)
         start_soon(self._sweep.probe_forever)
         start_soon(self._alerts.review_forever)
@@ -159,10 +162,10 @@ class Daemon:
             log.warning(
                 "concurrency_lowered", concurrency=settings.concurrency, open_files=self._file_limit
             )
-        self._network.apply(settings, setup.tls)
-        for part in (self._workshop, self._scheduler, self._links, self._runner, self._sweep):
+        self._remotes.apply(settings, setup.tls)
+        for part in (self._readers, self._scheduler, self._connections, self._runner, self._sweep):
             part.apply(settings)
-        self._alerts.apply(settings, setup.messengers)
+        self._alerts.apply(settings, setup.channels)
         self._server.admin_gid = setup.admin_gid
 
 
@@ -176,7 +179,7 @@ async def open_daemon(
     with ExitStack() as stack:
         stack.enter_context(state_locked(settings.state_dir))
         db = stack.enter_context(closing(Database(settings.database)))
-        network = stack.enter_context(closing(Network()))
+        remotes = stack.enter_context(closing(Remotes()))
         listener = stack.enter_context(systemd.passed_socket() or listening(settings))
         if settings.http_listen:
             # Imported only here, since the library for metrics takes memory.
@@ -184,7 +187,7 @@ async def open_daemon(
 
             http = stack.enter_context(listening_on(settings.http_listen))
         async with trio.open_nursery() as nursery:
-            daemon = Daemon(setup, reread or (lambda: settings), vault, db, network, nursery)
+            daemon = Daemon(setup, reread or (lambda: settings), vault, db, remotes, nursery)
             await daemon.start(listener, http)
             log.info("listening", socket=readable(listener.getsockname()), version=__version__)
             systemd.tell("READY=1")

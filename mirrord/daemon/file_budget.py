@@ -10,14 +10,14 @@ _RESERVED = 40
 # Its connection, the pipes of two gits, a spool, and either a git that is starting or LFS uploads.
 _PER_ATTEMPT = 12
 # To the target, and to its LFS server.
-_PER_KEPT_LINK = 2
+_PER_KEPT_CONNECTION = 2
 
 
 class FileBudget(Struct, frozen=True):
     """How many of each may be open at once."""
 
     attempts: int
-    kept_links: int
+    kept_connections: int
     socket_connections: int
     http_connections: int
 
@@ -26,7 +26,7 @@ class FileBudget(Struct, frozen=True):
         sixteenth = max(0, limit - _RESERVED) / 16
         return cls(
             attempts=max(1, int(9 * sixteenth / _PER_ATTEMPT)),
-            kept_links=int(2 * sixteenth / _PER_KEPT_LINK),
+            kept_connections=int(2 * sixteenth / _PER_KEPT_CONNECTION),
             socket_connections=min(max(4, int(4 * sixteenth)), 4096),
             http_connections=min(max(2, int(sixteenth)), 128),
         )

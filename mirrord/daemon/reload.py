@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from mirrord.config import Settings, read_token
 from mirrord.control import messages as m
 from mirrord.daemon.admin import rule_reconciler
-from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.alerts import last_channels
-from mirrord.daemon.alerts.channels import Messenger, messengers
+from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
 from mirrord.daemon.startup import group_id
 from mirrord.errors import BadInput, Failure
 from mirrord.model import Rule
@@ -40,7 +40,7 @@ class Setup(Struct, frozen=True):
     settings: Settings
     admin_gid: int | None
     tls: ssl.SSLContext
-    messengers: dict[str, Messenger]
+    channels: dict[str, AlertChannel]
     http_token: str | None
     # Of the rules that have a token_file.
     tokens: dict[Rule, str]
@@ -57,7 +57,7 @@ def look_up(settings: Settings, state_dir: Path) -> Setup:
         replace(settings, rules=rules),
         group_id("admin_group", settings.admin_group),
         tls,
-        last_channels.recall(settings, state_dir, tls) | messengers(settings, tls),
+        last_channels.recall(settings, state_dir, tls) | alert_channels(settings, tls),
         read_token(settings.http_token_file) if settings.http_token_file else None,
         {rule: read_token(Path(os.fsdecode(rule.token_file))) for rule in rules if rule.token_file},
     )
@@ -69,7 +69,7 @@ class Reloader:
         setup: Setup,
         read: Callable[[], Settings],
         spread: Callable[[Setup], None],
-        rules: Rulebook,
+        rules: RuleReconciler,
     ) -> None:
         """`spread` hands a setup to each part of the daemon."""
         self.setup = setup
@@ -134,9 +134,7 @@ async def off_the_loop(read: Callable[[], Setup]) -> Setup:
     except Failure as failure:
         if failure.problem != blocking.stalled().problem:
             raise
-        cause = (
-            f"reading the settings, or a file that they name, takes over {blocking.PATIENCE:g} s"
-        )
+        cause = f"reading the settings, or a file that they name, takes over {blocking.TIMEOUT:g} s"
         raise BadInput("bad_setting", cause, "Check the disks that they are on.") from None
 
 

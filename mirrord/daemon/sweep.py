@@ -10,11 +10,11 @@ import msgspec
 import trio
 
 from mirrord.config import Settings
-from mirrord.daemon.admin.mirrors import Management
-from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.admin.mirrors import MirrorService
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.engine.connection_cache import KEEP_SECONDS
 from mirrord.daemon.engine.scheduler import Scheduler
-from mirrord.daemon.engine.watcher import Watched, Watcher
+from mirrord.daemon.engine.watcher import TrackedRepo, Watcher
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import Failure
 from mirrord.repo import blocking
@@ -34,14 +34,14 @@ class Sweep:
         db: Database,
         watcher: Watcher,
         scheduler: Scheduler,
-        rules: Rulebook,
-        management: Management,
+        rules: RuleReconciler,
+        service: MirrorService,
     ) -> None:
         self._db = db
         self._rules = rules
         self._watcher = watcher
         self._scheduler = scheduler
-        self._management = management
+        self._service = service
         self._reloaded = trio.Event()
         # What the first sweep finds may have been pushed while no daemon listened.
         self._check = watcher.check
@@ -76,20 +76,20 @@ class Sweep:
         everything = list(self._watcher.repos.values())
         elapsed, self._last_began = trio.current_time() - self._last_began, trio.current_time()
         # Only the time between two sightings counts towards the grace period.
-        were_missing = [watched for watched in everything if watched.missing]
+        were_missing = [tracked for tracked in everything if tracked.missing]
         moved: dict[bytes, bytes] = {}
         for start in range(0, len(everything), _BATCH):
             await self._sweep_batch(everything[start : start + _BATCH], moved)
         self._watcher.moved, self._check = moved, self._watcher.check_unprompted
-        if missing := [watched.source.repo.id for watched in were_missing if watched.missing]:
+        if missing := [tracked.source.repo.id for tracked in were_missing if tracked.missing]:
             grace = self._settings.missing_grace
             gone = await self._db.run(repositories.count_absence, missing, elapsed, grace)
             if gone:
-                await self._management.remove_orphans(gone)
+                await self._service.remove_orphans(gone)
         await self._db.wipe_removed_secrets(new=False)
 
-    async def _sweep_batch(self, batch: Sequence[Watched], moved: dict[bytes, bytes]) -> None:
-        def stat_all() -> list[Watched]:
+    async def _sweep_batch(self, batch: Sequence[TrackedRepo], moved: dict[bytes, bytes]) -> None:
+        def stat_all() -> list[TrackedRepo]:
             moved.update(find_moved(w.source.repo.path for w in batch if not w.source.stalled))
             return [
                 w
@@ -97,29 +97,29 @@ class Sweep:
                 if w.source.stalled or not is_unchanged(w.source.repo.path, w.stamp)
             ]
 
-        for watched in batch:
-            watched.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
+        for tracked in batch:
+            tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
         doubtful = batch
         with suppress(Failure):  # a disk hangs; reading each repository shows whose
             doubtful = await blocking.on_own_thread(stat_all)
         remaining = iter(doubtful)
 
         async def read_some() -> None:
-            for watched in remaining:
-                await self._check(watched)
-                if watched.recent is None:  # no news, so no push is likely to follow
-                    watched.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
+            for tracked in remaining:
+                await self._check(tracked)
+                if tracked.recent is None:  # no news, so no push is likely to follow
+                    tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
 
         async with trio.open_nursery() as readers:
             for _ in range(min(_READERS, len(doubtful))):
                 readers.start_soon(read_some)
         # So that the next start-up need not read these.
-        if unsaved := [watched for watched in batch if watched.stamp and not watched.stamp_saved]:
+        if unsaved := [tracked for tracked in batch if tracked.stamp and not tracked.stamp_saved]:
             stamps = {
                 w.source.repo.id: (w.digest, msgspec.msgpack.encode(w.stamp)) for w in unsaved
             }
-            for watched in unsaved:
-                watched.stamp_saved = True
+            for tracked in unsaved:
+                tracked.stamp_saved = True
             await self._db.run_unsynced(repositories.save_stamps, stamps)
 
     async def _repeat(

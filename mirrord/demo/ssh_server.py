@@ -28,7 +28,7 @@ class GitSshServer:
     async def start(self) -> None:
         accepts = self._accepts
 
-        class Door(asyncssh.SSHServer):
+        class KeyCheck(asyncssh.SSHServer):
             def public_key_auth_supported(self) -> bool:
                 return True
 
@@ -39,7 +39,7 @@ class GitSshServer:
             return await asyncssh.listen(
                 "127.0.0.1",
                 0,
-                server_factory=Door,
+                server_factory=KeyCheck,
                 server_host_keys=[self.host_key],
                 process_factory=self._run_git,
                 encoding=None,

@@ -19,7 +19,7 @@ from mirrord.errors import Failure, NotFound
 from mirrord.repo.locate import is_git_dir
 from mirrord.text import quote, readable
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 def tour(repo: bytes | None) -> None:
@@ -124,7 +124,7 @@ class _Stage:
         )
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while not condition():
             if time.monotonic() > deadline:
                 log = quote((self.folder / "log").read_bytes())

@@ -42,7 +42,7 @@ class Action(Struct, frozen=True):
         return "Action(...)"
 
 
-class Complaint(Struct, frozen=True):
+class ErrorMessage(Struct, frozen=True):
     message: str = ""
 
 
@@ -53,7 +53,7 @@ class BatchObject(Struct, frozen=True):
     actions: dict[str, Action | None] | None = None
     # The old name of `actions`, which some servers still use.
     links: dict[str, Action | None] | None = field(default=None, name="_links")
-    error: Complaint | None = None
+    error: ErrorMessage | None = None
 
     def action(self, name: str) -> Action | None:
         return (self.actions or self.links or {}).get(name)

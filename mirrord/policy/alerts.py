@@ -43,7 +43,7 @@ class Incident(Struct, frozen=True):
     kind: str
     topic: str
     # Equal for incidents that are alike.
-    kin: str
+    similarity_key: str
 
 
 class Notice(Struct, frozen=True):
@@ -53,26 +53,26 @@ class Notice(Struct, frozen=True):
     shared: bool = False
 
 
-class Board(Struct):
+class OpenIncidents(Struct):
     incidents: dict[tuple[int, str], Incident]
     # For each open topic, the last of its mirrors that has recovered.
     topics: dict[str, int | None]
 
     def review(
-        self, cases: Iterable[Case], last_success: dict[str, float], patience: float
+        self, cases: Iterable[Case], last_success: dict[str, float], partial_after: float
     ) -> Iterator[Notice]:
         """Brings the board up to date. `last_success` is by host, and by credential and host."""
-        kinds, kin = defaultdict(list), defaultdict(set)
+        kinds, similarity_key = defaultdict(list), defaultdict(set)
         for incident in self.incidents.values():
             kinds[incident.mirror].append(incident.kind)
-            kin[incident.kin].add(incident.topic)
+            similarity_key[incident.similarity_key].add(incident.topic)
         for case in cases:
             if case.result == "synced" or not case.enabled:
                 for kind in kinds[case.id]:
                     topic = self.incidents.pop((case.id, kind)).topic
                     self.topics[topic] = case.id if case.enabled else self.topics[topic]
-            elif trouble := _trouble(case, last_success, patience):
-                yield from self._open(case, *trouble, kin)
+            elif trouble := _trouble(case, last_success, partial_after):
+                yield from self._open(case, *trouble, similarity_key)
         still_open = {incident.topic for incident in self.incidents.values()}
         closed = {topic: self.topics.pop(topic) for topic in self.topics.keys() - still_open}
         healed = {
@@ -83,7 +83,7 @@ class Board(Struct):
                 yield Notice("recovered", mirror, shared)
 
     def _open(
-        self, case: Case, kind: str, shared: str | None, kin: dict[str, set[str]]
+        self, case: Case, kind: str, shared: str | None, similarity_key: dict[str, set[str]]
     ) -> Iterator[Notice]:
         if (case.id, kind) in self.incidents:
             return
@@ -93,10 +93,10 @@ class Board(Struct):
                 self.incidents.pop((case.id, common), None)
         alike = f"{kind} {'' if kind == 'host' else case.code} {case.host}"
         topic = f"all {kind} {shared}" if shared else f"one {kind} {case.id}"
-        if topic not in self.topics and len(kin[alike]) >= FLOOD:
+        if topic not in self.topics and len(similarity_key[alike]) >= FLOOD:
             topic = f"all {alike}"
         self.incidents[case.id, kind] = Incident(case.id, kind, topic, alike)
-        kin[alike].add(topic)
+        similarity_key[alike].add(topic)
         if topic not in self.topics:
             self.topics[topic] = None
             event: Event = "held" if kind == "held" else "failing"
@@ -104,20 +104,20 @@ class Board(Struct):
 
 
 def _trouble(
-    case: Case, last_success: dict[str, float], patience: float
+    case: Case, last_success: dict[str, float], partial_after: float
 ) -> tuple[str, str | None] | None:
     """Its kind, and what it has in common with other mirrors."""
     # Once anything has got through, a further failure is another trouble, not more of the same.
     outage = f"{case.host} {last_success.get(case.host)}"
-    door = f"{case.credential} {case.host}"
-    login = f"{door} {case.has_synced} {last_success.get(door)}" if case.credential else None
+    breaker = f"{case.credential} {case.host}"
+    login = f"{breaker} {case.has_synced} {last_success.get(breaker)}" if case.credential else None
     if case.result == "held":
         return "held", None
     if case.code == CREDENTIAL_PAUSED or (
         case.code in LOGIN_REFUSED and (case.credential_worked or case.dead)
     ):
         # The credential has worked since, and this mirror is about to find that out.
-        outdated = case.due and case.attempted_at < (last_success.get(door) or 0)
+        outdated = case.due and case.attempted_at < (last_success.get(breaker) or 0)
         return None if outdated else ("login", login)
     if case.code == "access_denied" and case.credential_worked:
         return "login", None
@@ -127,6 +127,6 @@ def _trouble(
         return "host key", case.host
     if case.dead and case.code in HOST_TROUBLE:
         return "host", outage
-    if case.dead or (case.result == "partial" and case.lag >= patience):
+    if case.dead or (case.result == "partial" and case.lag >= partial_after):
         return "failing", None
     return None

@@ -152,13 +152,13 @@ def _settle(
     holders: dict[str, Mirror] = {}
     by_rule: dict[tuple[str | None, bytes], Mirror] = {}
     for mirror in mirrors:
-        holders[parse_url(mirror.url).rivalry] = mirror
+        holders[parse_url(mirror.url).collision_key] = mirror
         if mirror.retired is None:
             by_rule[mirror.rule, mirror.repo.path] = mirror
-    targets = [parse_url(wish.url).rivalry if wish.url else "" for _, wish in wishes]
-    suitors = defaultdict(set)
+    targets = [parse_url(wish.url).collision_key if wish.url else "" for _, wish in wishes]
+    claimants_of = defaultdict(set)
     for target, (_, wish) in zip(targets, wishes, strict=True):
-        suitors[target].add(wish.repo)
+        claimants_of[target].add(wish.repo)
 
     yielded = {(rule.name, wish.repo) for rule, wish in wishes}
 
@@ -166,22 +166,28 @@ def _settle(
         """If not, another repository can take the mirror over, pending approval."""
         return (
             holder.rule is None
-            or holder.repo.path in suitors[parse_url(holder.url).rivalry]
+            or holder.repo.path in claimants_of[parse_url(holder.url).collision_key]
             or (holder.retired is None and (holder.rule, holder.repo.path) in yielded)
         )
 
     granted: dict[str, str] = {}
     for target, (rule, wish) in zip(targets, wishes, strict=True):
         holder = holders.get(target)
-        claimants = {holder.repo.path} if holder and keeps_target(holder) else suitors[target]
-        rivals = claimants - {wish.repo}
+        claimants = {holder.repo.path} if holder and keeps_target(holder) else claimants_of[target]
+        colliding = claimants - {wish.repo}
         own = holder or by_rule.get((rule.name, wish.repo))
-        if own and not holder and own.repo.path in suitors.get(parse_url(own.url).rivalry, ()):
+        if (
+            own
+            and not holder
+            and own.repo.path in claimants_of.get(parse_url(own.url).collision_key, ())
+        ):
             own = None  # another rule has taken over its target
         if wish.url is None:
             yield wish
-        elif rivals:
-            reason = f"{readable(min(rivals))} has the same target; they would overwrite each other"
+        elif colliding:
+            reason = (
+                f"{readable(min(colliding))} has the same target; they would overwrite each other"
+            )
             yield replace(wish, action="refuse", reason=reason)
         elif holder and not holder.rule:
             yield replace(wish, action="covered", reason="it was added by hand", mirror=holder)

@@ -10,12 +10,12 @@ from mirrord.errors import Failure
 
 T = TypeVar("T")
 
-PATIENCE = 30.0
+TIMEOUT = 30.0
 
 
 async def on_own_thread(work: Callable[[], T]) -> T:
     """The thread is outside trio's shared allowance, so one that hangs costs nobody else theirs."""
-    with trio.move_on_after(PATIENCE):
+    with trio.move_on_after(TIMEOUT):
         own = trio.CapacityLimiter(math.inf)
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=own)
     raise stalled()

@@ -17,7 +17,7 @@ from mirrord.repo.config.reader import GitConfig, read_config, read_plain_config
 from mirrord.repo.identity import folder_id
 from mirrord.repo.locate import is_git_dir, is_trusted
 from mirrord.repo.public_mark import read_mark
-from mirrord.repo.refs.files import Memory, RefFiles
+from mirrord.repo.refs.files import RefCache, RefFiles
 from mirrord.repo.refs.reftable import Reftables
 from mirrord.text import readable
 
@@ -42,7 +42,7 @@ class Source:
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
         # Anyone may set this to None, to free it.
-        self.memory: Memory | None = None
+        self.memory: RefCache | None = None
         # Only a config that took git to read is kept.
         self._config: GitConfig | None = None
         # When each call that has not returned began.
@@ -50,7 +50,7 @@ class Source:
 
     @property
     def stalled(self) -> bool:
-        return any(time.monotonic() - began > blocking.PATIENCE for began in self._calls)
+        return any(time.monotonic() - began > blocking.TIMEOUT for began in self._calls)
 
     async def read(self, *, thorough: bool = False) -> Reading:
         """`thorough` reads every file, and so sees a write in place, which stat can miss."""
@@ -102,7 +102,7 @@ class Source:
                 folder=folder_id(git_dir),
                 mark=read_mark(self.repo.path),
             )
-            self.memory = None if files.memory == Memory() else files.memory
+            self.memory = None if files.memory == RefCache() else files.memory
         finally:
             os.close(git_dir)
         vouched = stat_cache.take_stamp(self.repo.path, files.folders, began, config.marks)

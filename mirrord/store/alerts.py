@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 
-from mirrord.policy.alerts import Board, Case, Incident
+from mirrord.policy.alerts import Case, Incident, OpenIncidents
 from mirrord.store.database import Connection
 from mirrord.store.queue import HOST, IS_DEAD
 
@@ -11,21 +11,21 @@ _STOPPED = "mirroring stopped"
 _OUTDATED = " (This alert is late: a newer one on the same subject has gone out before it.)"
 
 
-def load_board(db: Connection) -> Board:
+def load_incidents(db: Connection) -> OpenIncidents:
     rows = db.execute("SELECT mirror_id, kind, topic, kin FROM incident")
-    return Board(
+    return OpenIncidents(
         {(row[0], row[1]): Incident(*row) for row in rows},
         dict(db.execute("SELECT topic, recovered FROM alert_topic WHERE topic != ?", (_STOPPED,))),
     )
 
 
-def save_board(db: Connection, before: Board, after: Board) -> None:
+def save_incidents(db: Connection, before: OpenIncidents, after: OpenIncidents) -> None:
     gone = before.incidents.keys() - after.incidents.keys()
     db.executemany("DELETE FROM incident WHERE mirror_id = ? AND kind = ?", gone)
     new = set(after.incidents.values()) - set(before.incidents.values())
     db.executemany(
         "INSERT OR REPLACE INTO incident VALUES (?, ?, ?, ?)",
-        [(i.mirror, i.kind, i.topic, i.kin) for i in new],
+        [(i.mirror, i.kind, i.topic, i.similarity_key) for i in new],
     )
     closed = before.topics.keys() - after.topics.keys()
     db.executemany("DELETE FROM alert_topic WHERE topic = ?", [(topic,) for topic in closed])

@@ -46,7 +46,7 @@ def _mirror(row: sqlite3.Row) -> Mirror:
     )
 
 
-def get_with_company(db: Connection, mirror_id: int) -> tuple[Mirror | None, bool]:
+def get_for_attempt(db: Connection, mirror_id: int) -> tuple[Mirror | None, bool]:
     """Also whether its repository has another enabled mirror."""
     mirror = get(db, mirror_id)
     others = "SELECT 1 FROM push_mirror WHERE repository_id = ? AND id != ? AND enabled"
@@ -129,7 +129,7 @@ def add(
 def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> None:
     """Also starts the queue afresh, or empties it if the mirror is disabled."""
     url = parse_url(mirror.url)
-    _refuse_rivals(db, mirror.id, url)
+    _refuse_shared_target(db, mirror.id, url)
     db.execute(
         """UPDATE push_mirror SET remote_url = ?, target = ?, auth_type = ?, username = ?,
                encrypted_secret = ?, public_key = ?, host_key = ?, enabled = ?,
@@ -166,7 +166,7 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
     queue.restart(db, mirror.id, now)
 
 
-def _refuse_rivals(db: Connection, mirror_id: int, url: Url) -> None:
+def _refuse_shared_target(db: Connection, mirror_id: int, url: Url) -> None:
     rows = db.execute(
         "SELECT id, target FROM push_mirror WHERE target = ? COLLATE NOCASE", (url.identity,)
     )

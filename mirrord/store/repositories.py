@@ -9,7 +9,7 @@ from mirrord.store import queue
 from mirrord.store.database import Connection
 
 
-class Seen(Struct, frozen=True):
+class StoredRepo(Struct, frozen=True):
     repo: Repository
     digest: bytes | None = None
     stamp: bytes | None = None
@@ -28,8 +28,8 @@ _SELECT = """
 """
 
 
-def load_all(db: Connection) -> list[Seen]:
-    return [Seen(Repository(*row[:4]), *row[4:]) for row in db.execute(_SELECT)]
+def load_all(db: Connection) -> list[StoredRepo]:
+    return [StoredRepo(Repository(*row[:4]), *row[4:]) for row in db.execute(_SELECT)]
 
 
 def at_path(db: Connection, path: bytes) -> Repository | None:
@@ -78,7 +78,9 @@ def note_hook(db: Connection, repo_id: int, *, heard: bool) -> None:
     db.execute(f"UPDATE repository SET {change} WHERE id = ?", (repo_id,))
 
 
-def move_mirror(db: Connection, mirror_id: int, to: Repository) -> tuple[Seen, Repository | None]:
+def move_mirror(
+    db: Connection, mirror_id: int, to: Repository
+) -> tuple[StoredRepo, Repository | None]:
     """Returns its new repository, and its old one if no mirror is left there."""
     old = db.execute(
         f"{_SELECT} WHERE id = (SELECT repository_id FROM push_mirror WHERE id = ?)", (mirror_id,)
@@ -96,7 +98,7 @@ def move_mirror(db: Connection, mirror_id: int, to: Repository) -> tuple[Seen, R
     if is_last and new.id != old[0]:
         db.execute("DELETE FROM repository WHERE id = ?", (old[0],))
     row = db.execute(f"{_SELECT} WHERE id = ?", (new.id,)).fetchone()
-    return Seen(new, *row[4:]), Repository(*old) if is_last else None
+    return StoredRepo(new, *row[4:]), Repository(*old) if is_last else None
 
 
 def record_change(

@@ -18,20 +18,20 @@ from mirrord.gitwire.push import MAX_COMMANDS
 from mirrord.model import Entry, Mirror, Outcome, Snapshot, Step
 from mirrord.policy.push import push_size
 from mirrord.policy.refs import holds, ledger, open_updates, summary
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 from mirrord.policy.refs.scope import OWN_NAMESPACE
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync.concurrency import compute
-from mirrord.sync.context import Terms
-from mirrord.sync.ledger_writer import Journal
+from mirrord.sync.context import AttemptParams
+from mirrord.sync.ledger_writer import LedgerWriter
 from mirrord.sync.lfs import LfsUploads
-from mirrord.sync.planning import Link, Survey
-from mirrord.sync.push.chunks import Stairs
-from mirrord.sync.push.refs import Delivery
-from mirrord.sync.push.request import Courier
+from mirrord.sync.planning import Planner, TargetSession
+from mirrord.sync.push.chunks import ChunkedPusher
+from mirrord.sync.push.refs import RefPusher
+from mirrord.sync.push.request import PackSender
 from mirrord.sync.push.tracker import PushTracker
-from mirrord.sync.slot import Seat
+from mirrord.sync.slot import Slot
 from mirrord.sync.visibility import VisibilityCheck
 
 # The longest honest attempt takes five: default branch, the rest with rescues, an alias found,
@@ -46,7 +46,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _REPLICAS_MAY_DIFFER, _DOUBT_LASTS = 60.0, 3.0
 
 
-class Surroundings(Protocol):
+class DaemonServices(Protocol):
     """What the daemon does for an attempt."""
 
     async def record(self, entry: Entry) -> None: ...
@@ -60,35 +60,39 @@ class Attempt:
     def __init__(
         self,
         mirror: Mirror,
-        link: Link,
+        session: TargetSession,
         objects: Objects,
-        around: Surroundings,
-        seat: Seat,
-        terms: Terms,
+        daemon: DaemonServices,
+        slot: Slot,
+        params: AttemptParams,
     ) -> None:
-        now, refusals = terms.now, link.ledger.notes.refusals
-        standing = {name: r for name, r in refusals.items() if abs(now - r.at) < terms.patience}
+        now, refusals = params.now, session.ledger.notes.refusals
+        standing = {
+            name: r for name, r in refusals.items() if abs(now - r.at) < params.retest_after
+        }
         self._mirror = mirror
-        self._link = link
-        self._around = around
-        self._seat = seat
-        self._terms = terms
+        self._session = session
+        self._daemon = daemon
+        self._slot = slot
+        self._params = params
         self._logged_in = False
         # The refs about which the last reading proves nothing; None until the attempt knows.
         self._unsettled: dict[bytes, tuple[str, str]] | None = None
-        self._survey = Survey(link, objects, mirror, now)
-        self._visibility = VisibilityCheck(self._survey, link, terms.audited_at, asked=terms.asked)
-        self._journal = journal = Journal(link.ledger, around.record)
-        self._tracker = PushTracker(link.ledger, terms)
-        self._lfs = LfsUploads(
-            link.remote, objects, journal, seat, terms, enabled=mirror.options.lfs
+        self._planner = Planner(session, objects, mirror, now)
+        self._visibility = VisibilityCheck(
+            self._planner, session, params.audited_at, asked=params.asked
         )
-        courier = Courier(link, objects, self._lfs, seat, self._tracker)
-        self._stairs = Stairs(mirror, link.remote, objects, courier, journal, seat, terms)
-        self._delivery = Delivery(link, self._stairs, seat, now, standing)
+        self._writer = writer = LedgerWriter(session.ledger, daemon.record)
+        self._tracker = PushTracker(session.ledger, params)
+        self._lfs = LfsUploads(
+            session.remote, objects, writer, slot, params, enabled=mirror.options.lfs
+        )
+        sender = PackSender(session, objects, self._lfs, slot, self._tracker)
+        self._chunks = ChunkedPusher(mirror, session.remote, objects, sender, writer, slot, params)
+        self._pusher = RefPusher(session, self._chunks, slot, now, standing)
 
     async def run(self, source: Snapshot) -> Outcome:
-        rereading = self._terms.rereading
+        rereading = self._params.rereading
         try:
             outcome = await self._converge(source)
         except StoreFailure:
@@ -99,21 +103,21 @@ class Attempt:
             silent = rereading and not (self._logged_in or failure.retry_after)
             outcome = replace(outcome, nothing_new=silent and not outcome.credential_refused)
         finally:
-            await self._link.remote.rest()
-            await self._journal.record(Entry(open=self._tracker.changes()))
-        changes = tuple(map(summary.describe, self._delivery.accepted))
+            await self._session.remote.rest()
+            await self._writer.record(Entry(open=self._tracker.changes()))
+        changes = tuple(map(summary.describe, self._pusher.accepted))
         broke_off = outcome.coverage is None or (
             outcome.problem and outcome.problem.code == "lfs_failed"
         )
         progressed = bool(
-            self._stairs.gained_ground or (broke_off and (self._headway or self._lfs.uploaded))
+            self._chunks.gained_ground or (broke_off and (self._headway or self._lfs.uploaded))
         )
         # Logins that are refused must not be repeated.
         reread_in = self._tracker.next_rereading(self._unsettled)
         return replace(
             outcome,
             changes=changes,
-            bytes_sent=self._seat.bytes_sent,
+            bytes_sent=self._slot.bytes_sent,
             progressed=progressed,
             reread_in=None if outcome.credential_refused else reread_in,
         )
@@ -121,11 +125,11 @@ class Attempt:
     @property
     def _headway(self) -> int:
         """Rises with each step, and each full batch of refs, that arrives."""
-        return self._stairs.climbed + len(self._delivery.accepted) // MAX_COMMANDS
+        return self._chunks.climbed + len(self._pusher.accepted) // MAX_COMMANDS
 
     async def _converge(self, source: Snapshot) -> Outcome:
         await self._note_source(source)
-        await self._stairs.begin()
+        await self._chunks.begin()
         await self._lfs.begin()
         if remembered := self._recall_target(source):
             try:
@@ -133,104 +137,108 @@ class Attempt:
             except Failure as failure:
                 if failure.retry_after or failure.problem.code not in _MAY_BE_STALE:
                     raise
-        before: Situation | None = None
+        before: PlanInputs | None = None
         for rounds in itertools.count():
-            earlier, confirmed = self._tracker.open, self._link.ledger.confirmed
+            earlier, confirmed = self._tracker.open, self._session.ledger.confirmed
             seen = await self._read_caught_up()
-            only_rereading = rounds == 0 and self._terms.rereading
+            only_rereading = rounds == 0 and self._params.rereading
             landed = only_rereading and open_updates.has_landed_since(earlier, seen.refs, confirmed)
             if before:
-                self._link.aliases.learn_from_deletions(self._delivery.accepted, before, seen.refs)
-            seen, plan, at = await self._plan(source, seen)
-            steps, before = plan.next_round(at), at
+                self._session.symrefs.learn_from_deletions(self._pusher.accepted, before, seen.refs)
+            seen, plan, inputs = await self._plan(source, seen)
+            steps, before = plan.next_round(inputs), inputs
             if only_rereading and not landed:
-                unsettled = await self._find_unsettled(at)
+                unsettled = await self._find_unsettled(inputs)
                 if unsettled or any(step.verdict != "ignore" for step in plan.steps):
-                    self._unsettled = open_updates.unsettled(self._tracker.open, at.target)
+                    self._unsettled = open_updates.unsettled(self._tracker.open, inputs.target)
                     return Outcome("error", nothing_new=True)
             if not steps or rounds >= MAX_ROUNDS + 2 * self._headway:
                 break
-            if not self._seat.may_push:
-                await self._link.remote.rest()
-                await self._seat.wait_for_pace()
+            if not self._slot.may_push:
+                await self._session.remote.rest()
+                await self._slot.wait_for_pace()
                 source = await self._reread_source()
                 continue
             if corrected := await self._doubt_source(steps, source):
                 source = corrected
                 continue
-            await self._announce(steps, at)
+            await self._announce(steps, inputs)
             try:
-                await self._delivery.send(steps, seen, at)
+                await self._pusher.send(steps, seen, inputs)
             finally:
-                await self._journal.note(refusals=self._delivery.lasting_refusals)
-        return await self._conclude(plan, at, seen)
+                await self._writer.note(refusals=self._pusher.lasting_refusals)
+        return await self._conclude(plan, inputs, seen)
 
     async def _note_source(self, source: Snapshot) -> None:
         """Before the target is asked anything, so that an outage cannot delay an adoption."""
-        if await self._survey.is_same_source(source):
-            known = self._survey.known_visibility(source)
-            await self._journal.note(folder=source.folder, visibility=known)
+        if await self._planner.is_same_source(source):
+            known = self._planner.known_visibility(source)
+            await self._writer.note(folder=source.folder, visibility=known)
 
     async def _reread_source(self) -> Snapshot:
-        source = await self._around.reread_source()
+        source = await self._daemon.reread_source()
         await self._note_source(source)
         return source
 
     async def _plan(
         self, source: Snapshot, seen: Advertisement
-    ) -> tuple[Advertisement, Plan, Situation]:
+    ) -> tuple[Advertisement, Plan, PlanInputs]:
         """Plan from this reading, or a later one if it is in doubt, and record what it shows."""
-        link, tracker, now = self._link, self._tracker, trio.current_time()
-        doubt_ends = now + _DOUBT_LASTS * (now - link.pushed_at < _REPLICAS_MAY_DIFFER)
+        session, tracker, now = self._session, self._tracker, trio.current_time()
+        doubt_ends = now + _DOUBT_LASTS * (now - session.pushed_at < _REPLICAS_MAY_DIFFER)
         while True:
             if await self._visibility.ask_if_due(source, seen.refs):
-                await self._journal.note(visibility=self._survey.visibility)
-            plan, at = await self._survey.plan(
-                source, seen.refs, self._delivery.refused, self._lagging_refs()
+                await self._writer.note(visibility=self._planner.visibility)
+            plan, inputs = await self._planner.plan(
+                source, seen.refs, self._pusher.refused, self._lagging_refs()
             )
-            entry = await compute(len(source.refs) + len(seen.refs), ledger.after_reading, plan, at)
+            entry = await compute(
+                len(source.refs) + len(seen.refs), ledger.after_reading, plan, inputs
+            )
             if trio.current_time() >= doubt_ends or not ledger.has_gone_back(
-                entry, at, tracker.pushed
+                entry, inputs, tracker.pushed
             ):
-                await self._journal.record(replace(self._lfs.vet(entry), open=tracker.changes()))
-                return seen, plan, at
+                await self._writer.record(replace(self._lfs.vet(entry), open=tracker.changes()))
+                return seen, plan, inputs
             await self._pause(_LONGEST_PAUSE / 2)
             seen = await self._read_caught_up()
 
     def _lagging_refs(self) -> dict[bytes, tuple[str, str]]:
         """Their updates are not sent again before a retry is due."""
-        due = not self._terms.patience
+        due = not self._params.retest_after
         return {
             update.name: open_updates.LAGGING
             for update, sent in self._tracker.open.items()
             if sent.acknowledged and (not due or update.name in self._tracker.pushed)
         }
 
-    async def _announce(self, steps: Sequence[Step], at: Situation) -> None:
+    async def _announce(self, steps: Sequence[Step], inputs: PlanInputs) -> None:
         sending = self._tracker.announce(step.update for step in steps if step.verdict == "send")
-        await self._journal.record(replace(ledger.before_sending(steps, at), open=sending))
+        await self._writer.record(replace(ledger.before_sending(steps, inputs), open=sending))
 
-    async def _conclude(self, plan: Plan, at: Situation, seen: Advertisement) -> Outcome:
-        unsettled = await self._find_unsettled(at)
-        stuck = await self._stairs.tidy(plan, seen, at.source)
-        await self._check_lfs(at)
+    async def _conclude(self, plan: Plan, inputs: PlanInputs, seen: Advertisement) -> Outcome:
+        unsettled = await self._find_unsettled(inputs)
+        stuck = await self._chunks.tidy(plan, seen, inputs.source)
+        await self._check_lfs(inputs)
         if not seen.refs and not plan.steps:
             await self._check_target_exists()
         await self._remember_target(seen)
-        size, self._unsettled = len(at.source.refs) + len(seen.refs), unsettled
-        outcome = await compute(size, summary.summarise, plan, at, self._mirror, stuck, unsettled)
-        return replace(outcome, retest_in=_when_to_retest(plan, at))
+        size, self._unsettled = len(inputs.source.refs) + len(seen.refs), unsettled
+        outcome = await compute(
+            size, summary.summarise, plan, inputs, self._mirror, stuck, unsettled
+        )
+        return replace(outcome, retest_in=_when_to_retest(plan, inputs))
 
-    async def _find_unsettled(self, at: Situation) -> dict[bytes, tuple[str, str]]:
+    async def _find_unsettled(self, inputs: PlanInputs) -> dict[bytes, tuple[str, str]]:
         """Of mirrord's own refs, only a temporary one with dropped history could do harm."""
-        unsettled = open_updates.unsettled(self._tracker.open, at.target)
+        unsettled = open_updates.unsettled(self._tracker.open, inputs.target)
         steps = {
             update.name: update.new
             for update in self._tracker.open
             if update.new and update.name.startswith(push_size.STEPS) and update.name in unsettled
         }
         harmful = (
-            await self._stairs.not_behind(steps, set(at.source.refs.values())) if steps else ()
+            await self._chunks.not_behind(steps, set(inputs.source.refs.values())) if steps else ()
         )
         return {
             name: doubt
@@ -241,42 +249,42 @@ class Attempt:
     async def _check_target_exists(self) -> None:
         """A forge that creates on push lists no refs for a missing repository too."""
         try:
-            await self._link.remote.check_exists()
+            await self._session.remote.check_exists()
         except Failure as failure:
             if failure.problem.code != "access_denied":
                 raise
 
-    async def _check_lfs(self, at: Situation) -> None:
+    async def _check_lfs(self, inputs: PlanInputs) -> None:
         dropped = any(
-            u.old and (u.old, u.new) not in at.facts.forward for u in self._delivery.accepted
+            u.old and (u.old, u.new) not in inputs.facts.forward for u in self._pusher.accepted
         )
-        if not holds.holds_everything(at.ledger.notes.hold):
-            await self._lfs.finish(at.scope.covers, history_dropped=dropped)
+        if not holds.holds_everything(inputs.ledger.notes.hold):
+            await self._lfs.finish(inputs.scope.covers, history_dropped=dropped)
 
     def _recall_target(self, source: Snapshot) -> Advertisement | None:
-        link, kept = self._link, self._link.ledger
-        remembered, link.seen = link.seen, None
+        session, kept = self._session, self._session.ledger
+        remembered, session.seen = session.seen, None
         if remembered is None and kept.notes.capabilities is not None:
             remembered = Advertisement(dict(kept.confirmed), set(), kept.notes.capabilities)
-        needs_reading = kept.open or self._terms.rereading or self._visibility.is_due(source)
-        worthwhile = link.remote.stateless and link.brisk and self._seat.may_push
+        needs_reading = kept.open or self._params.rereading or self._visibility.is_due(source)
+        worthwhile = session.remote.stateless and session.answers_quickly and self._slot.may_push
         worthwhile = worthwhile and not needs_reading
         return remembered if worthwhile and remembered and remembered.hash == source.hash else None
 
     async def _remember_target(self, seen: Advertisement) -> None:
-        link, kept = self._link, self._link.ledger
-        link.seen = seen
-        if link.remote.stateless:
+        session, kept = self._session, self._session.ledger
+        session.seen = seen
+        if session.remote.stateless:
             enough = await compute(len(seen.refs), ledger.can_stand_in, kept.confirmed, seen.refs)
             # Some servers put a new session id among them each time.
             offered = frozenset(c for c in seen.capabilities if not c.startswith(b"session-id="))
-            await self._journal.note(capabilities=offered if enough else None)
+            await self._writer.note(capabilities=offered if enough else None)
 
     async def _take_shortcut(self, source: Snapshot, remembered: Advertisement) -> None:
         """Push by the last reading, if that can lose nothing even when the reading is stale."""
-        notes = self._link.ledger.notes
-        plan, at = await self._survey.plan(source, remembered.refs, self._delivery.refused)
-        steps = [step for step in plan.next_round(at) if step.update.name not in notes.refusals]
+        notes = self._session.ledger.notes
+        plan, inputs = await self._planner.plan(source, remembered.refs, self._pusher.refused)
+        steps = [step for step in plan.next_round(inputs) if step.update.name not in notes.refusals]
         # A new ref would also land on a target that has been made again, as a public one.
         creates = any(step.action == "create" for step in steps)
         # With drops ahead, the holds must first judge the target as it is without the new refs.
@@ -284,10 +292,10 @@ class Attempt:
             0 < len(steps) <= MAX_COMMANDS
             and notes.contacted
             and not any(s.drops and s.verdict in ("send", "rescue", "hold") for s in plan.steps)
-            and not (creates and self._survey.needs_private_target(source, replaced=False))
+            and not (creates and self._planner.needs_private_target(source, replaced=False))
         ):
-            await self._announce(steps, at)
-            await self._delivery.try_unseen(steps, remembered)
+            await self._announce(steps, inputs)
+            await self._pusher.try_unseen(steps, remembered)
 
     async def _read_caught_up(self) -> Advertisement:
         pause = _FIRST_PAUSE
@@ -300,19 +308,19 @@ class Attempt:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _pause(self, seconds: float) -> None:
-        await self._link.remote.rest()
+        await self._session.remote.rest()
         await trio.sleep(seconds)
 
     async def _read_target(self) -> Advertisement:
         if self._logged_in:
-            return await self._survey.read_target()
+            return await self._planner.read_target()
         try:
-            seen = await self._survey.read_target()
+            seen = await self._planner.read_target()
             self._logged_in = True
             return seen
         finally:
             # A login pins the host key, even if the repository then turns out to be missing.
-            await self._around.note_login(self._link.remote.host_key, worked=self._logged_in)
+            await self._daemon.note_login(self._session.remote.host_key, worked=self._logged_in)
 
     async def _doubt_source(self, steps: Sequence[Step], source: Snapshot) -> Snapshot | None:
         """A listing can miss a file that is being replaced, so a drop needs two that agree."""
@@ -326,12 +334,12 @@ class Attempt:
         return None if agree else again
 
 
-def _when_to_retest(plan: Plan, at: Situation) -> float | None:
+def _when_to_retest(plan: Plan, inputs: PlanInputs) -> float | None:
     """A hold sets no timer, but what failed beside it must not wait for the next push."""
     if not plan.hold:
         return None
     left = [step for step in plan.steps if step.verdict == "leave"]
-    passing = plan.next_round(at) or any(step.code == "ref_locked" for step in left)
+    passing = plan.next_round(inputs) or any(step.code == "ref_locked" for step in left)
     return 0 if passing else math.inf if left else None
 
 

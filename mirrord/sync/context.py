@@ -5,12 +5,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 
-class Terms(Struct, frozen=True):
+class AttemptParams(Struct, frozen=True):
     # When the attempt began, by `clock`.
     now: float
     clock: Callable[[], float]
     # A refusal is not tested again until it is this many seconds old.
-    patience: float
+    retest_after: float
     max_push_size: int
     stall_timeout: float
     first_try: bool

@@ -21,13 +21,13 @@ from mirrord.model import (
 )
 from mirrord.policy.push import push_size
 from mirrord.policy.refs import open_updates, summary
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 from mirrord.policy.refs.rescue import Rescued, rescued_refs
 from mirrord.policy.refs.scope import OWN_NAMESPACE
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync import lfs
-from mirrord.sync.planning import Link, Survey
+from mirrord.sync.planning import Planner, TargetSession
 from mirrord.sync.visibility import VisibilityCheck
 from mirrord.text import readable
 from mirrord.transport import errors
@@ -52,27 +52,32 @@ class Comparison(Struct, frozen=True):
 
 
 async def compare(
-    mirror: Mirror, link: Link, objects: Objects, source: Snapshot, now: float, timeout: float
+    mirror: Mirror,
+    session: TargetSession,
+    objects: Objects,
+    source: Snapshot,
+    now: float,
+    timeout: float,
 ) -> Comparison:
     """What a sync would do. Writes nothing. `timeout` is stall_timeout."""
-    await _check_exists(link.remote, link.ledger.notes.contacted)
-    survey = Survey(link, objects, mirror, now)
-    target = (await survey.read_target()).refs
-    await VisibilityCheck(survey, link, now, asked=True).ask_if_due(source, target)
-    plan, at = await survey.plan(source, target, {})
-    still_open = open_updates.still_open(link.ledger.open, target, link.ledger, now, timeout)
+    await _check_exists(session.remote, session.ledger.notes.contacted)
+    planner = Planner(session, objects, mirror, now)
+    target = (await planner.read_target()).refs
+    await VisibilityCheck(planner, session, now, asked=True).ask_if_due(source, target)
+    plan, inputs = await planner.plan(source, target, {})
+    still_open = open_updates.still_open(session.ledger.open, target, session.ledger, now, timeout)
     unsettled = {
         name: doubt
         for name, doubt in open_updates.unsettled(still_open, target).items()
         if not name.startswith(OWN_NAMESPACE)
     }
-    dropped = await _steps_with_dropped_history(mirror, objects, at)
+    dropped = await _steps_with_dropped_history(mirror, objects, inputs)
     absent: list[Behind] = []
     if mirror.options.lfs:
-        at, absent = await _ask_about_lfs(link.remote, objects, at)
-    outcome = summary.summarise(plan, at, mirror, (), unsettled)
+        inputs, absent = await _ask_about_lfs(session.remote, objects, inputs)
+    outcome = summary.summarise(plan, inputs, mirror, (), unsettled)
     outcome = _with_behind(_with_behind(outcome, _DROPPED_HISTORY, dropped), _LFS_ABSENT, absent)
-    target_public = survey.known_visibility(source).target_public
+    target_public = planner.known_visibility(source).target_public
     return Comparison(plan, outcome, source.mark == "public", target_public)
 
 
@@ -118,25 +123,25 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
 
 
 async def _steps_with_dropped_history(
-    mirror: Mirror, objects: Objects, at: Situation
+    mirror: Mirror, objects: Objects, inputs: PlanInputs
 ) -> list[Behind]:
-    prefix = push_size.step_prefix(mirror, at.ledger.notes)
-    steps = {name: value for name, value in at.target.items() if name.startswith(prefix)}
+    prefix = push_size.step_prefix(mirror, inputs.ledger.notes)
+    steps = {name: value for name, value in inputs.target.items() if name.startswith(prefix)}
     dropped = set(steps.values())
-    if steps and (tips := await objects.present(set(at.source.refs.values()))):
+    if steps and (tips := await objects.present(set(inputs.source.refs.values()))):
         dropped = await objects.not_behind(dropped, tips)
     names = sorted(name for name, value in steps.items() if value in dropped)
     return [Behind(readable(name), _DROPPED_HISTORY.message) for name in names]
 
 
 async def _ask_about_lfs(
-    remote: Remote, objects: Objects, at: Situation
-) -> tuple[Situation, list[Behind]]:
-    """Gives `at` with its LFS faults brought up to date, and the objects missing besides those."""
-    if not (found := await _mirrored_pointers(objects, at)):
-        return at, []
-    notes = at.ledger.notes
-    check = notes.lfs or LfsCheck(at.now)
+    remote: Remote, objects: Objects, inputs: PlanInputs
+) -> tuple[PlanInputs, list[Behind]]:
+    """Returns `inputs` with its LFS faults updated, and the other objects that are missing."""
+    if not (found := await _mirrored_pointers(objects, inputs)):
+        return inputs, []
+    notes = inputs.ledger.notes
+    check = notes.lfs or LfsCheck(inputs.now)
     try:
         held = await lfs.held_by(remote, list(found))
     except Failure as failure:
@@ -151,20 +156,20 @@ async def _ask_about_lfs(
             if pointer not in held and pointer.oid not in faults
         ]
     notes = replace(notes, lfs=replace(check, faults=faults))
-    return replace(at, ledger=replace(at.ledger, notes=notes)), absent
+    return replace(inputs, ledger=replace(inputs.ledger, notes=notes)), absent
 
 
-async def _mirrored_pointers(objects: Objects, at: Situation) -> dict[Pointer, bytes]:
+async def _mirrored_pointers(objects: Objects, inputs: PlanInputs) -> dict[Pointer, bytes]:
     """History in which the syncs have found no pointer is not searched again."""
-    check, searched = at.ledger.notes.lfs, set[bytes]()
+    check, searched = inputs.ledger.notes.lfs, set[bytes]()
     if check and not check.in_use:
-        searched = set(at.ledger.confirmed.values()) - check.skipped
+        searched = set(inputs.ledger.confirmed.values()) - check.skipped
     tips = {
         value
-        for name, value in at.target.items()
+        for name, value in inputs.target.items()
         if value not in searched
-        and at.scope.covers(name)
-        and (at.source.refs.get(name) == value or at.ledger.owns(name, value))
+        and inputs.scope.covers(name)
+        and (inputs.source.refs.get(name) == value or inputs.ledger.owns(name, value))
     }
     return await objects.pointers(await objects.present(tips), searched)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mirrord.model import Entry, Ledger, Notes
 
 
-class Journal:
+class LedgerWriter:
     def __init__(self, ledger: Ledger, store: Callable[[Entry], Awaitable[None]]) -> None:
         self.ledger = ledger
         self._store = store

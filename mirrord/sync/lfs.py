@@ -19,9 +19,9 @@ from mirrord.policy.refs.summary import MAX_LISTED
 from mirrord.repo.objects.lfs import UnusableObject
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync.concurrency import together
-from mirrord.sync.context import Terms
-from mirrord.sync.ledger_writer import Journal
-from mirrord.sync.slot import Seat
+from mirrord.sync.context import AttemptParams
+from mirrord.sync.ledger_writer import LedgerWriter
+from mirrord.sync.slot import Slot
 from mirrord.text import readable
 from mirrord.transport.errors import LfsExpired, LfsRefused
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
@@ -66,22 +66,22 @@ class LfsUploads:
         self,
         remote: Remote,
         objects: Objects,
-        journal: Journal,
-        seat: Seat,
-        terms: Terms,
+        writer: LedgerWriter,
+        slot: Slot,
+        params: AttemptParams,
         *,
         enabled: bool,
     ) -> None:
         self._remote = remote
         self._objects = objects
-        self._journal = journal
-        self._seat = seat
-        self._now = now = terms.now
-        self._patience = terms.patience
+        self._writer = writer
+        self._slot = slot
+        self._now = now = params.now
+        self._retest_after = params.retest_after
         self._enabled = enabled
-        self._asked = terms.asked
+        self._asked = params.asked
         # Trouble that may pass holds the refs back once. After that they go ahead.
-        self._may_hold_back = terms.first_try
+        self._may_hold_back = params.first_try
         self._preceded: set[bytes] = set()
         # Confirmed by the server, or written down as faults.
         self._settled: set[Pointer] = set()
@@ -90,12 +90,12 @@ class LfsUploads:
         self._uploaded: set[Pointer] = set()
         self._paths: dict[Pointer, bytes] = {}
         self._faults: dict[str, tuple[str, str]] = {}
-        self._earlier = earlier = journal.notes.lfs or LfsCheck(now)
+        self._earlier = earlier = writer.notes.lfs or LfsCheck(now)
         self._refused_at = {
             oid: at
             for oid, at in earlier.refused_at.items()
             if oid in earlier.faults
-            and not terms.asked
+            and not params.asked
             and abs(now - at) < push_size.OBSTACLE_LASTS
         }
         self._last_failure: Failure | None = None
@@ -108,24 +108,24 @@ class LfsUploads:
         return len(self._uploaded)
 
     async def begin(self) -> None:
-        ledger = self._journal.ledger
+        ledger = self._writer.ledger
         if not self._enabled:
-            await self._journal.note(lfs=None)
+            await self._writer.note(lfs=None)
         elif ledger.notes.lfs is None and not ledger.confirmed:
-            await self._journal.note(lfs=LfsCheck(self._now))
+            await self._writer.note(lfs=LfsCheck(self._now))
 
     async def precede(self, wants: Set[bytes], covered: Set[bytes]) -> None:
         """`covered` are tips whose objects have been seen to."""
         if self._enabled and (found := await self._objects.pointers(wants, covered)):
             await self._send(found)
             # With no check to add to, a pass over everything follows anyway.
-            if check := self._journal.notes.lfs:
+            if check := self._writer.notes.lfs:
                 # A full list stands for more, and so must stay full.
                 mended = {p.oid for p in self._settled} if len(check.faults) < MAX_LISTED else ()
                 older = [(oid, fault) for oid, fault in check.faults.items() if oid not in mended]
                 faults = dict([*older, *self._faults.items()][:MAX_LISTED])
                 refused_at = dict(self._refused_at)
-                await self._journal.note(
+                await self._writer.note(
                     lfs=replace(check, in_use=True, faults=faults, refused_at=refused_at)
                 )
         self._preceded |= wants
@@ -138,7 +138,7 @@ class LfsUploads:
 
     async def finish(self, covers: Callable[[bytes], bool], *, history_dropped: bool) -> None:
         """Go through all that is mirrored, if that is due."""
-        confirmed = self._journal.ledger.confirmed
+        confirmed = self._writer.ledger.confirmed
         if not (self._enabled and self._full_pass_is_due(covers, history_dropped)):
             return
         tips = {tip for name, tip in confirmed.items() if covers(name)}
@@ -151,12 +151,12 @@ class LfsUploads:
             self._faults["*"] = "lfs_missing", reason
         refused_at = {oid: at for oid, at in self._refused_at.items() if oid in self._faults}
         skipped = frozenset(confirmed.values()) - tips
-        await self._journal.note(
+        await self._writer.note(
             lfs=LfsCheck(self._now, bool(self._settled), dict(self._faults), refused_at, skipped)
         )
 
     def _full_pass_is_due(self, covers: Callable[[bytes], bool], history_dropped: bool) -> bool:
-        check, confirmed = self._journal.notes.lfs, self._journal.ledger.confirmed
+        check, confirmed = self._writer.notes.lfs, self._writer.ledger.confirmed
         if check is None or (
             check.skipped
             and any(tip in check.skipped and covers(n) for n, tip in confirmed.items())
@@ -166,14 +166,14 @@ class LfsUploads:
             return True
         age = abs(self._now - check.at)
         if check.faults.keys() - self._faults.keys():
-            return history_dropped or age >= self._patience
+            return history_dropped or age >= self._retest_after
         return check.in_use and age >= _RECHECK_AFTER
 
     async def _send(self, found: dict[Pointer, bytes], *, sent_before: bool = False) -> None:
         self._paths = found
         if not (pointers := [pointer for pointer in found if pointer not in self._settled]):
             return
-        self._seat.run_long()
+        self._slot.run_long()
         try:
             if not self._breakdown:
                 await self._send_to_server(pointers, sent_before)
@@ -189,9 +189,9 @@ class LfsUploads:
                 self._fault(pointer, self._breakdown)
 
     async def _send_to_server(self, pointers: Sequence[Pointer], sent_before: bool) -> None:
-        progress = self._seat.progress
+        progress = self._slot.progress
         progress.objects, progress.objects_sent = len(pointers), 0
-        self._seat.begin_transfer("lfs")
+        self._slot.begin_transfer("lfs")
         if sent_before:
             try:
                 for pointer in await held_by(self._remote, pointers):
@@ -256,14 +256,14 @@ class LfsUploads:
             self._faults[pointer.oid] = self._earlier.faults[pointer.oid]
             return
         async with self._objects.lfs_files.open(pointer) as content:
-            await upload(lambda: self._seat.counted(content()))
+            await upload(lambda: self._slot.counted(content()))
         self._uploaded.add(pointer)
         self._failures_in_a_row = 0
         self._await_confirmation(pointer)
 
     def _await_confirmation(self, pointer: Pointer) -> None:
         self._unconfirmed.append(pointer)
-        self._seat.progress.objects_sent += 1
+        self._slot.progress.objects_sent += 1
 
     async def _confirm(self) -> None:
         pointers, self._unconfirmed = self._unconfirmed, []
@@ -285,7 +285,7 @@ class LfsUploads:
 
     def _settle(self, pointer: Pointer) -> None:
         self._settled.add(pointer)
-        progress = self._seat.progress
+        progress = self._slot.progress
         progress.objects_sent = min(progress.objects, progress.objects_sent + 1)
 
     def _refused(self, pointer: Pointer, failure: Failure) -> None:

@@ -7,41 +7,43 @@ from msgspec import Struct
 
 from mirrord.errors import Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
-from mirrord.model import TAGS, Ledger, Mirror, Refs, Refusal, Snapshot, Update, Visibility
+from mirrord.model import TAGS, Ledger, Mirror, Refs, Rejection, Snapshot, Update, Visibility
 from mirrord.policy import visibility
-from mirrord.policy.refs.inputs import Facts, Situation, differences
+from mirrord.policy.refs.inputs import Facts, PlanInputs, differences
 from mirrord.policy.refs.plan import Plan, make_plan
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync import source_check
 from mirrord.sync.concurrency import compute
-from mirrord.sync.symrefs import Aliases, reveals_symrefs
+from mirrord.sync.symrefs import TargetSymrefs, reveals_symrefs
 from mirrord.transport.remote import Remote
 
 _HASHES = {"sha1": "SHA-1", "sha256": "SHA-256"}
 
 
-class Link(Struct):
+class TargetSession(Struct):
     """What is kept about a target from one attempt to the next."""
 
     remote: Remote
     ledger: Ledger
-    aliases: Aliases
+    symrefs: TargetSymrefs
     # The last reading of an attempt that ran to its end.
     seen: Advertisement | None = None
     # Whether the last push was answered soon enough for a round trip to matter.
-    brisk: bool = True
+    answers_quickly: bool = True
     # Whether a pack must be complete before it is sent, as opposed to streamed from git.
     needs_finished_packs: bool = False
     # When the target last answered a push, in trio's time.
     pushed_at: float = -math.inf
 
 
-class Survey:
+class Planner:
     """Lasts for one attempt."""
 
-    def __init__(self, link: Link, objects: Objects, mirror: Mirror, now: float) -> None:
-        self._link = link
+    def __init__(
+        self, session: TargetSession, objects: Objects, mirror: Mirror, now: float
+    ) -> None:
+        self._session = session
         self._objects = objects
         self._mirror = mirror
         self._options = mirror.options
@@ -52,10 +54,10 @@ class Survey:
         self._facts = Facts()
         self._checked_ids: set[bytes] = set()
         self._checked_pairs: set[tuple[bytes, bytes]] = set()
-        link.aliases.begin_attempt()
+        session.symrefs.begin_attempt()
 
     async def read_target(self) -> Advertisement:
-        seen = await self._link.remote.advertise()
+        seen = await self._session.remote.advertise()
         if seen.hash != self._objects.hash:
             theirs, ours = _HASHES[seen.hash], _HASHES[self._objects.hash]
             raise Failure(
@@ -68,10 +70,10 @@ class Survey:
 
     async def is_same_source(self, source: Snapshot) -> bool:
         scope = Scope(self._options, source)
-        return await source_check.is_same_source(self._link.ledger, source, scope, self._objects)
+        return await source_check.is_same_source(self._session.ledger, source, scope, self._objects)
 
     def known_visibility(self, source: Snapshot) -> Visibility:
-        notes = self._link.ledger.notes
+        notes = self._session.ledger.notes
         return self.visibility or visibility.with_source(notes, self._mirror, source.mark)
 
     def needs_private_target(self, source: Snapshot, *, replaced: bool) -> bool:
@@ -82,10 +84,10 @@ class Survey:
         self,
         source: Snapshot,
         target: Refs,
-        refused: dict[bytes, Refusal],
+        refused: dict[bytes, Rejection],
         deferred: Mapping[bytes, tuple[str, str]] = {},
-    ) -> tuple[Plan, Situation]:
-        link, facts, size = self._link, self._facts, len(source.refs) + len(target)
+    ) -> tuple[Plan, PlanInputs]:
+        session, facts, size = self._session, self._facts, len(source.refs) + len(target)
         if self._mirror.rule and self._options.public_only and source.mark != "public":
             cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
             raise Failure("source_not_public", cause, "The rule retires this mirror by itself.")
@@ -94,14 +96,14 @@ class Survey:
             self.needs_private_target(source, replaced=facts.other_folder)
         )
         while True:
-            scope = Scope(self._options, source, link.aliases.among(target))
+            scope = Scope(self._options, source, session.symrefs.among(target))
             updates = await compute(size, differences, source, target, scope)
             await self._learn_facts(updates, target)
-            at = Situation(
+            inputs = PlanInputs(
                 source,
                 target,
                 scope,
-                link.ledger,
+                session.ledger,
                 facts,
                 self._options.divergent,
                 self._now,
@@ -111,15 +113,15 @@ class Survey:
                 self._reveals_symrefs,
             )
             facts.other_history = not facts.other_folder and (
-                await source_check.replaces_all_history(updates, at, self._objects)
+                await source_check.replaces_all_history(updates, inputs, self._objects)
             )
-            plan = await compute(size, make_plan, updates, at)
-            doubtful = link.aliases.in_doubt(plan.steps, target)
-            if not doubtful or not await link.aliases.ask(link.remote, doubtful):
-                return plan, at
+            plan = await compute(size, make_plan, updates, inputs)
+            doubtful = session.symrefs.in_doubt(plan.steps, target)
+            if not doubtful or not await session.symrefs.ask(session.remote, doubtful):
+                return plan, inputs
 
     async def _on_top_of_refused(
-        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Refusal]
+        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Rejection]
     ) -> dict[bytes, tuple[str, str]]:
         """The updates that would repeat a large upload which an earlier attempt had refused."""
         costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
@@ -139,7 +141,7 @@ class Survey:
         }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
-        notes, facts = self._link.ledger.notes, self._facts
+        notes, facts = self._session.ledger.notes, self._facts
         approved = notes.approval.updates if notes.approval else {}
         pairs = {(u.old, u.new) for u in updates if not u.name.startswith(TAGS)}
         pairs |= {(approved[u.name].new, u.new) for u in updates if u.name in approved}

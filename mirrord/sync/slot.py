@@ -8,17 +8,17 @@ from typing import Literal
 import trio
 
 from mirrord.model import Body, Progress
-from mirrord.policy.push.rate_limit import Pace
+from mirrord.policy.push.rate_limit import RateLimit
 
 
-class NoRoomToRunLong(Exception):
+class NeedsLongSlot(Exception):
     """The attempt takes long, and must queue again for a seat that allows it."""
 
 
-class Seat:
+class Slot:
     def __init__(
         self,
-        pace: Pace,
+        pace: RateLimit,
         limits: Sequence[trio.Semaphore],
         limits_if_long: Sequence[trio.Semaphore],
         *,
@@ -52,7 +52,7 @@ class Seat:
         if self._long:
             return
         if not all(limit.value for limit in self._limits_if_long):
-            raise NoRoomToRunLong
+            raise NeedsLongSlot
         for limit in self._limits_if_long:
             limit.acquire_nowait()
             self._taken.append(limit)
@@ -66,7 +66,7 @@ class Seat:
 
     def make_room(self, wanted: Counter[trio.Semaphore]) -> None:
         """Become a long attempt, or else end for one of the mirrors that `wanted` counts."""
-        with suppress(NoRoomToRunLong):
+        with suppress(NeedsLongSlot):
             self.run_long()
             return
         if contested := next((limit for limit in self._limits if wanted[limit]), None):
@@ -79,7 +79,7 @@ class Seat:
         with self._eviction:
             yield
         if self._eviction.cancelled_caught:
-            raise NoRoomToRunLong
+            raise NeedsLongSlot
 
     def begin_transfer(self, phase: Literal["sending", "lfs"]) -> None:
         self.progress.phase, self.progress.bytes_sent = phase, 0

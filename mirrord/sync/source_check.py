@@ -6,7 +6,7 @@ from mirrord.errors import SourceDamaged
 from mirrord.model import Ledger, Snapshot, Update
 from mirrord.policy import identity
 from mirrord.policy.refs import holds
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync.concurrency import compute
@@ -18,14 +18,17 @@ async def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope, objects
     return bool(await objects.present(set(ledger.confirmed.values()))) if same is None else same
 
 
-async def replaces_all_history(updates: Sequence[Update], at: Situation, objects: Objects) -> bool:
+async def replaces_all_history(
+    updates: Sequence[Update], inputs: PlanInputs, objects: Objects
+) -> bool:
     """Whether many mirrored commits would go, and none would stay in common with the source."""
-    ledger, source, facts = at.ledger, at.source, at.facts
+    ledger, source, facts = inputs.ledger, inputs.source, inputs.facts
     old = {u.old for u in updates if u.old and ledger.owns(u.name, u.old)}
     if not old or source.damage or any((u.old, u.new) in facts.forward for u in updates):
         return False
     if any(
-        source.refs.get(name) == tip and at.scope.covers(name) for name, tip in at.target.items()
+        source.refs.get(name) == tip and inputs.scope.covers(name)
+        for name, tip in inputs.target.items()
     ):
         return False
     if not (new := {u.new for u in updates if u.new and u.new in facts.present}):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from mirrord.gitwire.symrefs import named_in_refusal
 from mirrord.model import BRANCHES, Refs, Step, Update
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 from mirrord.transport.remote import Remote
 
@@ -20,7 +20,7 @@ def reveals_symrefs(capabilities: Iterable[bytes]) -> bool:
     return any(capability.startswith(_REVEALING_AGENTS) for capability in capabilities)
 
 
-class Aliases:
+class TargetSymrefs:
     """Lasts as long as the kept connection."""
 
     def __init__(self) -> None:
@@ -65,8 +65,8 @@ class Aliases:
         self._ordinary.update(name for name in names if name not in found)
         return set(found)
 
-    def tripwires(
-        self, drops: Iterable[Update], pushed: Sequence[Update], at: Situation
+    def no_op_updates(
+        self, drops: Iterable[Update], pushed: Sequence[Update], inputs: PlanInputs
     ) -> list[Update]:
         """For a target that cannot list its aliases: updates that change nothing, one for each ref
         that a drop might be an alias of. If it is one, git refuses both and names them.
@@ -75,29 +75,31 @@ class Aliases:
         refs that are mirrored: should it have become an alias since, they are sent again.
         """
         unsure, unsure_of_mirrored = defaultdict(set), set()
-        for update in drops if at.reveals_symrefs else ():
+        for update in drops if inputs.reveals_symrefs else ():
             if not self._asked.get(update.name):
                 unsure[update.old].add(_namespace(update.name))
-                if update.new or not at.ledger.is_ordinary(update.name):
+                if update.new or not inputs.ledger.is_ordinary(update.name):
                     unsure_of_mirrored.add(update.old)
         busy = {update.name for update in pushed} | self._behind.keys()
         return [
             Update(name, value, value)
-            for name, value in (at.target.items() if unsure else ())
+            for name, value in (inputs.target.items() if unsure else ())
             if value in unsure
             and name not in busy
             and _namespace(name) in {BRANCHES, *unsure[value]}
             and (
                 value in unsure_of_mirrored
-                or not (at.ledger.owns(name, value) and at.scope.covers(name))
+                or not (inputs.ledger.owns(name, value) and inputs.scope.covers(name))
             )
         ]
 
-    def learn_from_deletions(self, accepted: Iterable[Update], at: Situation, after: Refs) -> None:
+    def learn_from_deletions(
+        self, accepted: Iterable[Update], inputs: PlanInputs, after: Refs
+    ) -> None:
         """A mirrored ref that has vanished with a deleted one was the ref behind it."""
-        deleted = {u.name: u.old for u in accepted if u.new is None and u.name in at.target}
-        gone = at.target.keys() - after.keys() - deleted.keys() if deleted else ()
-        twins = {at.target[name]: name for name in gone if name in at.source.refs}
+        deleted = {u.name: u.old for u in accepted if u.new is None and u.name in inputs.target}
+        gone = inputs.target.keys() - after.keys() - deleted.keys() if deleted else ()
+        twins = {inputs.target[name]: name for name in gone if name in inputs.source.refs}
         self._behind.update({name: twins[old] for name, old in deleted.items() if old in twins})
 
     def learn_from(self, words: str, pushed: Iterable[Update]) -> bool:

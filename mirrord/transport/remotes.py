@@ -13,7 +13,7 @@ from mirrord.transport.ssh.asyncio_bridge import Bridge
 from mirrord.transport.ssh.git import SshRemote
 
 
-class Network:
+class Remotes:
     def __init__(self) -> None:
         self._bridge = Bridge()
 

@@ -32,8 +32,8 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
       mirrorctl add . https://example.org/acme/app.git --username ci --token-file token.txt
     """
     path = options.repo_path(repo, to_publish=True)
-    choices = options.read_choices(url, given, needs_token=True)
-    mirror = session.client.ask(m.Add(path, choices), m.MirrorView)
+    changes = options.read_changes(url, given, needs_token=True)
+    mirror = session.client.ask(m.Add(path, changes), m.MirrorView)
     if not no_hook:
         ensure_hook(session.client, path)
     session.print(mirror, lambda: added(mirror))
@@ -62,11 +62,11 @@ def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
     Example:
       mirrorctl set 1 --token-file new-token.txt
     """
-    choices = options.read_choices(url, given, needs_token=False)
-    if choices == m.Choices():
+    changes = options.read_changes(url, given, needs_token=False)
+    if changes == m.MirrorChanges():
         raise click.UsageError("give at least one option to change")
     [before] = session.client.ask(m.Status(mirror), list[m.MirrorView])
-    after = session.client.ask(m.Set(mirror, choices), m.MirrorView)
+    after = session.client.ask(m.Set(mirror, changes), m.MirrorView)
     needs_key = after.public_key and (after.public_key, after.url) != (
         before.public_key,
         before.url,

@@ -62,7 +62,7 @@ def set_credential(
     if ssh == (token_file is not None) or (username if ssh else key_type):
         raise click.UsageError("give either --ssh, or --token-file with its --username")
     token = None if token_file is None else options.read_token(token_file)
-    given = m.Choices(username=username, token=token, key_type=key_type)
+    given = m.MirrorChanges(username=username, token=token, key_type=key_type)
     view = session.client.ask(m.SetCredential(name, given), m.CredentialView, None)
     text = f"Credential {name} is set, for {count(view.mirrors, 'mirror')}."
     if view.public_key:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from mirrord.cli import options
-from mirrord.cli.client import PATIENCE
+from mirrord.cli.client import TIMEOUT
 from mirrord.cli.commands.status import all_option, print_plans, which_argument
 from mirrord.cli.options import MIRROR
 from mirrord.cli.output import progress_line, render
@@ -46,9 +46,9 @@ def sync(
     wait = wait or timeout is not None
     progress = progress_line.on_terminal(session.client, chosen) if wait else None
     try:
-        patience = (timeout or None) if wait else PATIENCE
+        timeout = (timeout or None) if wait else TIMEOUT
         results = session.client.ask(
-            m.Sync(chosen, wait), list[m.SyncView], patience, progress.update if progress else None
+            m.Sync(chosen, wait), list[m.SyncView], timeout, progress.update if progress else None
         )
     except Unreachable as failure:
         if not (wait and failure.problem.code == "no_answer"):

@@ -14,7 +14,7 @@ from typing import TypeVar
 import trio
 from msgspec.structs import replace
 
-from mirrord.daemon.engine.connection_cache import Links
+from mirrord.daemon.engine.connection_cache import ConnectionCache
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import Failure
@@ -40,7 +40,7 @@ class Edit:
         self.rsa_keys_taken = 0
         self.removes_secret = False
         # In order: repositories that have left their path, and those that have come to one.
-        self.path_changes: list[Repository | repositories.Seen] = []
+        self.path_changes: list[Repository | repositories.StoredRepo] = []
         self._rsa_keys = rsa_keys
 
     def new_ssh_key(self, kind: KeyType) -> keys.KeyPair:
@@ -56,7 +56,7 @@ class Edit:
         mirror = mirrors.add(self.db, found.repo, build, self.now)
         ledgers.set_folder(self.db, mirror.id, found.folder)
         repositories.note_first_mark(self.db, mirror.repo.id, found.mark)
-        self.path_changes.append(repositories.Seen(mirror.repo))
+        self.path_changes.append(repositories.StoredRepo(mirror.repo))
         self.added.add(mirror.id)
         return mirror
 
@@ -97,7 +97,12 @@ class _Unprepared(Exception):
 
 class Edits:
     def __init__(
-        self, db: Database, vault: Vault, scheduler: Scheduler, watcher: Watcher, links: Links
+        self,
+        db: Database,
+        vault: Vault,
+        scheduler: Scheduler,
+        watcher: Watcher,
+        connections: ConnectionCache,
     ) -> None:
         # Rises with each change.
         self.commits = 0
@@ -106,7 +111,7 @@ class Edits:
         self._vault = vault
         self._scheduler = scheduler
         self._watcher = watcher
-        self._links = links
+        self._connections = connections
         # Held only for a transaction and for telling the daemon's parts, so both are in one order.
         self._committing = trio.Lock()
         self._rsa_keys: list[keys.KeyPair] = []
@@ -160,7 +165,7 @@ class Edits:
                 scope.cancel()
         async with self._scheduler.paused(mirror_ids):
             for mirror_id in mirror_ids:
-                await self._links.drop(mirror_id)
+                await self._connections.drop(mirror_id)
             yield
 
     def _transact(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mirrord.control.messages import Choices
+from mirrord.control.messages import MirrorChanges
 from mirrord.errors import BadInput
 from mirrord.model import Credential, KeyType, Mirror, Options, Repository
 from mirrord.policy.net.url import Url, parse_url
@@ -21,7 +21,7 @@ DEFAULT_USERNAME = "git"
 NewKey = Callable[[KeyType], keys.KeyPair]
 
 
-class Named(Struct, frozen=True):
+class OpenCredential(Struct, frozen=True):
     """A named credential, opened."""
 
     credential: Credential
@@ -31,7 +31,7 @@ class Named(Struct, frozen=True):
         return "Named(...)"
 
 
-class Draft(Struct, frozen=True):
+class ValidatedMirror(Struct, frozen=True):
     """A checked change that waits for the mirror's id."""
 
     url: Url
@@ -73,10 +73,12 @@ class Draft(Struct, frozen=True):
         )
 
 
-def draft(choices: Choices, old: Mirror | None, named: Named | None, new_key: NewKey) -> Draft:
+def validate(
+    changes: MirrorChanges, old: Mirror | None, named: OpenCredential | None, new_key: NewKey
+) -> ValidatedMirror:
     """`named` is the credential that `choices` names."""
-    url = parse_url(choices.url if choices.url is not None else old.url if old else "")
-    given = {name: getattr(choices, name) for name in Options.__struct_fields__}
+    url = parse_url(changes.url if changes.url is not None else old.url if old else "")
+    given = {name: getattr(changes, name) for name in Options.__struct_fields__}
     options = replace(
         old.options if old else Options(),
         **{name: value for name, value in given.items() if value is not None},
@@ -84,10 +86,10 @@ def draft(choices: Choices, old: Mirror | None, named: Named | None, new_key: Ne
     check_patterns(options)
     same_origin = old is not None and parse_url(old.url).origin == url.origin
     if named:
-        return _named_draft(choices, url, options, _host_key(choices, old, same_origin), named)
+        return _named_draft(changes, url, options, _host_key(changes, old, same_origin), named)
     if url.scheme == "ssh":
-        return _ssh_draft(choices, url, options, old, same_origin, new_key)
-    return _token_draft(choices, url, options, old, same_origin)
+        return _ssh_draft(changes, url, options, old, same_origin, new_key)
+    return _token_draft(changes, url, options, old, same_origin)
 
 
 def check_login(username: str, token: str | None, shown: str) -> None:
@@ -105,67 +107,67 @@ def check_login(username: str, token: str | None, shown: str) -> None:
 
 
 def _named_draft(
-    choices: Choices, url: Url, options: Options, host_key: str | None, named: Named
-) -> Draft:
+    changes: MirrorChanges, url: Url, options: Options, host_key: str | None, named: OpenCredential
+) -> ValidatedMirror:
     credential, over_ssh = named.credential, url.scheme == "ssh"
-    if choices.token is not None or choices.username or choices.key_type or choices.new_key:
+    if changes.token is not None or changes.username or changes.key_type or changes.new_key:
         raise _misfit("--credential stands for the user name, token and key", "Leave those out.")
-    if over_ssh != (credential.auth == "ssh") or (choices.host_key and not over_ssh):
+    if over_ssh != (credential.auth == "ssh") or (changes.host_key and not over_ssh):
         kind = "SSH" if credential.auth == "ssh" else "HTTPS"
         raise _misfit(
             f"the credential {credential.name} is for {kind}", "Check the URL and options."
         )
     username = credential.username or url.user or ""
-    return Draft(
+    return ValidatedMirror(
         url, username, options, host_key, named.secret, credential.public_key, credential.name
     )
 
 
-def _host_key(choices: Choices, old: Mirror | None, same_origin: bool) -> str | None:
-    if choices.host_key is None:
+def _host_key(changes: MirrorChanges, old: Mirror | None, same_origin: bool) -> str | None:
+    if changes.host_key is None:
         return old.host_key if old and same_origin else None
-    return keys.normal_host_key(choices.host_key) if choices.host_key else None
+    return keys.normal_host_key(changes.host_key) if changes.host_key else None
 
 
 def _ssh_draft(
-    choices: Choices,
+    changes: MirrorChanges,
     url: Url,
     options: Options,
     old: Mirror | None,
     same_origin: bool,
     new_key: NewKey,
-) -> Draft:
-    if choices.token is not None or choices.username not in (None, url.user):
+) -> ValidatedMirror:
+    if changes.token is not None or changes.username not in (None, url.user):
         raise _misfit(
             "--username and --token-file are for HTTPS",
             "An SSH mirror takes its user from the URL, and gets a deploy key.",
         )
-    host_key = _host_key(choices, old, same_origin)
+    host_key = _host_key(changes, old, same_origin)
     secret, public_key = None, old.public_key if old else None
     kind = keys.type_of(public_key)
-    if public_key is None or choices.new_key:
-        secret, public_key = new_key(choices.key_type or kind)
-    elif choices.key_type not in (None, kind):
+    if public_key is None or changes.new_key:
+        secret, public_key = new_key(changes.key_type or kind)
+    elif changes.key_type not in (None, kind):
         raise _misfit("another key type means another key", "Add --new-key.")
-    return Draft(url, url.user or "", options, host_key, secret, public_key)
+    return ValidatedMirror(url, url.user or "", options, host_key, secret, public_key)
 
 
 def _token_draft(
-    choices: Choices, url: Url, options: Options, old: Mirror | None, same_origin: bool
-) -> Draft:
-    if choices.key_type or choices.new_key or choices.host_key:
+    changes: MirrorChanges, url: Url, options: Options, old: Mirror | None, same_origin: bool
+) -> ValidatedMirror:
+    if changes.key_type or changes.new_key or changes.host_key:
         raise _misfit("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
-    if choices.token is None and not same_origin:
+    if changes.token is None and not same_origin:
         cause = (
             "a token is only sent to the host it was given for" if old else "HTTPS needs a token"
         )
         raise BadInput("token_needed", cause, "Give one with --token-file FILE, or - for stdin.")
-    if url.user and choices.username not in (None, url.user):
+    if url.user and changes.username not in (None, url.user):
         raise _misfit("the URL names another user than --username", "Leave it out of the URL.")
     earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
-    username = choices.username or url.user or earlier
-    check_login(username, token := choices.token, url.text)
-    return Draft(url, username, options, None, token.encode() if token else None, None)
+    username = changes.username or url.user or earlier
+    check_login(username, token := changes.token, url.text)
+    return ValidatedMirror(url, username, options, None, token.encode() if token else None, None)
 
 
 def _misfit(cause: str, hint: str) -> BadInput:

@@ -7,10 +7,10 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from mirrord.control.messages import Choices
+from mirrord.control.messages import MirrorChanges
 from mirrord.daemon.admin import named_credentials, permissions
 from mirrord.daemon.admin.edits import Edit, Edits
-from mirrord.daemon.admin.mirror_options import Named, draft
+from mirrord.daemon.admin.mirror_options import OpenCredential, validate
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import BadInput, Failure
@@ -23,7 +23,7 @@ from mirrord.repo.source import Source
 from mirrord.store import ledgers, mirrors, repositories
 from mirrord.store.database import Database
 from mirrord.text import readable
-from mirrord.transport.remotes import Network
+from mirrord.transport.remotes import Remotes
 
 log = structlog.get_logger()
 
@@ -31,16 +31,16 @@ log = structlog.get_logger()
 _VISIBILITY_TIMEOUT = 2.0
 
 
-class Management:
-    def __init__(self, db: Database, edits: Edits, network: Network, watcher: Watcher) -> None:
+class MirrorService:
+    def __init__(self, db: Database, edits: Edits, remotes: Remotes, watcher: Watcher) -> None:
         self._db = db
         self._edits = edits
-        self._network = network
+        self._remotes = remotes
         self._watcher = watcher
 
-    async def add(self, peer: Peer, path: bytes, choices: Choices) -> int:
-        url = parse_url(choices.url or "")
-        await self._network.dialer.check(url)
+    async def add(self, peer: Peer, path: bytes, changes: MirrorChanges) -> int:
+        url = parse_url(changes.url or "")
+        await self._remotes.dialer.check(url)
         found = await permissions.find_own(peer, path)
         await Source(found.repo).read()
         known = await self._db.run(repositories.at_path, found.repo.path)
@@ -52,7 +52,7 @@ class Management:
         public = await self._is_public(url)
 
         def write(edit: Edit) -> Mirror:
-            checked = draft(choices, None, _named_in(edit, choices, peer), edit.new_ssh_key)
+            checked = validate(changes, None, _named_in(edit, changes, peer), edit.new_ssh_key)
             named_credentials.check_key(edit.db, edit.key)
             mirror = edit.add(found, lambda number, repo: checked.build(number, repo, edit.key))
             notes = replace(ledgers.load_notes(edit.db, mirror.id), visibility=Visibility(public))
@@ -64,15 +64,15 @@ class Management:
         log.info("mirror_added", mirror=mirror.id, repo=shown, url=mirror.url, uid=peer.uid)
         return mirror.id
 
-    async def change(self, peer: Peer, mirror_id: int, choices: Choices) -> None:
+    async def change(self, peer: Peer, mirror_id: int, changes: MirrorChanges) -> None:
         await permissions.select(self._db, peer, mirror_id)
-        if choices.url is not None:
-            await self._network.dialer.check(parse_url(choices.url))
+        if changes.url is not None:
+            await self._remotes.dialer.check(parse_url(changes.url))
 
         def write(edit: Edit) -> Mirror:
             old = permissions.load_to_change(edit.db, peer, mirror_id)
             _refuse_if_ruled(old, "Change the rule, then run `mirrorctl reload`.")
-            checked = draft(choices, old, _named_in(edit, choices, peer), edit.new_ssh_key)
+            checked = validate(changes, old, _named_in(edit, changes, peer), edit.new_ssh_key)
             edit.update(old, new := checked.build(old.id, old.repo, edit.key, old))
             return new
 
@@ -122,7 +122,7 @@ class Management:
 
     async def _is_public(self, url: Url) -> bool | None:
         with trio.move_on_after(_VISIBILITY_TIMEOUT), suppress(Failure):
-            return await self._network.is_public(url)
+            return await self._remotes.is_public(url)
         return None
 
     async def _confirm_owner(self, repo: Repository) -> None:
@@ -137,11 +137,11 @@ class Management:
             self._watcher.notify(repo.path)
 
 
-def _named_in(edit: Edit, choices: Choices, peer: Peer) -> Named | None:
-    if choices.credential is None:
+def _named_in(edit: Edit, changes: MirrorChanges, peer: Peer) -> OpenCredential | None:
+    if changes.credential is None:
         return None
     permissions.require_admin(peer, "use a named credential")
-    return named_credentials.open_credential(edit, choices.credential)
+    return named_credentials.open_credential(edit, changes.credential)
 
 
 def _refuse_if_ruled(mirror: Mirror, hint: str) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from mirrord.control import messages as m
 from mirrord.daemon.admin import mirror_options
 from mirrord.daemon.admin.edits import Edit, Edits
-from mirrord.daemon.admin.mirror_options import Named
-from mirrord.daemon.engine.login_breaker import Doors
+from mirrord.daemon.admin.mirror_options import OpenCredential
+from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model import Credential, Mirror
 from mirrord.policy.rules import NAME
@@ -22,24 +22,24 @@ from mirrord.vault import KeyChange, SecretKey, Vault, binding_of
 log = structlog.get_logger()
 
 
-class Secrets:
-    def __init__(self, db: Database, vault: Vault, edits: Edits, doors: Doors) -> None:
+class Credentials:
+    def __init__(self, db: Database, vault: Vault, edits: Edits, breakers: LoginBreakers) -> None:
         self._db = db
         self._vault = vault
         self._edits = edits
-        self._doors = doors
+        self._breakers = breakers
 
     async def start(self) -> None:
         self._vault.handover = await self._db.run(credentials.load_handover)
 
-    async def set_credential(self, name: str, given: m.Choices) -> None:
+    async def set_credential(self, name: str, given: m.MirrorChanges) -> None:
         """Its mirrors get the new secret in the same transaction, and sync afresh."""
         if not re.fullmatch(NAME, name):
             raise BadInput("bad_usage", "a credential's name is letters, digits, dots and dashes")
         users = await self._edits.commit(
             lambda edit: _set(edit, name, given),
             needs_key=True,
-            then=lambda _: self._doors.forget(name),
+            then=lambda _: self._breakers.forget(name),
         )
         log.info("credential_set", name=name, mirrors=users)
 
@@ -98,11 +98,11 @@ class Secrets:
         return m.KeyView(vault.source, bytes(vault.key_file), bool(vault.handover))
 
 
-def open_credential(edit: Edit, name: str) -> Named:
+def open_credential(edit: Edit, name: str) -> OpenCredential:
     if (credential := credentials.load_all(edit.db).get(name)) is None:
         hint = "`mirrorctl credential list` shows them."
         raise NotFound("not_found", f"the credential {readable(name)[:80]} was not found", hint)
-    return Named(credential, edit.key.credential_of(credential))
+    return OpenCredential(credential, edit.key.credential_of(credential))
 
 
 def ensure_token(edit: Edit, name: str, username: str | None, token: str) -> int | None:
@@ -113,7 +113,7 @@ def ensure_token(edit: Edit, name: str, username: str | None, token: str) -> int
     )
     if old and (old.username, edit.key.credential_of(old)) == (username, token.encode()):
         return None
-    return _set(edit, name, m.Choices(username=username, token=token))
+    return _set(edit, name, m.MirrorChanges(username=username, token=token))
 
 
 def check_key(db: Connection, key: SecretKey) -> None:
@@ -132,7 +132,7 @@ def check_key(db: Connection, key: SecretKey) -> None:
         )
 
 
-def _set(edit: Edit, name: str, given: m.Choices) -> int:
+def _set(edit: Edit, name: str, given: m.MirrorChanges) -> int:
     """Returns the number of its mirrors."""
     old, users = credentials.load_all(edit.db).get(name), credentials.users(edit.db, name)
     if old is None:
@@ -155,7 +155,7 @@ def _set(edit: Edit, name: str, given: m.Choices) -> int:
 
 
 def _make(
-    edit: Edit, name: str, given: m.Choices, old: Credential | None
+    edit: Edit, name: str, given: m.MirrorChanges, old: Credential | None
 ) -> tuple[Credential, bytes]:
     if given.token is None:
         kind = given.key_type or keys.type_of(old.public_key if old else None)

@@ -6,10 +6,10 @@ from typing import Self
 
 from msgspec.structs import asdict, replace
 
-from mirrord.control.messages import Choices
+from mirrord.control.messages import MirrorChanges
 from mirrord.daemon.admin import named_credentials
 from mirrord.daemon.admin.edits import Edit
-from mirrord.daemon.admin.mirror_options import draft
+from mirrord.daemon.admin.mirror_options import validate
 from mirrord.errors import Failure
 from mirrord.model import Mirror, Problem, Rule
 from mirrord.policy import identity, rules
@@ -94,9 +94,9 @@ class RuleEdit:
             return replace(placement, action="none", reason="it has just gone", mirror=None)
         self._check_key()
         rule = self._rules[placement.rule]
-        given = _choices(rule, placement.url or "", old)
+        given = _changes_for(rule, placement.url or "", old)
         named = self._open_credential(given.credential) if given.credential else None
-        checked = draft(given, old, named, edit.new_ssh_key)
+        checked = validate(given, old, named, edit.new_ssh_key)
         if old is None:
             assert found
             mirror = edit.add(
@@ -125,14 +125,14 @@ def _place_of(mirror: Mirror) -> object:
     return mirror.repo.path, mirror.url, mirror.rule, mirror.retired is None
 
 
-def _choices(rule: Rule, url: str, old: Mirror | None) -> Choices:
+def _changes_for(rule: Rule, url: str, old: Mirror | None) -> MirrorChanges:
     """The credential is left as it is where it can be, so that it still counts as proven."""
     same = old and (old.credential, parse_url(old.url).origin) == (
         rule.credential,
         parse_url(url).origin,
     )
     own_key = rule.credential is None and old is not None and old.credential is not None
-    return Choices(
+    return MirrorChanges(
         url=url,
         credential=None if same else rule.credential,
         key_type=rule.key_type if own_key or not old else None,

@@ -16,7 +16,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.moves import Moves
 from mirrord.daemon.admin.rule_edit import Outdated, RuleEdit
 from mirrord.daemon.admin.rule_scan import Scan, Scanner
-from mirrord.daemon.engine.login_breaker import Doors
+from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import Failure
 from mirrord.model import Rule
@@ -37,8 +37,8 @@ _EVENTS = {"add": "mirror_added", "change": "mirror_changed", "retire": "mirror_
 _MAX_HEARD = 1000
 
 
-class Rulebook:
-    def __init__(self, db: Database, edits: Edits, moves: Moves, doors: Doors) -> None:
+class RuleReconciler:
+    def __init__(self, db: Database, edits: Edits, moves: Moves, breakers: LoginBreakers) -> None:
         self.rules: tuple[Rule, ...] = ()
         # None until the roots have been searched once.
         self.refusals: list[m.PlacementView] | None = None
@@ -46,7 +46,7 @@ class Rulebook:
         self._db = db
         self._edits = edits
         self._moves = moves
-        self._doors = doors
+        self._breakers = breakers
         self._scanner = Scanner()
         self._roots: dict[str, bytes] = {}
         # The rules' own tokens that could not be stored yet.
@@ -58,7 +58,7 @@ class Rulebook:
         self._heard: set[bytes] = set()
         self._nudged = trio.Event()
 
-    def hear_of(self, repo: bytes) -> None:
+    def reconsider(self, repo: bytes) -> None:
         """This path may hold a repository that is new, has moved, or has changed its mark."""
         if len(self._heard) < _MAX_HEARD:
             self._heard.add(repo)
@@ -75,7 +75,7 @@ class Rulebook:
             with logging_failures():
                 await self._follow(heard)
             # Anyone on the socket can cause this, so it gets a bounded share of the time.
-            await trio.sleep(min(blocking.PATIENCE, 4 * (trio.current_time() - began)))
+            await trio.sleep(min(blocking.TIMEOUT, 4 * (trio.current_time() - began)))
 
     async def apply(self) -> list[Placement]:
         """Bring the mirrors in line with the rules, once any have been put in force."""
@@ -169,7 +169,7 @@ class Rulebook:
             self._generation += 1
             self.rules, self._roots, self._tokens = ruleset, scan.roots, written.unstored_tokens
             for credential in written.renewed_credentials:
-                self._doors.forget(credential)
+                self._breakers.forget(credential)
             if then:
                 then()
 

@@ -92,7 +92,7 @@ class Scanner:
             finally:
                 running.remove(began)
 
-        if any(began - earlier > blocking.PATIENCE for earlier in running):
+        if any(began - earlier > blocking.TIMEOUT for earlier in running):
             raise blocking.stalled()
         return await blocking.on_own_thread(call)
 

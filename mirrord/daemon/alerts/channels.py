@@ -16,22 +16,22 @@ from mirrord.config import Settings
 from mirrord.errors import AlertRejected, BadInput, Failure
 from mirrord.gitwire.push import AGENT
 from mirrord.model import Body
-from mirrord.policy.net.url import Url, parse_link
+from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.text import readable
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https import client
 
-Messenger = Callable[[bytes], Awaitable[None]]
+AlertChannel = Callable[[bytes], Awaitable[None]]
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 # These statuses are about the receiver, whatever it was sent.
 _UNAVAILABLE = (401, 404, 408, 429, 502, 503, 504)
 _LOOPBACK = ("localhost", "127.0.0.0/8", "::1/128")
 
 
-def messengers(settings: Settings, tls: ssl.SSLContext) -> dict[str, Messenger]:
+def alert_channels(settings: Settings, tls: ssl.SSLContext) -> dict[str, AlertChannel]:
     """By the name of their setting."""
-    found: dict[str, Messenger] = {}
+    found: dict[str, AlertChannel] = {}
     if command := settings.alert_command:
         if not (os.path.isfile(command) and os.access(command, os.X_OK)):
             cause = f"alert_command {readable(str(command))} is not an executable file"
@@ -46,9 +46,9 @@ def messengers(settings: Settings, tls: ssl.SSLContext) -> dict[str, Messenger]:
             allow_hosts=(),
             deny_hosts=(),
             no_proxy=(*settings.no_proxy, *_LOOPBACK),
-            stall_timeout=_PATIENCE,
+            stall_timeout=_TIMEOUT,
         )
-        url = parse_link(settings.alert_webhook)
+        url = parse_http_url(settings.alert_webhook)
         found["alert_webhook"] = partial(_post, url, Dialer(unguarded), tls)
     return found
 
@@ -59,7 +59,7 @@ async def _run(command: Path, alert: bytes) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
     try:
-        with trio.fail_after(_PATIENCE):
+        with trio.fail_after(_TIMEOUT):
             done = await trio.run_process(
                 [command],
                 stdin=alert + b"\n",
@@ -76,7 +76,7 @@ async def _run(command: Path, alert: bytes) -> None:
     except OSError as error:
         raise Failure("alert_failed", str(error.strerror)) from None
     except trio.TooSlowError:
-        raise Failure("alert_failed", f"it ran for over {_PATIENCE:g} s") from None
+        raise Failure("alert_failed", f"it ran for over {_TIMEOUT:g} s") from None
     if done.returncode:
         raise AlertRejected(f"it ended with status {done.returncode}")
 

@@ -7,7 +7,7 @@ import msgspec
 import structlog
 import trio
 
-from mirrord.daemon.alerts.channels import Messenger
+from mirrord.daemon.alerts.channels import AlertChannel
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import AlertRejected, DatabaseDamaged, Failure
 from mirrord.model import Problem
@@ -29,7 +29,7 @@ class AlertDelivery:
         self._woken = trio.Event()
         self._damage_announced = False
 
-    def apply(self, send: Messenger | None, retry_cap: float) -> None:
+    def apply(self, send: AlertChannel | None, retry_cap: float) -> None:
         self._send, self._retry_cap = send, retry_cap
         self.wake()
 
@@ -67,7 +67,7 @@ class AlertDelivery:
             log.warning("alert_failed", error=cause)
         return failure is None
 
-    async def _offer_waiting(self, send: Messenger) -> Failure | None:
+    async def _offer_waiting(self, send: AlertChannel) -> Failure | None:
         """One round. Returns its last failure."""
         outbox, last = self._outbox, None
         outbox.begin_round(await self._db.run(alerts.waiting, self._channel))
@@ -83,7 +83,7 @@ class AlertDelivery:
                 await self._db.run(alerts.delivered, alert, outbox.taken(alert))
         return last
 
-    async def _announce_damage(self, send: Messenger, damage: Problem) -> bool:
+    async def _announce_damage(self, send: AlertChannel, damage: Problem) -> bool:
         """From memory, since this alert cannot wait in the database."""
         if not self._damage_announced:
             text = f"Mirroring has stopped: {damage.message}. {damage.hint}"

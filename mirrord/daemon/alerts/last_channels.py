@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from mirrord.config import Settings
-from mirrord.daemon.alerts.channels import Messenger, messengers
+from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
 from mirrord.errors import Failure
 from mirrord.transport.https.tls import tls_context
 
@@ -55,12 +55,12 @@ def remember(settings: Settings) -> None:
         log.warning("alert_channels_not_saved", error=error.strerror)
 
 
-def recall(settings: Settings, state_dir: Path, tls: ssl.SSLContext) -> dict[str, Messenger]:
+def recall(settings: Settings, state_dir: Path, tls: ssl.SSLContext) -> dict[str, AlertChannel]:
     """The remembered channels, if the settings are blank. An unusable one is only logged."""
     if not settings.blank:
         return {}
     try:
-        channels = msgspec.msgpack.decode(
+        stored = msgspec.msgpack.decode(
             (state_dir / _FILE).read_bytes(),
             type=_Channels,
             dec_hook=lambda _, path: Path(os.fsdecode(path)),
@@ -70,12 +70,12 @@ def recall(settings: Settings, state_dir: Path, tls: ssl.SSLContext) -> dict[str
     except (OSError, msgspec.DecodeError) as error:
         log.warning("alert_channel_lost", error=str(error))
         return {}
-    last = replace(settings, **asdict(channels))
-    found: dict[str, Messenger] = {}
+    last = replace(settings, **asdict(stored))
+    found: dict[str, AlertChannel] = {}
     for alone in (replace(last, alert_webhook=None), replace(last, alert_command=None)):
         try:
             trust = tls_context(alone.ca_file) if alone.alert_webhook and alone.ca_file else tls
-            found |= messengers(alone, trust)
+            found |= alert_channels(alone, trust)
         except Failure as failure:
             log.warning("alert_channel_lost", error=failure.problem.message)
     return found

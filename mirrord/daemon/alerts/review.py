@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings
 from mirrord.control.messages import MirrorView, PlacementView
-from mirrord.daemon.admin.rule_reconciler import Rulebook
-from mirrord.daemon.alerts.channels import Messenger
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
+from mirrord.daemon.alerts.channels import AlertChannel
 from mirrord.daemon.alerts.delivery import AlertDelivery
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import DatabaseDamaged
 from mirrord.model import Problem
-from mirrord.policy.alerts import FLOOD, Board, Event, Notice
+from mirrord.policy.alerts import FLOOD, Event, Notice, OpenIncidents
 from mirrord.policy.net.url import parse_url
 from mirrord.store import alerts, views
 from mirrord.store.database import Connection, Database
@@ -39,19 +39,19 @@ _RESCUE_WINDOW = 600.0
 
 
 class Alerts:
-    def __init__(self, db: Database, scheduler: Scheduler, rulebook: Rulebook) -> None:
+    def __init__(self, db: Database, scheduler: Scheduler, reconciler: RuleReconciler) -> None:
         self.deliveries = {channel: AlertDelivery(db, channel) for channel in CHANNELS}
         self._db = db
         self._scheduler = scheduler
-        self._rulebook = rulebook
+        self._reconciler = reconciler
         self._news = trio.Event()
         self._rescue_alerts: list[float] = []
 
-    def apply(self, settings: Settings, messengers: dict[str, Messenger]) -> None:
-        self._settings, self._messengers = settings, messengers
+    def apply(self, settings: Settings, channels: dict[str, AlertChannel]) -> None:
+        self._settings, self._channels = settings, channels
         self.wake()
         for channel, delivery in self.deliveries.items():
-            delivery.apply(messengers.get(channel), settings.retry_cap)
+            delivery.apply(channels.get(channel), settings.retry_cap)
 
     def wake(self) -> None:
         self._news.set()
@@ -80,7 +80,7 @@ class Alerts:
 
     async def _review_once(self) -> None:
         """With no channel nothing is noted, so one that is set later hears of present troubles."""
-        if not self._messengers:
+        if not self._channels:
             return
         try:
             news = await self._db.run(self._review, trio.current_time())
@@ -90,16 +90,18 @@ class Alerts:
             delivery.wake()
 
     def _review(self, db: Connection, uptime: float) -> bool:
-        now, before = self._scheduler.clock(), alerts.load_board(db)
-        board = Board(dict(before.incidents), dict(before.topics))
-        patience = _STAYS_PARTIAL * self._settings.retry_base
+        now, before = self._scheduler.clock(), alerts.load_incidents(db)
+        incidents = OpenIncidents(dict(before.incidents), dict(before.topics))
+        partial_after = _STAYS_PARTIAL * self._settings.retry_base
         # A running attempt may have just logged in, while the error is still the last one's.
         cases = [
             replace(case, credential_worked=False) if case.id in self._scheduler.running else case
             for case in alerts.cases(db, now)
         ]
-        notices = list(board.review(cases, alerts.last_successes(db) if cases else {}, patience))
-        alerts.save_board(db, before, board)
+        notices = list(
+            incidents.review(cases, alerts.last_successes(db) if cases else {}, partial_after)
+        )
+        alerts.save_incidents(db, before, incidents)
         notices = [*_emptied(db), *self._rescues(db, uptime), *notices]
         shown = {view.id: view for view in views.mirrors(db, {n.mirror for n in notices}, now)}
         about_mirrors = ((n.event, _text(n, shown[n.mirror]), shown[n.mirror]) for n in notices)
@@ -107,7 +109,7 @@ class Alerts:
         about_rules = itertools.chain(self._refusals(db), self._stoppage_news(db))
         for event, text, mirror in itertools.chain(about_mirrors, about_rules):
             payload = msgspec.json.encode({"event": event, "text": text, "mirror": mirror})
-            alerts.post(db, self._messengers, payload.decode())
+            alerts.post(db, self._channels, payload.decode())
             posted = True
         return posted
 
@@ -124,7 +126,7 @@ class Alerts:
 
     def _stoppage_news(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
         # Until the rules' first search has ended, new mirrors may be about to replace the old.
-        if self._rulebook.refusals is None and self._settings.rules:
+        if self._reconciler.refusals is None and self._settings.rules:
             return
         problem = self.stoppage(db)
         if not alerts.note_stopped(db, problem is not None):
@@ -136,11 +138,11 @@ class Alerts:
 
     def _refusals(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
         # Refusals that vanish along with all settings have not been mended.
-        if self._rulebook.refusals is None or self._settings.blank:
+        if self._reconciler.refusals is None or self._settings.blank:
             return
         standing = {
             hashlib.sha256(f"{r.rule}\0{r.repo}".encode()).hexdigest(): r
-            for r in self._rulebook.refusals
+            for r in self._reconciler.refusals
         }
         announced = alerts.swap_refusals(db, standing.keys())
         if new := [refusal for digest, refusal in standing.items() if digest not in announced]:

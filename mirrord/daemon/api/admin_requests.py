@@ -7,8 +7,8 @@ from typing import assert_never
 import trio
 
 from mirrord.control import messages as m
-from mirrord.daemon.admin.named_credentials import Secrets
-from mirrord.daemon.admin.rule_reconciler import Rulebook
+from mirrord.daemon.admin.named_credentials import Credentials
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.alerts.review import Alerts
 from mirrord.daemon.reload import Reloader
 from mirrord.errors import Failure, StoreFailure
@@ -19,13 +19,13 @@ from mirrord.store.database import Database
 from mirrord.text import readable
 
 
-class Administration:
+class AdminRequests:
     def __init__(
         self,
         db: Database,
         clock: Callable[[], float],
-        secrets: Secrets,
-        rules: Rulebook,
+        secrets: Credentials,
+        rules: RuleReconciler,
         reloader: Reloader,
         alerts: Alerts,
     ) -> None:
@@ -40,7 +40,7 @@ class Administration:
     async def answer(self, request: m.AdminRequest) -> object:
         match request:
             case m.SetCredential():
-                await self._secrets.set_credential(request.name, request.choices)
+                await self._secrets.set_credential(request.name, request.changes)
                 # A rule may have been waiting for it.
                 await self._rules.apply()
                 return next(

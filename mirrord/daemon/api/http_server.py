@@ -13,7 +13,7 @@ import trio
 
 from mirrord.daemon.api import metrics
 from mirrord.daemon.api.accepting import accept_forever
-from mirrord.daemon.api.status import Overview
+from mirrord.daemon.api.status import MirrorStatus
 from mirrord.errors import BadInput, Failure
 from mirrord.model import Problem
 
@@ -35,17 +35,17 @@ def listening_on(address: tuple[str, int]) -> Iterator[socket.socket]:
         yield listener
 
 
-class HttpStatus:
+class HttpServer:
     def __init__(
         self,
-        overview: Overview,
+        overview: MirrorStatus,
         concerns: Callable[[], Awaitable[list[Problem]]],
         token: Callable[[], str | None],
         most_connections: int,
     ) -> None:
         self._most = most_connections
         self.metrics = metrics.Metrics()
-        self._overview = overview
+        self._status = overview
         self._concerns = concerns
         self._token = token
         # Oldest first.
@@ -101,16 +101,16 @@ class HttpStatus:
             return _error(405)
         try:
             if path == "/healthz":
-                await self._overview.mirrors([])
+                await self._status.mirrors([])
                 return 200, "text/plain", b"ok\n"
             if path == "/metrics":
-                found, concerns = await self._overview.all_mirrors(), await self._concerns()
+                found, concerns = await self._status.all_mirrors(), await self._concerns()
                 text = await trio.to_thread.run_sync(self.metrics.render, found, concerns)
                 return 200, metrics.CONTENT_TYPE, text
             if path == "/v1/mirrors":
-                return 200, _JSON, msgspec.json.encode(await self._overview.all_mirrors())
+                return 200, _JSON, msgspec.json.encode(await self._status.all_mirrors())
             match = re.fullmatch(r"/v1/mirrors/([0-9]{1,18})", path)
-            for mirror in await self._overview.mirrors([int(match[1])] if match else []):
+            for mirror in await self._status.mirrors([int(match[1])] if match else []):
                 return 200, _JSON, msgspec.json.encode(mirror)
         except Failure:
             return _error(503)

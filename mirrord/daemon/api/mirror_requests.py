@@ -10,13 +10,13 @@ import trio
 from mirrord.control import messages as m
 from mirrord.daemon.admin import permissions
 from mirrord.daemon.admin.edits import Edit, Edits
-from mirrord.daemon.admin.mirrors import Management
+from mirrord.daemon.admin.mirrors import MirrorService
 from mirrord.daemon.admin.moves import Moves
 from mirrord.daemon.admin.permissions import Peer
-from mirrord.daemon.admin.rule_reconciler import Rulebook
-from mirrord.daemon.api.admin_requests import Administration
-from mirrord.daemon.api.status import Overview
-from mirrord.daemon.engine.connection_cache import Links
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
+from mirrord.daemon.api.admin_requests import AdminRequests
+from mirrord.daemon.api.status import MirrorStatus
+from mirrord.daemon.engine.connection_cache import ConnectionCache
 from mirrord.daemon.engine.runner import Runner
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
@@ -33,49 +33,49 @@ log = structlog.get_logger()
 _COMPARISONS_AT_ONCE = 8
 
 
-class Commands:
+class MirrorRequests:
     def __init__(
         self,
         db: Database,
         scheduler: Scheduler,
         watcher: Watcher,
-        links: Links,
+        connections: ConnectionCache,
         runner: Runner,
         edits: Edits,
-        management: Management,
+        service: MirrorService,
         moves: Moves,
-        overview: Overview,
-        rules: Rulebook,
-        admin: Administration,
+        status: MirrorStatus,
+        rules: RuleReconciler,
+        admin: AdminRequests,
     ) -> None:
-        self._views = overview.mirrors
+        self._views = status.mirrors
         self._rules = rules
         self._admin = admin
         self._db = db
         self._scheduler = scheduler
         self._watcher = watcher
-        self._links = links
+        self._connections = connections
         self._runner = runner
         self._edits = edits
-        self._management = management
+        self._service = service
         self._moves = moves
 
     async def answer(self, peer: Peer, request: m.Request) -> object:
-        db, management = self._db, self._management
+        db, service = self._db, self._service
         match request:
             case m.Notify():
                 self._watcher.notify(request.repo, by_hook=request.by_hook)
                 return None
             case m.Add():
-                return await self._view(await management.add(peer, request.repo, request.choices))
+                return await self._view(await service.add(peer, request.repo, request.changes))
             case m.Set():
-                await management.change(peer, request.mirror, request.choices)
+                await service.change(peer, request.mirror, request.changes)
                 return await self._view(request.mirror)
             case m.Enable():
-                await management.enable(peer, request.mirror, request.enabled)
+                await service.enable(peer, request.mirror, request.enabled)
                 return await self._view(request.mirror)
             case m.Remove():
-                await management.remove(peer, request.mirror)
+                await service.remove(peer, request.mirror)
                 return None
             case m.Status():
                 return await self._views(await self._select(peer, request.selection))
@@ -116,17 +116,17 @@ class Commands:
         raise permissions.not_found(mirror_id)
 
     async def _sync(self, mirror_ids: list[int], request: m.Sync) -> list[m.SyncView]:
-        tickets = await self._scheduler.request(mirror_ids)
-        if not tickets and request.selection is not None:
+        waiters = await self._scheduler.request(mirror_ids)
+        if not waiters and request.selection is not None:
             hint = f"Run `mirrorctl enable {mirror_ids[0]}`."
             raise Failure("disabled", f"mirror {mirror_ids[0]} is disabled", hint)
-        for ticket in tickets.values() if request.wait else ():
-            await ticket.done.wait()
-        found = await self._views(list(tickets))
-        if request.wait and len(found) < len(tickets):
-            raise permissions.not_found(min(tickets.keys() - {view.id for view in found}))
+        for waiter in waiters.values() if request.wait else ():
+            await waiter.done.wait()
+        found = await self._views(list(waiters))
+        if request.wait and len(found) < len(waiters):
+            raise permissions.not_found(min(waiters.keys() - {view.id for view in found}))
         return [
-            m.SyncView(view, tickets[view.id].attempt if request.wait else None) for view in found
+            m.SyncView(view, waiters[view.id].attempt if request.wait else None) for view in found
         ]
 
     async def _compare(self, peer: Peer, selection: m.Selection) -> list[m.PlanView]:
@@ -177,9 +177,9 @@ class Commands:
 
     async def _rescued(self, mirror: Mirror, drop: bool, peer: Peer) -> list[m.RescuedView]:
         async def ask(mirror: Mirror) -> list[m.RescuedView]:
-            async with self._links.using(mirror, temporary=True) as link:
+            async with self._connections.using(mirror, temporary=True) as session:
                 copies = await inspect.list_rescued(
-                    link.remote, drop=drop, contacted=link.ledger.notes.contacted
+                    session.remote, drop=drop, contacted=session.ledger.notes.contacted
                 )
             return [
                 m.RescuedView(

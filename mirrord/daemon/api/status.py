@@ -7,7 +7,7 @@ from mirrord.store import mirrors, views
 from mirrord.store.database import Database
 
 
-class Overview:
+class MirrorStatus:
     def __init__(self, db: Database, scheduler: Scheduler, watcher: Watcher) -> None:
         self._db = db
         self._scheduler = scheduler

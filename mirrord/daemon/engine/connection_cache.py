@@ -14,9 +14,9 @@ from mirrord.model import Mirror
 from mirrord.policy.net.url import parse_url
 from mirrord.store import ledgers
 from mirrord.store.database import Database
-from mirrord.sync.planning import Link
-from mirrord.sync.symrefs import Aliases
-from mirrord.transport.remotes import Network
+from mirrord.sync.planning import TargetSession
+from mirrord.sync.symrefs import TargetSymrefs
+from mirrord.transport.remotes import Remotes
 from mirrord.vault import Vault
 
 # Below the four minutes after which the least patient NATs forget a connection.
@@ -27,18 +27,18 @@ MAX_KEPT_REFS = 500_000
 
 
 class _Kept(Struct):
-    link: Link
+    session: TargetSession
     host: str
     expires: float
     generation: int
 
 
-class Links:
-    def __init__(self, db: Database, vault: Vault, network: Network, most_kept: int) -> None:
+class ConnectionCache:
+    def __init__(self, db: Database, vault: Vault, remotes: Remotes, most_kept: int) -> None:
         self._most_kept = min(most_kept, MAX_KEPT)
         self._db = db
         self._vault = vault
-        self._network = network
+        self._remotes = remotes
         # Links from before the last change of settings may not pass its guard, or use its proxy.
         self._generation = 0
         # Oldest first.
@@ -51,15 +51,17 @@ class Links:
         self._generation += 1
 
     @asynccontextmanager
-    async def using(self, mirror: Mirror, *, temporary: bool = False) -> AsyncIterator[Link]:
+    async def using(
+        self, mirror: Mirror, *, temporary: bool = False
+    ) -> AsyncIterator[TargetSession]:
         """It is kept afterwards if it has `seen` its target. A temporary one is always new."""
         if mirror.id in self._kept and self._kept[mirror.id].generation != self._generation:
             await self.drop(mirror.id)
         kept = (None if temporary else self._kept.pop(mirror.id, None)) or await self._make(mirror)
         keep = False
         try:
-            yield kept.link
-            keep = not temporary and kept.link.seen is not None
+            yield kept.session
+            keep = not temporary and kept.session.seen is not None
         finally:
             await (self._keep(mirror.id, kept) if keep else self._close(kept))
 
@@ -90,8 +92,8 @@ class Links:
         if self._open[host] > self._per_host:
             for idle in [i for i, kept in self._kept.items() if kept.host == host][:1]:
                 await self.drop(idle)
-        link = Link(self._network.remote(mirror, secret), ledger, Aliases())
-        return _Kept(link, host, 0, self._generation)
+        session = TargetSession(self._remotes.remote(mirror, secret), ledger, TargetSymrefs())
+        return _Kept(session, host, 0, self._generation)
 
     async def _keep(self, mirror_id: int, kept: _Kept) -> None:
         kept.expires = trio.current_time() + KEEP_SECONDS
@@ -102,9 +104,9 @@ class Links:
             await self.drop(next(iter(self._kept)))
 
     def _refs(self) -> int:
-        return sum(len(kept.link.seen.refs) for kept in self._kept.values() if kept.link.seen)
+        return sum(len(kept.session.seen.refs) for kept in self._kept.values() if kept.session.seen)
 
     async def _close(self, kept: _Kept) -> None:
         self._open[kept.host] -= 1
         with trio.CancelScope(shield=True):
-            await kept.link.remote.aclose()
+            await kept.session.remote.aclose()

@@ -22,7 +22,7 @@ _TRUSTED_FOR = 2.0
 _SLOW = 5.0
 
 
-class Door:
+class LoginBreaker:
     def __init__(self) -> None:
         # Whether mirrors may be waiting to hear that the credential works; so also after a start.
         self._owes_news = True
@@ -35,7 +35,7 @@ class Door:
         self._changed = trio.Event()
 
     async def enter(
-        self, visitor: object, mirror_id: int, asked_at: float, probe_interval: float
+        self, permit: object, mirror_id: int, asked_at: float, probe_interval: float
     ) -> None:
         """`asked_at` is when a person asked, which earns one probe for all that they asked for."""
         while True:
@@ -51,13 +51,13 @@ class Door:
                     refusal.hint,
                 )
             if len(self._inside) < (_WIDE if now < self._wide_until else 1):
-                self._inside[visitor] = now
+                self._inside[permit] = now
                 return
             with trio.move_on_at(min(self._inside.values()) + _SLOW):
                 await self._changed.wait()
 
-    def leave(self, visitor: object) -> None:
-        self._inside.pop(visitor, None)
+    def leave(self, permit: object) -> None:
+        self._inside.pop(permit, None)
         self._changed.set()
         self._changed = trio.Event()
 
@@ -84,46 +84,48 @@ class Door:
         return len(self._refused) > 1
 
 
-class Visit:
-    def __init__(self, mirror_id: int, door: Door | None) -> None:
+class LoginPermit:
+    def __init__(self, mirror_id: int, breaker: LoginBreaker | None) -> None:
         self._mirror_id = mirror_id
-        self._door = door
+        self._breaker = breaker
 
     def passed(self, *, resumes_others: bool) -> bool:
         """Whether the caller must resume the paused mirrors. A mere look leaves that to a sync."""
-        if self._door is None:
+        if self._breaker is None:
             return False
-        self._door.leave(self)
-        return self._door.passed(resumes_others=resumes_others)
+        self._breaker.leave(self)
+        return self._breaker.passed(resumes_others=resumes_others)
 
     def failed(self, problem: Problem | None) -> None:
-        if self._door and problem:
-            self._door.failed(self._mirror_id, problem)
+        if self._breaker and problem:
+            self._breaker.failed(self._mirror_id, problem)
 
 
-class Doors:
+class LoginBreakers:
     def __init__(self) -> None:
-        self._doors: dict[tuple[str, str, bool], Door] = {}
+        self._breakers: dict[tuple[str, str, bool], LoginBreaker] = {}
 
     @asynccontextmanager
-    async def visit(
+    async def permit(
         self, mirror: Mirror, asked_at: float | None, probe_interval: float
-    ) -> AsyncIterator[Visit]:
+    ) -> AsyncIterator[LoginPermit]:
         """Raises a Failure if the mirror is paused."""
         if mirror.credential is None:
-            yield Visit(mirror.id, None)
+            yield LoginPermit(mirror.id, None)
             return
         # Targets that have never let it in must not shut out those that do.
         key = mirror.credential, parse_url(mirror.url).authority, mirror.credential_worked
-        door = self._doors.setdefault(key, Door())
-        visit = Visit(mirror.id, door)
-        await door.enter(
-            visit, mirror.id, -math.inf if asked_at is None else asked_at, probe_interval
+        breaker = self._breakers.setdefault(key, LoginBreaker())
+        permit = LoginPermit(mirror.id, breaker)
+        await breaker.enter(
+            permit, mirror.id, -math.inf if asked_at is None else asked_at, probe_interval
         )
         try:
-            yield visit
+            yield permit
         finally:
-            door.leave(visit)
+            breaker.leave(permit)
 
     def forget(self, credential: str) -> None:
-        self._doors = {key: door for key, door in self._doors.items() if key[0] != credential}
+        self._breakers = {
+            key: breaker for key, breaker in self._breakers.items() if key[0] != credential
+        }

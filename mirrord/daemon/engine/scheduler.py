@@ -16,14 +16,14 @@ from msgspec import Struct
 from mirrord.config import Settings
 from mirrord.control.messages import AttemptView
 from mirrord.daemon.engine.backlog import Backlog
-from mirrord.daemon.engine.limits import Gate
+from mirrord.daemon.engine.limits import ConcurrencyLimits
 from mirrord.errors import CREDENTIAL_PAUSED, Failure, internal_error
 from mirrord.model import Outcome, Problem, Progress
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import Decision, RetryPolicy
 from mirrord.store import attempts, queue, views
 from mirrord.store.database import Database
-from mirrord.sync.slot import NoRoomToRunLong, Seat
+from mirrord.sync.slot import NeedsLongSlot, Slot
 from mirrord.text import count
 
 log = structlog.get_logger()
@@ -32,14 +32,14 @@ log = structlog.get_logger()
 STORE_RETRY = 5.0
 _NO_WAIT = 0.02
 # With this many lanes, further mirrors come by way of the backlog.
-CROWDED = 512
+MAX_TASKS = 512
 
 
-class Turn(Struct, frozen=True):
+class AttemptRequest(Struct, frozen=True):
     mirror_id: int
     # Set when a person, a timer or the audit asked: trust nothing read before this trio time.
     distrust_before: float | None
-    seat: Seat
+    slot: Slot
     # For how long an earlier refusal stands: until the timed retry, or as long as its wait was.
     backoff: float
     first_try: bool = True
@@ -50,7 +50,7 @@ class Turn(Struct, frozen=True):
     audited_at: float = 0
 
 
-class Ticket:
+class SyncWaiter:
     """Waits for the first attempt that starts after it was made."""
 
     def __init__(self) -> None:
@@ -59,14 +59,14 @@ class Ticket:
         self.attempt: AttemptView | None = None
 
 
-class _Lane:
+class _MirrorTask:
     def __init__(self) -> None:
         self.woken = trio.Event()
         self.ended = trio.Event()
         # Set once it has made an attempt, or found none due.
         self.served = trio.Event()
         self.scope = trio.CancelScope()
-        self.needs_long_seat = False
+        self.needs_long_slot = False
 
 
 class Scheduler:
@@ -78,7 +78,7 @@ class Scheduler:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self.clock = clock
-        self.gate = Gate(settings)
+        self.limits = ConcurrencyLimits(settings)
         self.running: dict[int, Progress] = {}
         # Mirrors whose true state could not be written down.
         self.unrecorded: dict[int, Problem] = {}
@@ -86,12 +86,12 @@ class Scheduler:
         self._nursery = nursery
         # Each is told of an attempt's outcome and its length, once that is recorded.
         self.on_attempt: list[Callable[[Outcome, float], None]] = []
-        self._lanes: dict[int, _Lane] = {}
+        self._tasks: dict[int, _MirrorTask] = {}
         self._backlog = Backlog(db, nursery, settings.concurrency_per_host, self._serve)
         self._pauses = Counter[int]()
         # Paused mirrors that have work, or may have.
         self._wake_after_pause: set[int] = set()
-        self._tickets: dict[int, list[Ticket]] = {}
+        self._waiters: dict[int, list[SyncWaiter]] = {}
         self._distrust_before: dict[int, float] = {}
         self._refused_logins: dict[int, int] = {}
         self.apply(settings)
@@ -99,7 +99,7 @@ class Scheduler:
     def apply(self, settings: Settings) -> None:
         self._policy = RetryPolicy(settings.max_attempts, settings.retry_base, settings.retry_cap)
         self._backlog.width = settings.concurrency_per_host
-        self.gate.apply(settings)
+        self.limits.apply(settings)
 
     async def pulse(self) -> str:
         """A line about the queue. It comes back only if the event loop and the database do."""
@@ -112,10 +112,10 @@ class Scheduler:
             f"{queued:,} queued, {len(self.running):,} running"
         )
 
-    async def start(self, attempt: Callable[[Turn], Awaitable[Outcome]]) -> None:
+    async def start(self, attempt: Callable[[AttemptRequest], Awaitable[Outcome]]) -> None:
         """Take up what was queued when the daemon last stopped."""
         self._attempt = attempt
-        self._nursery.start_soon(self.gate.keep_seats_free)
+        self._nursery.start_soon(self.limits.keep_slots_free)
         self.wake(await self._db.run(queue.waiting_mirrors))
 
     def wake(self, mirror_ids: Iterable[int], *, thorough: bool = False) -> None:
@@ -123,47 +123,47 @@ class Scheduler:
         for mirror_id in mirror_ids:
             if thorough:
                 self._distrust_before[mirror_id] = trio.current_time()
-            if mirror_id in self._lanes or len(self._lanes) < CROWDED:
-                self._rouse(mirror_id)
+            if mirror_id in self._tasks or len(self._tasks) < MAX_TASKS:
+                self._start_task(mirror_id)
             else:
                 self._backlog.add(mirror_id)
 
-    def _rouse(self, mirror_id: int) -> _Lane | None:
+    def _start_task(self, mirror_id: int) -> _MirrorTask | None:
         """None while the mirror is paused; the pause wakes it when it ends."""
         if mirror_id in self._pauses:
             self._wake_after_pause.add(mirror_id)
             return None
-        if lane := self._lanes.get(mirror_id):
-            lane.woken.set()
+        if task := self._tasks.get(mirror_id):
+            task.woken.set()
         else:
-            self._lanes[mirror_id] = lane = _Lane()
-            self._nursery.start_soon(self._drive, mirror_id, lane)
-        return lane
+            self._tasks[mirror_id] = task = _MirrorTask()
+            self._nursery.start_soon(self._drive, mirror_id, task)
+        return task
 
     async def _serve(self, mirror_id: int) -> None:
-        if lane := self._rouse(mirror_id):
-            await lane.served.wait()
+        if task := self._start_task(mirror_id):
+            await task.served.wait()
 
-    async def request(self, mirror_ids: list[int]) -> dict[int, Ticket]:
+    async def request(self, mirror_ids: list[int]) -> dict[int, SyncWaiter]:
         """A person's request: it ignores backoff. Disabled mirrors get no ticket."""
         asked = trio.current_time()
-        tickets = {mirror_id: Ticket() for mirror_id in mirror_ids}
-        for mirror_id, ticket in tickets.items():
-            self._tickets.setdefault(mirror_id, []).append(ticket)
+        waiters = {mirror_id: SyncWaiter() for mirror_id in mirror_ids}
+        for mirror_id, waiter in waiters.items():
+            self._waiters.setdefault(mirror_id, []).append(waiter)
             self._distrust_before[mirror_id] = asked
         try:
             queued = await self._db.run(queue.request, mirror_ids, self.clock(), urgent=True)
         finally:
             # A lane that finds no work hands its tickets back.
             self.wake(mirror_ids)
-        return {mirror_id: tickets[mirror_id] for mirror_id in queued}
+        return {mirror_id: waiters[mirror_id] for mirror_id in queued}
 
     def waiting_for(self, mirror_id: int) -> str | None:
         """Why a mirror that is due has no attempt under way."""
         if mirror_id in self._pauses:
             return "the end of a change to the mirror"
-        if mirror_id in self._lanes:
-            return self.gate.waiting_for(mirror_id)
+        if mirror_id in self._tasks:
+            return self.limits.waiting_for(mirror_id)
         return "its turn, behind other mirrors to its host"
 
     @asynccontextmanager
@@ -174,13 +174,13 @@ class Scheduler:
         """
         self._pauses.update(mirror_ids)
         try:
-            lanes = {i: self._lanes[i] for i in mirror_ids if i in self._lanes}
-            self._wake_after_pause.update(lanes)
-            for lane in lanes.values():
-                lane.scope.cancel()
+            tasks = {i: self._tasks[i] for i in mirror_ids if i in self._tasks}
+            self._wake_after_pause.update(tasks)
+            for task in tasks.values():
+                task.scope.cancel()
             with trio.CancelScope(shield=True):
-                for lane in lanes.values():
-                    await lane.ended.wait()
+                for task in tasks.values():
+                    await task.ended.wait()
             yield
         finally:
             self._pauses -= Counter(mirror_ids)
@@ -190,25 +190,25 @@ class Scheduler:
             self._wake_after_pause.difference_update(woken)
             self.wake(woken)
 
-    async def _drive(self, mirror_id: int, lane: _Lane) -> None:
-        with lane.scope:
+    async def _drive(self, mirror_id: int, task: _MirrorTask) -> None:
+        with task.scope:
             while True:
-                lane.woken = trio.Event()
+                task.woken = trio.Event()
                 try:
-                    worked = await self._take_next(mirror_id, lane)
+                    worked = await self._take_next(mirror_id, task)
                     self.unrecorded.pop(mirror_id, None)
-                    lane.served.set()
+                    task.served.set()
                 except Exception as error:
-                    lane.served.set()
+                    task.served.set()
                     self._note_trouble(mirror_id, error)
                     with trio.move_on_after(min(STORE_RETRY, self._policy.base)):
-                        await lane.woken.wait()
+                        await task.woken.wait()
                     continue
-                if not worked and not lane.woken.is_set():
+                if not worked and not task.woken.is_set():
                     break
-        del self._lanes[mirror_id]
-        lane.served.set()
-        lane.ended.set()
+        del self._tasks[mirror_id]
+        task.served.set()
+        task.ended.set()
 
     def _note_trouble(self, mirror_id: int, error: Exception) -> None:
         expected = isinstance(error, Failure)
@@ -217,53 +217,53 @@ class Scheduler:
             log.error(problem.code, mirror=mirror_id, error=problem.message, exc_info=not expected)
         self.unrecorded[mirror_id] = problem
 
-    async def _take_next(self, mirror_id: int, lane: _Lane) -> bool:
+    async def _take_next(self, mirror_id: int, task: _MirrorTask) -> bool:
         # Their requests were written before this reading, so this job is theirs.
-        tickets = list(self._tickets.get(mirror_id, ()))
+        waiters = list(self._waiters.get(mirror_id, ()))
         job = await self._db.run(queue.next_job, mirror_id, self.clock())
         if job is None:
-            self._hand_back(mirror_id, tickets, None)
+            self._answer_waiters(mirror_id, waiters, None)
             return False
         # In trio's time, which no change of the system's clock can move.
         retry_at = None if job.retry_in is None else trio.current_time() + job.retry_in
-        if job.delay and not tickets:
-            lane.served.set()
+        if job.delay and not waiters:
+            task.served.set()
             with trio.move_on_after(job.delay):
-                await lane.woken.wait()
+                await task.woken.wait()
                 return True
         # Pushes that come while it waits share this attempt, so the job is read again after.
-        queued_at, long = trio.current_time(), lane.needs_long_seat or not job.routine
+        queued_at, long = trio.current_time(), task.needs_long_slot or not job.routine
         try:
-            async with self.gate.seat(mirror_id, parse_url(job.url), long=long) as seat:
+            async with self.limits.slot(mirror_id, parse_url(job.url), long=long) as slot:
                 if trio.current_time() - queued_at > _NO_WAIT:
-                    tickets = list(self._tickets.get(mirror_id, ()))
+                    waiters = list(self._waiters.get(mirror_id, ()))
                     job = await self._db.run(queue.next_job, mirror_id, self.clock()) or job
-                await self._run(job, seat, tickets, retry_at)
-            lane.needs_long_seat = False
-        except NoRoomToRunLong:
-            lane.needs_long_seat = True
+                await self._run(job, slot, waiters, retry_at)
+            task.needs_long_slot = False
+        except NeedsLongSlot:
+            task.needs_long_slot = True
         return True
 
     async def _run(
-        self, job: queue.Job, seat: Seat, tickets: list[Ticket], retry_at: float | None
+        self, job: queue.Job, slot: Slot, waiters: list[SyncWaiter], retry_at: float | None
     ) -> None:
         mirror_id, started = job.mirror_id, self.clock()
         if retry_is_due := retry_at is not None and retry_at <= trio.current_time() + _NO_WAIT:
             self._distrust_before[mirror_id], retry_at = trio.current_time(), None
-        turn = Turn(
+        request = AttemptRequest(
             mirror_id,
             self._distrust_before.get(mirror_id),
-            seat,
+            slot,
             self._policy.backoff(job.attempts) if retry_at is None else math.inf,
             first_try=not job.attempts,
-            asked=bool(tickets),
-            rereading=not (job.requests or retry_is_due or tickets),
+            asked=bool(waiters),
+            rereading=not (job.requests or retry_is_due or waiters),
             audited_at=job.audited_at,
         )
-        self.running[mirror_id] = seat.progress
+        self.running[mirror_id] = slot.progress
         try:
-            with seat.evictable():
-                outcome = await self._attempt(turn)
+            with slot.evictable():
+                outcome = await self._attempt(request)
             retry_in = None if retry_at is None else max(0, retry_at - trio.current_time())
             decision = (
                 Decision("PENDING", job.attempts, retry_in)
@@ -280,15 +280,15 @@ class Scheduler:
             del self.running[mirror_id]
         if outcome.nothing_new:
             return
-        if self._distrust_before.get(mirror_id) == turn.distrust_before:
+        if self._distrust_before.get(mirror_id) == request.distrust_before:
             self._distrust_before.pop(mirror_id, None)
         self.unrecorded.pop(mirror_id, None)
         _log_attempt(job, outcome, decision, self.clock() - started)
         for tell in self.on_attempt:
             tell(outcome, self.clock() - started)
-        if tickets:
+        if waiters:
             [attempt] = await self._db.run(views.attempts, mirror_id, 1)
-            self._hand_back(mirror_id, tickets, attempt)
+            self._answer_waiters(mirror_id, waiters, attempt)
 
     def _quiet_time(self, mirror_id: int, outcome: Outcome) -> float:
         refused = self._refused_logins.pop(mirror_id, 0)
@@ -296,14 +296,14 @@ class Scheduler:
             self._refused_logins[mirror_id] = refused + 1
         return self._policy.quiet_time(outcome, self._refused_logins.get(mirror_id, 0))
 
-    def _hand_back(
-        self, mirror_id: int, tickets: list[Ticket], attempt: AttemptView | None
+    def _answer_waiters(
+        self, mirror_id: int, waiters: list[SyncWaiter], attempt: AttemptView | None
     ) -> None:
-        for ticket in tickets:
-            ticket.attempt = attempt
-            ticket.done.set()
-        if waiting := [t for t in self._tickets.pop(mirror_id, ()) if not t.done.is_set()]:
-            self._tickets[mirror_id] = waiting
+        for waiter in waiters:
+            waiter.attempt = attempt
+            waiter.done.set()
+        if waiting := [t for t in self._waiters.pop(mirror_id, ()) if not t.done.is_set()]:
+            self._waiters[mirror_id] = waiting
 
 
 def _log_attempt(job: queue.Job, outcome: Outcome, decision: Decision, seconds: float) -> None:

@@ -33,7 +33,7 @@ _MAX_IDLE_PAUSE = 0.25
 _STAMP = msgspec.msgpack.Decoder(Stamp)
 
 
-class Watched:
+class TrackedRepo:
     __slots__ = (
         "asking",
         "digest",
@@ -49,7 +49,7 @@ class Watched:
         "stamp_saved",
     )
 
-    def __init__(self, seen: repositories.Seen) -> None:
+    def __init__(self, seen: repositories.StoredRepo) -> None:
         self.source = Source(seen.repo)
         # Of the refs that were last queued; for a source that could not be read, the error's code.
         self.digest = seen.digest
@@ -91,32 +91,32 @@ class Watched:
 
 class Watcher:
     def __init__(self, db: Database, scheduler: Scheduler, nursery: trio.Nursery) -> None:
-        self.repos: dict[bytes, Watched] = {}
+        self.repos: dict[bytes, TrackedRepo] = {}
         # For repositories that have moved and left a link: the path in `repos`, by the real one.
         self.moved: dict[bytes, bytes] = {}
         # Changes that could not be queued, by the repository's path as it is shown.
         self.unrecorded: dict[str, Problem] = {}
         # Hears of a path that has no mirror, or whose repository has gone, or is not as it was.
-        self.on_stranger: Callable[[bytes], None] = lambda path: None
+        self.on_unknown_repo: Callable[[bytes], None] = lambda path: None
         self._db = db
         self._scheduler = scheduler
         self._nursery = nursery
 
     async def start(self) -> None:
         for seen in await self._db.run(repositories.load_all):
-            self.repos[seen.repo.path] = Watched(seen)
+            self.repos[seen.repo.path] = TrackedRepo(seen)
 
-    def watch(self, seen: repositories.Seen) -> Watched:
+    def watch(self, seen: repositories.StoredRepo) -> TrackedRepo:
         known = self.repos.get(seen.repo.path)
         if known is None or known.source.repo.id != seen.repo.id:
-            known = self.repos[seen.repo.path] = Watched(seen)
+            known = self.repos[seen.repo.path] = TrackedRepo(seen)
         return known
 
-    def track(self, repo: Repository) -> Watched:
+    def track(self, repo: Repository) -> TrackedRepo:
         """If it was moved or removed since `repo` was read, the result is not kept."""
         known = self.repos.get(repo.path)
         is_present = known and known.source.repo.id == repo.id
-        return known if known and is_present else Watched(repositories.Seen(repo))
+        return known if known and is_present else TrackedRepo(repositories.StoredRepo(repo))
 
     def forget(self, repo: Repository) -> None:
         known = self.repos.get(repo.path)
@@ -129,77 +129,84 @@ class Watcher:
         # In a linked work tree, the hook runs in GIT_DIR/worktrees/NAME.
         paths = {path, path.rpartition(b"/worktrees/")[0], self.moved.get(path, path)}
         if path not in self.repos:
-            self.on_stranger(path)
-        for watched in filter(None, map(self.repos.get, paths)):
-            if by_hook and not watched.hooked:
-                watched.hooked = None
-            if watched.notified is None:
-                self._nursery.start_soon(self._serve_notifications, watched)
-            watched.notified = True
+            self.on_unknown_repo(path)
+        for tracked in filter(None, map(self.repos.get, paths)):
+            if by_hook and not tracked.hooked:
+                tracked.hooked = None
+            if tracked.notified is None:
+                self._nursery.start_soon(self._serve_notifications, tracked)
+            tracked.notified = True
 
     async def look(
-        self, watched: Watched, since: float, asking: int | None = None, *, thorough: bool = False
+        self,
+        tracked: TrackedRepo,
+        since: float,
+        asking: int | None = None,
+        *,
+        thorough: bool = False,
     ) -> Snapshot:
         """A reading that began at trio time `since` or later, for mirror `asking` to push."""
-        watched.asking += () if asking is None else (asking,)
+        tracked.asking += () if asking is None else (asking,)
         try:
-            async with watched.lock:
-                if watched.recent and watched.read_at >= since:
-                    return watched.recent
-                return await self._look(watched, thorough)
+            async with tracked.lock:
+                if tracked.recent and tracked.read_at >= since:
+                    return tracked.recent
+                return await self._look(tracked, thorough)
         finally:
-            watched.asking = tuple(other for other in watched.asking if other != asking)
+            tracked.asking = tuple(other for other in tracked.asking if other != asking)
 
-    async def _look(self, watched: Watched, thorough: bool) -> Snapshot:
-        began, watched.recent, watched.stamp = trio.current_time(), None, None
+    async def _look(self, tracked: TrackedRepo, thorough: bool) -> Snapshot:
+        began, tracked.recent, tracked.stamp = trio.current_time(), None, None
         try:
-            snapshot, digest, stamp = await self._read(watched, thorough)
+            snapshot, digest, stamp = await self._read(tracked, thorough)
         except StoreFailure:
             raise
         except Failure as failure:
             code = failure.problem.code
-            if await self._record(watched, code.encode(), None):
-                log.warning(code, repo=readable(watched.source.repo.path), error=str(failure))
+            if await self._record(tracked, code.encode(), None):
+                log.warning(code, repo=readable(tracked.source.repo.path), error=str(failure))
                 if code == MISSING:
-                    self.on_stranger(watched.source.repo.path)
+                    self.on_unknown_repo(tracked.source.repo.path)
             raise
-        if await self._record(watched, digest, snapshot) or watched.asking:
-            watched.recent, watched.read_at = snapshot, began
-        before, watched.identity = watched.identity, hash((snapshot.folder, snapshot.mark))
-        if before not in (None, watched.identity):
-            self.on_stranger(watched.source.repo.path)
+        if await self._record(tracked, digest, snapshot) or tracked.asking:
+            tracked.recent, tracked.read_at = snapshot, began
+        before, tracked.identity = tracked.identity, hash((snapshot.folder, snapshot.mark))
+        if before not in (None, tracked.identity):
+            self.on_unknown_repo(tracked.source.repo.path)
         # Packing changes no ref and queues nothing, but the holds must know of the file.
         packed = snapshot.has_packed_refs, snapshot.packed_refs_losses
-        if packed != watched.packed:
-            await self._db.run(repositories.note_packed_refs, watched.source.repo.id, *packed)
-            watched.packed = packed
-        watched.stamp, watched.stamp_saved = stamp, False
+        if packed != tracked.packed:
+            await self._db.run(repositories.note_packed_refs, tracked.source.repo.id, *packed)
+            tracked.packed = packed
+        tracked.stamp, tracked.stamp_saved = stamp, False
         return snapshot
 
-    async def accept_owner(self, watched: Watched, owner: int, inode: int) -> None:
-        repo = replace(watched.source.repo, owner=owner, inode=inode)
+    async def accept_owner(self, tracked: TrackedRepo, owner: int, inode: int) -> None:
+        repo = replace(tracked.source.repo, owner=owner, inode=inode)
         await self._db.run(repositories.set_owner, repo)
-        watched.source = Source(repo)
+        tracked.source = Source(repo)
         log.info("owner_accepted", repo=readable(repo.path), uid=owner)
 
-    async def _read(self, watched: Watched, thorough: bool) -> tuple[Snapshot, bytes, Stamp | None]:
-        repo = watched.source.repo
+    async def _read(
+        self, tracked: TrackedRepo, thorough: bool
+    ) -> tuple[Snapshot, bytes, Stamp | None]:
+        repo = tracked.source.repo
         try:
-            reading = await watched.source.read(thorough=thorough)
+            reading = await tracked.source.read(thorough=thorough)
         except Failure as failure:
             if failure.problem.code != OWNER_CHANGED:
                 raise
             owner = await blocking.on_own_thread(lambda: rightful_owner(repo))
             if owner is None or owner == repo.owner:
                 raise
-            await self.accept_owner(watched, owner, repo.inode)
-            reading = await watched.source.read()
-        return watched.with_history(reading.snapshot), reading.digest, reading.stamp
+            await self.accept_owner(tracked, owner, repo.inode)
+            reading = await tracked.source.read()
+        return tracked.with_history(reading.snapshot), reading.digest, reading.stamp
 
-    async def _record(self, watched: Watched, digest: bytes, source: Snapshot | None) -> bool:
+    async def _record(self, tracked: TrackedRepo, digest: bytes, source: Snapshot | None) -> bool:
         """Whether the source has changed."""
-        repo, scheduler = watched.source.repo, self._scheduler
-        changed = digest != watched.digest
+        repo, scheduler = tracked.source.repo, self._scheduler
+        changed = digest != tracked.digest
         if changed:
             try:
                 # If this is lost, the start-up sweep finds the change again.
@@ -209,49 +216,49 @@ class Watcher:
                     digest,
                     source,
                     scheduler.clock(),
-                    watched.asking,
+                    tracked.asking,
                 )
             except StoreFailure as failure:
                 self.unrecorded[readable(repo.path)] = failure.problem
                 self.notify(repo.path)
                 raise
-            watched.digest = digest
+            tracked.digest = digest
             scheduler.wake(queued)
         self.unrecorded.pop(readable(repo.path), None)
         return changed
 
-    async def check(self, watched: Watched) -> None:
+    async def check(self, tracked: TrackedRepo) -> None:
         """Look now. What goes wrong is reported through the repository's mirrors."""
         try:
-            await self.look(watched, trio.current_time())
+            await self.look(tracked, trio.current_time())
         except Failure:
             return
         except Exception:
-            log.exception("internal_error", repo=readable(watched.source.repo.path))
+            log.exception("internal_error", repo=readable(tracked.source.repo.path))
 
-    async def check_unprompted(self, watched: Watched) -> None:
+    async def check_unprompted(self, tracked: TrackedRepo) -> None:
         """For the sweep: a change that it is the first to see is one that no hook reported."""
-        before, identity = watched.refs_digest, watched.identity
-        await self.check(watched)
-        after = watched.refs_digest if watched.identity == identity else None
-        if before and after and before != after and watched.notified is None:
-            await self._note_hook(watched, heard=False)
+        before, identity = tracked.refs_digest, tracked.identity
+        await self.check(tracked)
+        after = tracked.refs_digest if tracked.identity == identity else None
+        if before and after and before != after and tracked.notified is None:
+            await self._note_hook(tracked, heard=False)
 
-    async def _note_hook(self, watched: Watched, *, heard: bool) -> None:
-        watched.hooked = heard
+    async def _note_hook(self, tracked: TrackedRepo, *, heard: bool) -> None:
+        tracked.hooked = heard
         with suppress(StoreFailure):  # it only serves a warning
-            await self._db.run_unsynced(repositories.note_hook, watched.source.repo.id, heard=heard)
+            await self._db.run_unsynced(repositories.note_hook, tracked.source.repo.id, heard=heard)
 
-    async def _serve_notifications(self, watched: Watched) -> None:
-        shown = readable(watched.source.repo.path)
-        while watched.notified:
-            watched.notified, before, began = False, watched.digest, trio.current_time()
-            await self.check(watched)
-            if watched.hooked is None:
-                await self._note_hook(watched, heard=True)
+    async def _serve_notifications(self, tracked: TrackedRepo) -> None:
+        shown = readable(tracked.source.repo.path)
+        while tracked.notified:
+            tracked.notified, before, began = False, tracked.digest, trio.current_time()
+            await self.check(tracked)
+            if tracked.hooked is None:
+                await self._note_hook(tracked, heard=True)
             if problem := self.unrecorded.get(shown):
                 log.error("database_error", repo=shown, error=problem.message)
                 await trio.sleep(STORE_RETRY)
-            elif watched.digest == before:
+            elif tracked.digest == before:
                 await trio.sleep(min(_MAX_IDLE_PAUSE, _IDLE_PACING * (trio.current_time() - began)))
-        watched.notified = None
+        tracked.notified = None

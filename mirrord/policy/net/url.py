@@ -53,7 +53,7 @@ class Url(Struct, frozen=True):
         )
 
     @property
-    def rivalry(self) -> str:
+    def collision_key(self) -> str:
         """Equal for URLs that may be one repository. Forges ignore case; a shell account not."""
         return self.identity.lower() if self.may_ignore_case else self.identity
 
@@ -83,7 +83,7 @@ def parse_url(typed: str) -> Url:
     return _ssh(text, user, normal_host(host), DEFAULT_PORTS["ssh"], match[2])
 
 
-def parse_link(href: str) -> Url:
+def parse_http_url(href: str) -> Url:
     """An HTTP address that is no repository's. Its `path` keeps the query, and its `text` not."""
     match = re.fullmatch(r"(https?)://([^/?#@]+)([/?][^#]*)?(?:#.*)?", href, re.IGNORECASE)
     if not match or not href.isprintable():

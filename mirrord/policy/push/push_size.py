@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from mirrord.model import Mirror, Notes, Obstacle, Update
+from mirrord.model import Mirror, Notes, OversizedCommit, Update
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.push import rejections
 from mirrord.text import readable
@@ -47,7 +47,7 @@ def lesson(limit: int, now: float, *, sure: bool) -> tuple[int, float] | None:
     return (limit, now + _GUESS_LASTS) if limit >= _SMALLEST_GUESS else None
 
 
-def standing_obstacles(notes: Notes, now: float) -> dict[bytes, Obstacle]:
+def standing_obstacles(notes: Notes, now: float) -> dict[bytes, OversizedCommit]:
     return {commit: o for commit, o in notes.obstacles.items() if abs(now - o.at) < OBSTACLE_LASTS}
 
 

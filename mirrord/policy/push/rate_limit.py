@@ -13,7 +13,7 @@ def rate_for(host: str, rates: Sequence[tuple[str, int]]) -> int:
     return next((rate for pattern, rate in rates if fnmatchcase(host, pattern)), 0)
 
 
-class Pace(Struct):
+class RateLimit(Struct):
     rate: int
     # When the last ones went out, oldest first.
     pushes: list[float] = []

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from mirrord.model import Divergent, Ledger, Refs, Refusal, Snapshot, Update
+from mirrord.model import Divergent, Ledger, Refs, Rejection, Snapshot, Update
 from mirrord.policy.refs.scope import Scope
 
 
@@ -20,7 +20,7 @@ class Facts(Struct):
     other_history: bool = False
 
 
-class Situation(Struct, frozen=True):
+class PlanInputs(Struct, frozen=True):
     source: Snapshot
     target: Refs
     scope: Scope
@@ -29,7 +29,7 @@ class Situation(Struct, frozen=True):
     divergent: Divergent
     now: float
     # Refusals that stand for now: their updates are not to be sent again.
-    refused: dict[bytes, Refusal] = {}
+    refused: dict[bytes, Rejection] = {}
     # Refs that are not to be sent for now, whatever their update, each with a code and a reason.
     deferred: dict[bytes, tuple[str, str]] = {}
     # The target is public, and the source may be private.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mirrord.model import Approval, Entry, Notes, Refs, Step, Update, Visibility
 from mirrord.policy.refs import holds
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 
 # A push whose connection was cut can still land, once the target's hooks finish.
@@ -17,20 +17,24 @@ _LATE_ARRIVAL = 86400.0
 MAX_FORMER = 1000
 
 
-def after_reading(plan: Plan, at: Situation) -> Entry:
-    ledger = at.ledger
-    confirmed: dict[bytes, bytes | None] = dict.fromkeys(ledger.confirmed.keys() - at.target.keys())
-    for name, value in at.target.items() - ledger.confirmed.items():
+def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
+    ledger = inputs.ledger
+    confirmed: dict[bytes, bytes | None] = dict.fromkeys(
+        ledger.confirmed.keys() - inputs.target.keys()
+    )
+    for name, value in inputs.target.items() - ledger.confirmed.items():
         if ledger.owns(name, value) or (
-            at.source.refs.get(name) == value and at.scope.covers(name)
+            inputs.source.refs.get(name) == value and inputs.scope.covers(name)
         ):
             confirmed[name] = value
-    arrived = {key for key in ledger.sent if at.target.get(key[0]) == key[1]}
-    expired = {key for key, when in ledger.sent.items() if at.now - when > _LATE_ARRIVAL}
+    arrived = {key for key in ledger.sent if inputs.target.get(key[0]) == key[1]}
+    expired = {key for key, when in ledger.sent.items() if inputs.now - when > _LATE_ARRIVAL}
 
     # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
     replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
-    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(replaced[:MAX_FORMER], at.now)
+    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(
+        replaced[:MAX_FORMER], inputs.now
+    )
     surplus = max(0, len(ledger.former) + len(former) - MAX_FORMER)
     former = dict.fromkeys(islice(ledger.former, surplus)) | former
 
@@ -43,45 +47,49 @@ def after_reading(plan: Plan, at: Situation) -> Entry:
     notes = replace(
         notes,
         contacted=notes.contacted or (acquainted and not undecided and not stranger),
-        packed_refs_losses=notes.packed_refs_losses if undecided else at.source.packed_refs_losses,
+        packed_refs_losses=notes.packed_refs_losses
+        if undecided
+        else inputs.source.packed_refs_losses,
         hold=plan.hold,
         approval=_still_needed(notes.approval, open_names),
         refusals={name: r for name, r in notes.refusals.items() if name in open_names},
-        dropped_at=holds.recently_dropped(notes.dropped_at, at.now),
+        dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
     )
     return Entry(
         confirmed,
         dict.fromkeys(arrived | expired),
         former,
         notes,
-        possible_symrefs=_possible_symrefs(confirmed, at),
-        emptied=_is_emptied(at),
+        possible_symrefs=_possible_symrefs(confirmed, inputs),
+        emptied=_is_emptied(inputs),
     )
 
 
-def has_gone_back(entry: Entry, at: Situation, pushed: set[bytes]) -> bool:
+def has_gone_back(entry: Entry, inputs: PlanInputs, pushed: set[bytes]) -> bool:
     """Whether a reading may be from a replica that is behind an earlier reading.
 
     Only where believing it would do harm: it shows an empty target, or a ref that has gone back,
     with no push of ours, to just what the source wants.
     """
-    ledger = at.ledger
+    ledger = inputs.ledger
     return entry.emptied or any(
         name in ledger.confirmed
         and name not in pushed
-        and value == at.source.refs.get(name)
+        and value == inputs.source.refs.get(name)
         and (value is None or (name, value) in ledger.former)
         for name, value in entry.confirmed.items()
     )
 
 
-def before_sending(steps: Sequence[Step], at: Situation) -> Entry:
+def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
     """Written first, so that no crash can make mirrord's own push look like a stranger's."""
     sending = [step for step in steps if step.verdict == "send"]
-    dropped = {s.update.name: at.now for s in sending if s.drops and not holds.is_approved(s, at)}
-    notes = at.ledger.notes
+    dropped = {
+        s.update.name: inputs.now for s in sending if s.drops and not holds.is_approved(s, inputs)
+    }
+    notes = inputs.ledger.notes
     return Entry(
-        sent={(s.update.name, s.update.new): at.now for s in sending if s.update.new},
+        sent={(s.update.name, s.update.new): inputs.now for s in sending if s.update.new},
         notes=replace(notes, dropped_at=notes.dropped_at | dropped),
     )
 
@@ -114,25 +122,25 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     )
 
 
-def _is_emptied(at: Situation) -> bool:
-    confirmed = at.ledger.confirmed
-    if any(name in confirmed or at.scope.covers(name) for name in at.target):
+def _is_emptied(inputs: PlanInputs) -> bool:
+    confirmed = inputs.ledger.confirmed
+    if any(name in confirmed or inputs.scope.covers(name) for name in inputs.target):
         return False
-    return any(Update(name, tip, None) not in at.ledger.open for name, tip in confirmed.items())
+    return any(Update(name, tip, None) not in inputs.ledger.open for name, tip in confirmed.items())
 
 
 def _possible_symrefs(
-    changed: dict[bytes, bytes | None], at: Situation
+    changed: dict[bytes, bytes | None], inputs: PlanInputs
 ) -> dict[bytes, Literal[True] | None]:
     """A ref that mirrord created is ordinary, and so is one whose id no other ref shares."""
-    ledger = at.ledger
+    ledger = inputs.ledger
     unsure = {
         name: value
         for name, value in changed.items()
         if name in ledger.possible_symrefs
         or (name not in ledger.confirmed and Update(name, None, value) not in ledger.open)
     }
-    holders = Counter(at.target.values()) if unsure else Counter()
+    holders = Counter(inputs.target.values()) if unsure else Counter()
     twins = {name for name, value in unsure.items() if value and holders[value] > 1}
     cleared = (unsure.keys() - twins) & ledger.possible_symrefs.keys()
     return {name: True if name in twins else None for name in twins | cleared}

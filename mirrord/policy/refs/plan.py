@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from mirrord.model import BRANCHES, TAGS, Action, Hold, Step, Update
 from mirrord.policy.refs import holds, rescue
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 
 # A third rescue within a day means that something else writes there, and will go on.
@@ -31,30 +31,30 @@ class Plan(Struct, frozen=True):
     steps: tuple[Step, ...]
     hold: Hold | None = None
 
-    def next_round(self, at: Situation) -> list[Step]:
+    def next_round(self, inputs: PlanInputs) -> list[Step]:
         """What to send now: whatever loses nothing, and only after that the rest."""
         ready = [step for step in self.steps if step.verdict in ("send", "rescue")]
         harmless = [step for step in ready if not step.drops or step.verdict == "rescue"]
-        if not any(name.startswith(BRANCHES) for name in at.target):
+        if not any(name.startswith(BRANCHES) for name in inputs.target):
             # Forges make the first branch that arrives their default.
-            first = [step for step in harmless if step.update.name == at.source.default_branch]
+            first = [step for step in harmless if step.update.name == inputs.source.default_branch]
             harmless = first or harmless
         return harmless or ready
 
 
-def make_plan(updates: Iterable[Update], at: Situation) -> Plan:
-    steps = [_classify(update, at) for update in updates]
-    steps = list(_make_room(steps if at.reveals_symrefs else _spare_twins(steps, at)))
-    hold = holds.judge(steps, at)
-    steps = list(_await_replacements(steps, at))
+def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
+    steps = [_classify(update, inputs) for update in updates]
+    steps = list(_make_room(steps if inputs.reveals_symrefs else _spare_twins(steps, inputs)))
+    hold = holds.judge(steps, inputs)
+    steps = list(_await_replacements(steps, inputs))
     saved = defaultdict(list)
     if any(step.drops for step in steps):
-        for copy in rescue.rescued_refs(at.target):
+        for copy in rescue.rescued_refs(inputs.target):
             saved[copy.original].append(copy)
-    steps = [_protect(step, saved[step.update.name], at) for step in steps]
+    steps = [_protect(step, saved[step.update.name], inputs) for step in steps]
     if hold:
         causing = {name for _, name in hold.causes}
-        held = [step for step in steps if _is_held(step, hold, causing, at)]
+        held = [step for step in steps if _is_held(step, hold, causing, inputs)]
         hold = replace(hold, steps=tuple(held))
         names = {step.update.name for step in held}
         steps = [
@@ -69,84 +69,84 @@ def folders_above(name: bytes) -> Iterator[bytes]:
         yield name
 
 
-def _classify(update: Update, at: Situation) -> Step:
-    action = _action(update, at)
+def _classify(update: Update, inputs: PlanInputs) -> Step:
+    action = _action(update, inputs)
     step = Step(update, action, reason=_REASONS[action])
-    if damage := _damage(step, at):
+    if damage := _damage(step, inputs):
         return _left(step, "source_damaged", damage)
-    if step.drops and not at.ledger.owns(update.name, update.old):
+    if step.drops and not inputs.ledger.owns(update.name, update.old):
         step = replace(step, reason="the target's value did not come from the source")
-        if at.divergent == "keep" and action == "delete":
+        if inputs.divergent == "keep" and action == "delete":
             return replace(step, verdict="ignore", reason="it is the target's own, and is kept")
-        if at.divergent == "keep":
+        if inputs.divergent == "keep":
             return _left(step, "diverged", "it was changed on the target, and is kept")
-    if update.name in at.deferred:
-        return _left(step, *at.deferred[update.name])
-    refusal = at.refused.get(update.name)
+    if update.name in inputs.deferred:
+        return _left(step, *inputs.deferred[update.name])
+    refusal = inputs.refused.get(update.name)
     if refusal and refusal.update == update:
         return _left(step, refusal.code, refusal.reason)
     return step
 
 
-def _action(update: Update, at: Situation) -> Action:
+def _action(update: Update, inputs: PlanInputs) -> Action:
     if update.old is None:
         return "create"
     if update.new is None:
         return "delete"
-    if not update.name.startswith(TAGS) and (update.old, update.new) in at.facts.forward:
+    if not update.name.startswith(TAGS) and (update.old, update.new) in inputs.facts.forward:
         return "forward"
     return "rewind"
 
 
-def _damage(step: Step, at: Situation) -> str | None:
+def _damage(step: Step, inputs: PlanInputs) -> str | None:
     name, new = step.update.name, step.update.new
-    if new is not None and new not in at.facts.present:
+    if new is not None and new not in inputs.facts.present:
         return f"the source lacks its object {new.decode()}"
     if not step.drops:
         return None
-    if new in at.facts.unreadable:
-        return at.facts.unreadable[new]
+    if new in inputs.facts.unreadable:
+        return inputs.facts.unreadable[new]
     places = [name, *(folder + b"/" for folder in folders_above(name))]
-    return next(filter(None, map(at.source.damage.get, places)), None)
+    return next(filter(None, map(inputs.source.damage.get, places)), None)
 
 
-def _protect(step: Step, copies: Sequence[rescue.Rescued], at: Situation) -> Step:
+def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -> Step:
     """Decide whether a value that is about to be dropped is saved first."""
-    update, approval = step.update, at.ledger.notes.approval
+    update, approval = step.update, inputs.ledger.notes.approval
     if step.verdict != "send" or not step.drops:
         return step
-    if at.ledger.owns(update.name, update.old):
-        if update.old in at.facts.present:
+    if inputs.ledger.owns(update.name, update.old):
+        if update.old in inputs.facts.present:
             return step
         return replace(step, reason="the source has lost this commit; no copy is kept")
-    waived = approval and update.name in approval.not_to_rescue and holds.is_approved(step, at)
-    if at.divergent == "overwrite" or waived:
+    waived = approval and update.name in approval.not_to_rescue and holds.is_approved(step, inputs)
+    if inputs.divergent == "overwrite" or waived:
         return replace(step, reason=f"{step.reason}; no copy is kept")
     if any(copy.value == update.old for copy in copies):
         return replace(step, reason=f"{step.reason}; it has been rescued")
-    if sum(abs(at.now - copy.at) < _DAY for copy in copies) >= MAX_DAILY_RESCUES:
+    if sum(abs(inputs.now - copy.at) < _DAY for copy in copies) >= MAX_DAILY_RESCUES:
         return _left(step, "contested", "it was rescued twice within a day, and has changed again")
     return replace(step, verdict="rescue", reason=f"{step.reason}; it is rescued first")
 
 
-def _is_held(step: Step, hold: Hold, causing: set[bytes], at: Situation) -> bool:
+def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) -> bool:
     if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
-    doubted = step.update.name in causing or not holds.is_approved(step, at)
+    doubted = step.update.name in causing or not holds.is_approved(step, inputs)
     return step.verdict in ("send", "rescue") and step.drops and doubted
 
 
-def _await_replacements(steps: Sequence[Step], at: Situation) -> Iterator[Step]:
+def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[Step]:
     """While a new ref has failed to arrive, keep the one that it renames, and the last branches."""
     failed = [s.update for s in steps if s.action == "create" and s.verdict == "leave"]
     renamed = {update.new for update in failed}
     deleted = {s.update.name for s in steps if s.action == "delete" and s.verdict == "send"}
     last = any(u.name.startswith(BRANCHES) for u in failed) and not holds.keeps_a_branch(
-        deleted, at
+        deleted, inputs
     )
     if failed and deleted:
         # A ref that stays holds those commits anyway.
-        renamed -= {value for name, value in at.target.items() if name not in deleted}
+        renamed -= {value for name, value in inputs.target.items() if name not in deleted}
     for step in steps:
         name = step.update.name
         if name in deleted and (step.update.old in renamed or (last and name.startswith(BRANCHES))):
@@ -156,7 +156,7 @@ def _await_replacements(steps: Sequence[Step], at: Situation) -> Iterator[Step]:
             yield step
 
 
-def _spare_twins(steps: Sequence[Step], at: Situation) -> list[Step]:
+def _spare_twins(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
     """Leave a ref that may be symbolic, on a target that would not say so.
 
     Dropping it would hit the branch behind it. Once their ids part, it is known to be ordinary.
@@ -164,14 +164,14 @@ def _spare_twins(steps: Sequence[Step], at: Situation) -> list[Step]:
     doubted = {
         step.update.name
         for step in steps
-        if step.drops and step.verdict == "send" and not at.ledger.is_ordinary(step.update.name)
+        if step.drops and step.verdict == "send" and not inputs.ledger.is_ordinary(step.update.name)
     }
     actions = {step.update.name: step.action for step in steps}
     branches = (
-        [item for item in at.target.items() if item[0].startswith(BRANCHES)] if doubted else []
+        [item for item in inputs.target.items() if item[0].startswith(BRANCHES)] if doubted else []
     )
     staying = {value for name, value in branches if actions.get(name) != "delete"}
-    mirrored = {value for name, value in branches if at.source.refs.get(name) == value}
+    mirrored = {value for name, value in branches if inputs.source.refs.get(name) == value}
 
     def spared(step: Step) -> Step:
         name, old = step.update.name, step.update.old
@@ -179,7 +179,7 @@ def _spare_twins(steps: Sequence[Step], at: Situation) -> list[Step]:
         if name not in doubted or not name.startswith(BRANCHES) or not has_twin:
             return step
         reason = "on the target, it may be a symbolic ref to a branch at the same commit"
-        if step.action == "delete" and not at.ledger.owns(name, old):
+        if step.action == "delete" and not inputs.ledger.owns(name, old):
             return replace(step, verdict="ignore", reason=reason)
         return _left(step, "alias_on_target", reason)
 

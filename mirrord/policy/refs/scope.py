@@ -20,15 +20,17 @@ _SERVER_NAMESPACE = re.compile(
 
 
 class Scope:
-    def __init__(self, options: Options, source: Snapshot, aliases: Collection[bytes] = ()) -> None:
+    def __init__(
+        self, options: Options, source: Snapshot, target_symrefs: Collection[bytes] = ()
+    ) -> None:
         """`aliases` are the target's symbolic refs."""
         self._only = _compile(options.only) if options.only else None
         self._include = _compile(options.include)
         self._exclude = _compile(options.exclude)
         self._has_includes = bool(options.include)
         self._hide_rules = source.hide_rules
-        self.aliases = frozenset(aliases)
-        self.symbolic = source.symbolic | self.aliases
+        self.target_symrefs = frozenset(target_symrefs)
+        self.symbolic = source.symbolic | self.target_symrefs
 
     def covers(self, name: bytes) -> bool:
         return name not in self.symbolic and self.wants(name)

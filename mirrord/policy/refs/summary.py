@@ -6,7 +6,7 @@ from functools import partial
 
 from mirrord.model import Behind, Change, Coverage, Hold, Mirror, Outcome, Problem, Update
 from mirrord.policy.refs import holds, rescue
-from mirrord.policy.refs.inputs import Situation
+from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 from mirrord.text import count, readable
 
@@ -57,7 +57,7 @@ _HINTS = {
 
 def summarise(
     plan: Plan,
-    at: Situation,
+    inputs: PlanInputs,
     mirror: Mirror,
     stuck: Iterable[bytes] = (),
     unsettled: Mapping[bytes, tuple[str, str]] = {},
@@ -67,7 +67,7 @@ def summarise(
     """
     open_steps = [step for step in plan.steps if step.verdict != "ignore"]
     # A step that could still be sent is one that kept losing races.
-    behind = _lfs_faults(at, mirror) | {
+    behind = _lfs_faults(inputs, mirror) | {
         step.update.name: (step.code, step.reason)
         if step.code
         else ("target_busy", "it kept changing on the target")
@@ -77,16 +77,19 @@ def summarise(
         behind[name] = "step_refused", "it holds dropped history, and the target will not delete it"
     for name, doubt in unsettled.items():
         behind.setdefault(name, doubt)
-    for name, cause in at.source.damage.items():
-        if at.scope.may_cover_below(name) if name.endswith(b"/") else at.scope.covers(name):
+    for name, cause in inputs.source.damage.items():
+        if inputs.scope.may_cover_below(name) if name.endswith(b"/") else inputs.scope.covers(name):
             behind.setdefault(name, ("source_damaged", cause))
-    for name in at.scope.aliases:
-        if at.scope.wants(name) and at.source.refs.get(name) not in (None, at.target.get(name)):
+    for name in inputs.scope.target_symrefs:
+        if inputs.scope.wants(name) and inputs.source.refs.get(name) not in (
+            None,
+            inputs.target.get(name),
+        ):
             behind[name] = "alias_on_target", "on the target, that name is a symbolic ref"
-    copies = rescue.rescued_refs(at.target)
+    copies = rescue.rescued_refs(inputs.target)
     found = partial(
         Outcome,
-        coverage=_coverage(at, len(behind), len(copies)),
+        coverage=_coverage(inputs, len(behind), len(copies)),
         rescue_mark=rescue.newest_mark(copies),
     )
     listed = tuple(
@@ -102,7 +105,7 @@ def summarise(
     excludes = (f"--exclude {shlex.quote(readable(p))}" for p in (*mirror.options.exclude, "REF"))
     hint = _HINTS[code].replace("<excludes>", " ".join(excludes))
     problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", hint)
-    arrived = any(map(at.scope.covers, at.target))
+    arrived = any(map(inputs.scope.covers, inputs.target))
     return found("partial" if arrived else "error", problem, listed)
 
 
@@ -156,20 +159,20 @@ def describe(update: Update) -> Change:
     return Change(readable(update.name), old, new)
 
 
-def _lfs_faults(at: Situation, mirror: Mirror) -> dict[bytes, tuple[str, str]]:
+def _lfs_faults(inputs: PlanInputs, mirror: Mirror) -> dict[bytes, tuple[str, str]]:
     """They come first, since a target may refuse refs because of them."""
-    check = at.ledger.notes.lfs
+    check = inputs.ledger.notes.lfs
     faults = check.faults if check and mirror.options.lfs else {}
     return {b"lfs:" + oid.encode(): fault for oid, fault in faults.items()}
 
 
-def _coverage(at: Situation, behind: int, rescued: int) -> Coverage:
-    covered = set(filter(at.scope.covers, at.source.refs))
-    on_target = at.ledger.confirmed.keys() & at.target.keys()
+def _coverage(inputs: PlanInputs, behind: int, rescued: int) -> Coverage:
+    covered = set(filter(inputs.scope.covers, inputs.source.refs))
+    on_target = inputs.ledger.confirmed.keys() & inputs.target.keys()
     return Coverage(
-        mirrored=sum(at.source.refs[name] == at.target.get(name) for name in covered),
-        left_out=len(at.source.refs) - len(covered) + len(at.source.symbolic),
-        stranded=sum(not at.scope.covers(name) for name in on_target - covered),
+        mirrored=sum(inputs.source.refs[name] == inputs.target.get(name) for name in covered),
+        left_out=len(inputs.source.refs) - len(covered) + len(inputs.source.symbolic),
+        stranded=sum(not inputs.scope.covers(name) for name in on_target - covered),
         behind=behind,
         rescued=rescued,
     )

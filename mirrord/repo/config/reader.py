@@ -31,7 +31,7 @@ T = TypeVar("T")
 _Entries = list[tuple[bytes, bytes]]
 
 _UNSUPPORTED = "source_unsupported"
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 _TRIES = 3
 _MAX_INCLUDES = 100
 _MAX_OUTPUT = 2**20
@@ -76,7 +76,7 @@ def read_plain_config(repo: Repository) -> GitConfig | None:
 
 
 async def read_config(repo: Repository, on_disk: OnDisk) -> GitConfig:
-    with trio.move_on_after(_PATIENCE):
+    with trio.move_on_after(_TIMEOUT):
         for _ in range(_TRIES):
             config = await _GitReader(repo, on_disk).read()
             # Otherwise a file may have closed between our reading and git's.
@@ -217,13 +217,13 @@ class _GitError(Exception):
 
 async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") -> _Entries:
     output = b""
-    async with start_git(args, env, patience=_PATIENCE, stdin=stdin) as git:
+    async with start_git(args, env, timeout=_TIMEOUT, stdin=stdin) as git:
         while piece := await git.read():
             output += piece
             if len(output) > _MAX_OUTPUT:
                 raise _GitError(b"the entries of its config exceed " + size(_MAX_OUTPUT).encode())
         status = await git.status()
     # `git config` exits 1, in silence, when no key matches.
-    if status != 0 and (status != 1 or git.complaints):
-        raise _GitError(git.complaints or b"git was killed")
+    if status != 0 and (status != 1 or git.stderr):
+        raise _GitError(git.stderr or b"git was killed")
     return [entry.partition(b"\n")[::2] for entry in output.split(b"\0") if entry]

@@ -42,14 +42,14 @@ def lines(items: Iterable[bytes]) -> bytes:
     return b"".join(item + b"\n" for item in items)
 
 
-class Plumbing:
+class ObjectCommands:
     def __init__(
-        self, repo: Repository, empty_repo: Path, patience: float, closing: ExitStack
+        self, repo: Repository, empty_repo: Path, timeout: float, closing: ExitStack
     ) -> None:
         self.folder = repo.path + b"/objects"
         self._repo = repo
         self._empty_repo = empty_repo
-        self._patience = patience
+        self._timeout = timeout
         self._closing = closing
         self._confined_to: list[int] | None = None
 
@@ -63,7 +63,7 @@ class Plumbing:
             "GIT_CONFIG_NOSYSTEM": "1",
         }
         async with start_git(
-            args, env, patience=self._patience, stdin=stdin, confined_to=self._confined_to
+            args, env, timeout=self._timeout, stdin=stdin, confined_to=self._confined_to
         ) as git:
             yield git
 
@@ -78,7 +78,7 @@ class Plumbing:
     async def damage(self, git: Git) -> SourceDamaged:
         if lack := await blocking.on_own_thread(self._known_lack):
             return SourceDamaged(f"the source lacks part of its history, since it is a {lack}")
-        said = git.complaints.replace(b"\r", b"\n").split(b"\n")
+        said = git.stderr.replace(b"\r", b"\n").split(b"\n")
         errors = quote(b"\n".join(line for line in said if line.startswith((b"error", b"fatal"))))
         return SourceDamaged(f"git cannot read the source's objects: {errors or 'it was killed'}")
 

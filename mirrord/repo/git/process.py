@@ -20,7 +20,7 @@ from mirrord.repo import blocking
 from mirrord.repo.git import sandbox
 
 CHUNK = 256 * 1024
-_KEPT_COMPLAINTS = 4096
+_KEPT_STDERR = 4096
 _SHORT_RUN = 0.25
 _OUT_OF_FILES = {
     b": Too many open files\n": errno.EMFILE,
@@ -33,17 +33,17 @@ class Git:
     """A running git. Leaving `start_git` kills it."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], patience: float, feeder: "Git | None"
+        self, process: subprocess.Popen[bytes], timeout: float, feeder: "Git | None"
     ) -> None:
         assert process.stdout and process.stderr
         self._process = process
-        self._patience = patience
+        self._timeout = timeout
         self._output, self._errors = process.stdout.fileno(), process.stderr.fileno()
         os.set_blocking(self._output, False)
         os.set_blocking(self._errors, False)
         with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
             fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
-        self.complaints = b""
+        self.stderr = b""
         self.feeder = feeder
         self._give_way_at = trio.current_time() + _SHORT_RUN
 
@@ -53,13 +53,13 @@ class Git:
         while True:
             if trio.current_time() > self._give_way_at:
                 self._give_way()
-            with trio.move_on_after(min(_SHORT_RUN, self._patience)):
+            with trio.move_on_after(min(_SHORT_RUN, self._timeout)):
                 await trio.lowlevel.wait_readable(self._output)
-            if self._hear_complaints():
+            if self._read_stderr():
                 heard = trio.current_time()
             with suppress(BlockingIOError):
                 return os.read(self._output, CHUNK)
-            if trio.current_time() - heard > self._patience:
+            if trio.current_time() - heard > self._timeout:
                 raise blocking.stalled()
 
     async def read_all(self) -> bytes:
@@ -84,9 +84,9 @@ class Git:
     async def status(self) -> int:
         """Call at the end of the output."""
         code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
-        self._hear_complaints()
+        self._read_stderr()
         for words, number in _OUT_OF_FILES.items():
-            if words in self.complaints:  # then its output says nothing about the source
+            if words in self.stderr:  # then its output says nothing about the source
                 raise internal_error(OSError(number, os.strerror(number)))
         return code
 
@@ -98,14 +98,14 @@ class Git:
         if self.feeder:
             self.feeder._give_way()
 
-    def _hear_complaints(self) -> bool:
+    def _read_stderr(self) -> bool:
         if self.feeder:
-            self.feeder._hear_complaints()
+            self.feeder._read_stderr()
         try:
             said = os.read(self._errors, CHUNK)
         except BlockingIOError:
             return False
-        self.complaints = (self.complaints + said)[-_KEPT_COMPLAINTS:]
+        self.stderr = (self.stderr + said)[-_KEPT_STDERR:]
         return bool(said)
 
 
@@ -114,7 +114,7 @@ async def start_git(
     args: Sequence[str | bytes],
     env: Mapping[str, str],
     *,
-    patience: float,
+    timeout: float,
     stdin: bytes | Git = b"",
     confined_to: Sequence[int] | None = None,
 ) -> AsyncIterator[Git]:
@@ -125,7 +125,7 @@ async def start_git(
         hint = "Install git." if isinstance(error, FileNotFoundError) else ""
         raise Failure("git_failed", f"cannot run git: {error.strerror}", hint) from None
     try:
-        yield Git(process, patience, stdin if isinstance(stdin, Git) else None)
+        yield Git(process, timeout, stdin if isinstance(stdin, Git) else None)
     finally:
         assert process.stdout and process.stderr
         process.stdout.close()

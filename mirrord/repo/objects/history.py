@@ -8,12 +8,12 @@ from collections.abc import Collection, Set
 from msgspec import Struct
 
 from mirrord.gitwire.push import MAX_COMMANDS
-from mirrord.repo.git.object_commands import Plumbing, lines
+from mirrord.repo.git.object_commands import ObjectCommands, lines
 
 _PARENTS_FIRST = ("rev-list", "--stdin", "--topo-order", "--reverse", "--parents")
 
 
-class Stretch(Struct):
+class Chunk(Struct):
     """Commits whose parents are all in this stretch, an earlier one, or on the target."""
 
     # Those with no child in it. So it can end anywhere, also on each side of a merge.
@@ -23,7 +23,7 @@ class Stretch(Struct):
     size: int = 0
 
 
-async def divide(git: Plumbing, revisions: bytes, budget: int) -> list[Stretch]:
+async def divide(git: ObjectCommands, revisions: bytes, budget: int) -> list[Chunk]:
     listing = [*_PARENTS_FIRST, "--objects", "--in-commit-order", "--no-object-names"]
     shape = "--batch-check=%(objectsize:disk) %(objecttype) %(objectname) %(rest)"
     divider = _Divider(budget)
@@ -36,7 +36,7 @@ async def divide(git: Plumbing, revisions: bytes, budget: int) -> list[Stretch]:
 
 
 async def containing(
-    git: Plumbing, revisions: bytes, wants: Set[bytes], commits: Collection[bytes]
+    git: ObjectCommands, revisions: bytes, wants: Set[bytes], commits: Collection[bytes]
 ) -> dict[bytes, bytes]:
     brings: dict[bytes, bytes] = {}
 
@@ -54,7 +54,7 @@ async def containing(
     return {want: brings[commit] for want, commit in peeled if commit in brings}
 
 
-async def among(git: Plumbing, revisions: bytes, commits: Set[bytes]) -> set[bytes]:
+async def among(git: ObjectCommands, revisions: bytes, commits: Set[bytes]) -> set[bytes]:
     found: set[bytes] = set()
     async with git.run(["rev-list", "--stdin"], revisions) as walk:
         await walk.each_line(lambda commit: found.add(commit) if commit in commits else None)
@@ -66,7 +66,7 @@ class _Divider:
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._stretches = [Stretch()]
+        self._chunks = [Chunk()]
         self._commit: list[bytes] = []
         self._size = 0
 
@@ -80,16 +80,16 @@ class _Divider:
             self._commit = ids
         self._size += int(size)
 
-    def finish(self) -> list[Stretch]:
+    def finish(self) -> list[Chunk]:
         self._place_commit()
-        return self._stretches
+        return self._chunks
 
     def _place_commit(self) -> None:
-        last = self._stretches[-1]
+        last = self._chunks[-1]
         if last.commits and (
             last.size + self._size > self._budget or len(last.tips) == MAX_COMMANDS
         ):
-            self._stretches.append(last := Stretch())
+            self._chunks.append(last := Chunk())
         last.size += self._size
         if self._commit:
             last.tips.difference_update(self._commit[1:])

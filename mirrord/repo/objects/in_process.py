@@ -26,23 +26,23 @@ _ENTRY = re.compile(rb"([0-7]+) ([^\0]+)\0(.{20})", re.DOTALL)
 _FOLDER, _SUBMODULE = b"40000", b"160000"
 
 
-class TooFar(Exception):
+class NeedsGit(Exception):
     pass
 
 
-class Nearby:
+class InProcessReader:
     def __init__(self, objects: bytes) -> None:
         try:
             self._odb = pygit2.Odb(os.fsdecode(objects))
         except (pygit2.GitError, OSError, ValueError) as error:
-            raise TooFar from error
+            raise NeedsGit from error
         self._read_so_far: dict[bytes, tuple[int, bytes]] = {}
         self._bytes = 0
 
     def present(self, ids: Collection[bytes]) -> set[bytes]:
         """Only says yes to all: whether an object is really gone is for git to tell."""
         if len(ids) > MAX_OBJECTS:
-            raise TooFar
+            raise NeedsGit
         for object_id in ids:
             self._header(object_id)
         return set(ids)
@@ -57,7 +57,7 @@ class Nearby:
                 return True
             queue.extend(parent for parent in parents if parent not in seen)
             seen.update(parents)
-        raise TooFar
+        raise NeedsGit
 
     def pack(self, wants: Iterable[bytes], haves: Collection[bytes]) -> bytes:
         return encode_pack(self._collect(wants, haves))
@@ -65,7 +65,7 @@ class Nearby:
     def pointers(self, wants: Iterable[bytes], haves: Collection[bytes]) -> dict[Pointer, bytes]:
         """Only says that there are none: git knows their paths."""
         if any(parse_pointer(content) for _, content in self._collect(wants, haves)):
-            raise TooFar
+            raise NeedsGit
         return {}
 
     def _collect(
@@ -90,7 +90,7 @@ class Nearby:
                 commits += 1
                 # Reaching a root means that the walk went past history that the target has.
                 if commits > MAX_COMMITS or (haves and not parents):
-                    raise TooFar
+                    raise NeedsGit
                 self._add_tree(content[5:45], [self._read(p)[1][5:45] for p in parents], packed)
                 queue.extend(parents)
         return packed.values()
@@ -121,7 +121,7 @@ class Nearby:
         self._charge(len(content) // 4 + 64)
         entries = _ENTRY.findall(content)
         if sum(len(mode) + len(name) + 22 for mode, name, _ in entries) != len(content):
-            raise TooFar
+            raise NeedsGit
         return entries
 
     def _parents(self, commit: bytes) -> list[bytes]:
@@ -136,23 +136,23 @@ class Nearby:
         if object_id not in self._read_so_far:
             size = self._header(object_id)[1]
             if size > MAX_OBJECT_BYTES or len(self._read_so_far) >= MAX_OBJECTS:
-                raise TooFar
+                raise NeedsGit
             self._charge(size)
             try:
                 self._read_so_far[object_id] = self._odb.read(object_id.decode())
             except (KeyError, pygit2.GitError, OSError, ValueError) as error:
-                raise TooFar from error
+                raise NeedsGit from error
         if expected not in (None, self._read_so_far[object_id][0]):
-            raise TooFar
+            raise NeedsGit
         return self._read_so_far[object_id]
 
     def _header(self, object_id: bytes) -> tuple[int, int]:
         try:
             return self._odb.read_header(object_id.decode())
         except (KeyError, pygit2.GitError, OSError, ValueError) as error:
-            raise TooFar from error
+            raise NeedsGit from error
 
     def _charge(self, size: int) -> None:
         self._bytes += size
         if self._bytes > MAX_TOTAL_BYTES:
-            raise TooFar
+            raise NeedsGit

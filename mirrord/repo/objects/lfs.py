@@ -20,25 +20,25 @@ from mirrord.errors import Failure
 from mirrord.gitwire.lfs import POINTER_CUTOFF, parse_pointer
 from mirrord.model import Body, Pointer, Repository
 from mirrord.repo import blocking
-from mirrord.repo.git.object_commands import Plumbing
+from mirrord.repo.git.object_commands import ObjectCommands
 from mirrord.repo.git.process import CHUNK
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.objects.spool import body_of
 
-_CHECK_PATIENCE = 30.0
+_CHECK_TIMEOUT = 30.0
 
 
 class UnusableObject(Failure):
     """Other objects can still be sent."""
 
 
-async def find_pointers(git: Plumbing, revisions: bytes) -> dict[Pointer, bytes]:
+async def find_pointers(git: ObjectCommands, revisions: bytes) -> dict[Pointer, bytes]:
     """Bitmaps spare the walk, as they do for the pack, but know no paths."""
     found = await _search(git, revisions, "--use-bitmap-index")
     return found if all(found.values()) else await _search(git, revisions)
 
 
-async def _search(git: Plumbing, revisions: bytes, *options: str) -> dict[Pointer, bytes]:
+async def _search(git: ObjectCommands, revisions: bytes, *options: str) -> dict[Pointer, bytes]:
     small_blobs = ["--filter=object:type=blob", f"--filter=blob:limit={POINTER_CUTOFF}"]
     listing = ["rev-list", "--stdin", "--objects", *small_blobs, "--filter-provided-objects"]
     found: dict[Pointer, bytes] = {}
@@ -77,7 +77,7 @@ class SharedStore(Struct, frozen=True):
         if self.check is None:
             return False
         try:
-            with trio.fail_after(_CHECK_PATIENCE):
+            with trio.fail_after(_CHECK_TIMEOUT):
                 asked = await trio.run_process(
                     [self.check, repo.path, oid],
                     stdout=subprocess.DEVNULL,

@@ -27,7 +27,7 @@ _MAX_LINGERING = 16
 _WRITTEN = re.compile(rb".*Writing objects: +\d+% \((\d+)/", re.DOTALL)
 
 
-class Maker(Struct, frozen=True):
+class PackSource(Struct, frozen=True):
     # Gives the whole pack, or a git that writes it and lasts as long as the stack.
     begin: Callable[[AsyncExitStack], Awaitable[bytes | Git]]
     # Explains a git that has failed.
@@ -41,7 +41,7 @@ class Packs:
 
     @asynccontextmanager
     async def open(
-        self, key: Hashable | None, maker: Maker, progress: Progress
+        self, key: Hashable | None, maker: PackSource, progress: Progress
     ) -> AsyncIterator[Body]:
         """Ready once the start is there, so that no target waits while git counts.
 
@@ -90,7 +90,7 @@ class _Build:
         self._pieces: list[tuple[int, int, int]] = []
 
     @asynccontextmanager
-    async def joined(self, maker: Maker) -> AsyncIterator[None]:
+    async def joined(self, maker: PackSource) -> AsyncIterator[None]:
         self.users += 1
         try:
             async with self._turn:
@@ -111,7 +111,7 @@ class _Build:
         first, self.spoiled = not self.spoiled, True
         return first
 
-    def body(self, maker: Maker, progress: Progress) -> Body:
+    def body(self, maker: PackSource, progress: Progress) -> Body:
         if self._is_whole:
             return Body(self._start)
         taken = 0
@@ -131,7 +131,7 @@ class _Build:
     def _is_whole(self) -> bool:
         return self._started and self._git is None
 
-    async def _make_start(self, maker: Maker) -> None:
+    async def _make_start(self, maker: PackSource) -> None:
         """If it is cancelled, the next user goes on from where it was."""
         if self._git is None:
             made = await maker.begin(self._stack)
@@ -145,7 +145,7 @@ class _Build:
                 self._stack.enter_context(self._spool)
         self._started = True
 
-    async def _from_git(self, maker: Maker) -> bytes:
+    async def _from_git(self, maker: PackSource) -> bytes:
         assert self._git
         if self._failure is None:
             try:
@@ -158,7 +158,9 @@ class _Build:
                 self._failure, self.spoiled = failure, True
         raise self._failure
 
-    async def _from_spool(self, index: int, maker: Maker, spool: IO[bytes]) -> tuple[bytes, int]:
+    async def _from_spool(
+        self, index: int, maker: PackSource, spool: IO[bytes]
+    ) -> tuple[bytes, int]:
         if index == len(self._pieces):
             async with self._turn:
                 if index == len(self._pieces):
@@ -179,5 +181,5 @@ class _Build:
         self._pieces.append((offset, len(piece), self._objects_written()))
 
     def _objects_written(self) -> int:
-        match = _WRITTEN.match(self._git.complaints) if self._git else None
+        match = _WRITTEN.match(self._git.stderr) if self._git else None
         return int(match[1]) if match else 0

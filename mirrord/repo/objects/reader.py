@@ -14,13 +14,13 @@ import trio
 from mirrord.config import Settings
 from mirrord.gitwire.pack import encode_pack
 from mirrord.model import Body, Hash, Pointer, Progress, Repository
-from mirrord.repo.git.object_commands import Plumbing, lines, make_empty_repo
+from mirrord.repo.git.object_commands import ObjectCommands, lines, make_empty_repo
 from mirrord.repo.git.process import Git
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.objects import history
-from mirrord.repo.objects.in_process import Nearby, TooFar
+from mirrord.repo.objects.in_process import InProcessReader, NeedsGit
 from mirrord.repo.objects.lfs import LfsFiles, SharedStore, find_pointers
-from mirrord.repo.objects.packs import Maker, Packs
+from mirrord.repo.objects.packs import Packs, PackSource
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class _Scan:
         self.found: dict[Pointer, bytes] | None = None
 
 
-class Workshop:
+class ObjectReaders:
     """What all readers of objects share."""
 
     def __init__(self, settings: Settings) -> None:
@@ -41,7 +41,7 @@ class Workshop:
         self.empty_repos = {name: make_empty_repo(state_dir, name) for name in get_args(Hash)}
 
     def apply(self, settings: Settings) -> None:
-        self.patience = settings.stall_timeout
+        self.timeout = settings.stall_timeout
         self.lfs_store = None
         if folder := settings.lfs_store:
             self.lfs_store = SharedStore(
@@ -52,7 +52,7 @@ class Workshop:
     def objects(self, repo: Repository, hash_name: Hash, *, shared: bool) -> Iterator["Objects"]:
         """`shared`: other mirrors may ask for the same packs."""
         with ExitStack() as closing:
-            git = Plumbing(repo, self.empty_repos[hash_name], self.patience, closing)
+            git = ObjectCommands(repo, self.empty_repos[hash_name], self.timeout, closing)
             yield Objects(repo, hash_name, self, git, shared)
 
 
@@ -60,16 +60,21 @@ class Objects:
     """`wants` and `haves` stand for all that the one reaches and the other does not."""
 
     def __init__(
-        self, repo: Repository, hash_name: Hash, workshop: Workshop, git: Plumbing, shared: bool
+        self,
+        repo: Repository,
+        hash_name: Hash,
+        readers: ObjectReaders,
+        git: ObjectCommands,
+        shared: bool,
     ) -> None:
         self.hash = hash_name
-        self.lfs_files = LfsFiles(repo, workshop.lfs_store)
-        self.spool_dir = workshop.state_dir
+        self.lfs_files = LfsFiles(repo, readers.lfs_store)
+        self.spool_dir = readers.state_dir
         self._repo = repo
-        self._workshop = workshop
+        self._readers = readers
         self._git = git
         self._shared = shared
-        self._nearby: Nearby | None = None
+        self._reader: InProcessReader | None = None
         self._kinds: dict[bytes, bytes | None] = {}
         self._last_scan: _Scan | None = None
         self._asking = trio.Lock()
@@ -77,12 +82,12 @@ class Objects:
     async def present(self, ids: Collection[bytes]) -> set[bytes]:
         if not ids:
             return set()
-        found = await self._in_process(lambda nearby: nearby.present(ids))
+        found = await self._in_process(lambda reader: reader.present(ids))
         return found if found is not None else set(await self._kinds_of(ids))
 
     async def descends(self, ancestor: bytes, descendant: bytes) -> bool:
         """Both must be present. Raises SourceDamaged if the history between cannot be read."""
-        answer = await self._in_process(lambda nearby: nearby.descends(ancestor, descendant))
+        answer = await self._in_process(lambda reader: reader.descends(ancestor, descendant))
         if answer is not None:
             return answer
         if set((await self._kinds_of([ancestor, descendant])).values()) != {b"commit"}:
@@ -91,7 +96,7 @@ class Objects:
             await git.read_all()
             status = await git.status()
         # Some versions answer "no" when they meet a missing commit, and only complain.
-        if status != 0 and (status != 1 or git.complaints):
+        if status != 0 and (status != 1 or git.stderr):
             raise await self._git.damage(git)
         return status == 0
 
@@ -107,13 +112,13 @@ class Objects:
         async def begin(stack: AsyncExitStack) -> bytes | Git:
             if not needed:
                 return encode_pack([], self.hash)
-            if whole := await self._in_process(lambda nearby: nearby.pack(needed, haves)):
+            if whole := await self._in_process(lambda reader: reader.pack(needed, haves)):
                 return whole
             revisions = await self._revisions(needed, haves)
             return await stack.enter_async_context(self._git.start(args, revisions))
 
         key = (self._repo, *args, *needed, frozenset(haves)) if self._shared else None
-        return self._workshop.packs.open(key, Maker(begin, self._git.damage), progress)
+        return self._readers.packs.open(key, PackSource(begin, self._git.damage), progress)
 
     async def pointers(self, wants: Set[bytes], haves: Set[bytes]) -> dict[Pointer, bytes]:
         """The LFS pointers, each with one of its paths."""
@@ -122,10 +127,10 @@ class Objects:
         scan = _Scan()
         if self._shared:
             key = (self._repo, *needed, frozenset(haves))
-            self._last_scan = scan = self._workshop.scans.setdefault(key, scan)
+            self._last_scan = scan = self._readers.scans.setdefault(key, scan)
         async with scan.turn:
             if scan.found is None:
-                scan.found = await self._in_process(lambda nearby: nearby.pointers(needed, haves))
+                scan.found = await self._in_process(lambda reader: reader.pointers(needed, haves))
             if scan.found is None:
                 scan.found = await find_pointers(self._git, await self._revisions(needed, haves))
             return scan.found
@@ -139,7 +144,7 @@ class Objects:
 
     async def divide(
         self, wants: Set[bytes], haves: Set[bytes], budget: int
-    ) -> list[history.Stretch]:
+    ) -> list[history.Chunk]:
         """Oldest first, and at least one. Only a single commit is ever over the budget."""
         return await history.divide(self._git, await self._revisions(wants, haves), budget)
 
@@ -180,12 +185,12 @@ class Objects:
                     self._kinds[object_id] = None if kind == b"missing" else kind
         return {object_id: found for object_id in ids if (found := self._kinds[object_id])}
 
-    async def _in_process(self, ask: Callable[[Nearby], T]) -> T | None:
+    async def _in_process(self, ask: Callable[[InProcessReader], T]) -> T | None:
         def run() -> T | None:
             try:
-                self._nearby = self._nearby or Nearby(self._git.folder)
-                return ask(self._nearby)
-            except TooFar:
+                self._reader = self._reader or InProcessReader(self._git.folder)
+                return ask(self._reader)
+            except NeedsGit:
                 return None
 
         if self.hash != "sha1" or not is_trusted(self._repo.owner):

@@ -47,7 +47,7 @@ class _Folder(Struct):
     subfolders: list[str] = []
 
 
-class Memory(Struct):
+class RefCache(Struct):
     """The large parts of a reading, so that the next reads only what has changed."""
 
     packed: tuple[Mark, Refs] | None = None
@@ -61,15 +61,15 @@ class RefFiles:
     def __init__(
         self,
         git_dir: int,
-        earlier: Memory | None = None,
+        earlier: RefCache | None = None,
         hash_name: Hash = "sha1",
         *,
         follow_links: bool,
     ) -> None:
         self._digits = 64 if hash_name == "sha256" else 40
         self._loose_id = re.compile(_LOOSE % self._digits)
-        self.memory = Memory()
-        self._earlier = earlier or Memory()
+        self.memory = RefCache()
+        self._earlier = earlier or RefCache()
         self._began = time.time_ns()
         self._git_dir = git_dir
         self._top_flags = 0 if follow_links else os.O_NOFOLLOW

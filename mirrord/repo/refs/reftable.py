@@ -16,7 +16,7 @@ from mirrord.model import Snapshot
 from mirrord.repo.refs.files import (
     EVERYTHING,
     MAX_PACKED_REFS_BYTES,
-    Memory,
+    RefCache,
     Table,
     is_valid_name,
     read_file,
@@ -29,16 +29,18 @@ _MAX_LIST_BYTES = 2**20
 # Each compaction that overtakes a reading costs one.
 _TRIES = 10
 _DELETED, _ID, _PEELED, _SYMBOLIC = range(4)
-_LINK = b"ref:"
+_SYMREF = b"ref:"
 
 
 class Reftables:
     """One reading of the repository whose folder is open as `git_dir`."""
 
-    def __init__(self, git_dir: int, earlier: Memory | None = None, *, follow_links: bool) -> None:
-        self.memory = Memory()
+    def __init__(
+        self, git_dir: int, earlier: RefCache | None = None, *, follow_links: bool
+    ) -> None:
+        self.memory = RefCache()
         self.folders = [b"reftable/"]
-        self._earlier = earlier or Memory()
+        self._earlier = earlier or RefCache()
         self._git_dir = git_dir
         self._flags = 0 if follow_links else os.O_NOFOLLOW
 
@@ -55,12 +57,12 @@ class Reftables:
             return Snapshot({}, damage={EVERYTHING: cause}, has_packed_refs=True)
         head = values[b"HEAD"]
         named = {name: v for name, v in values.items() if v and name.startswith(EVERYTHING)}
-        symbolic = frozenset(name for name, value in named.items() if value.startswith(_LINK))
+        symbolic = frozenset(name for name, value in named.items() if value.startswith(_SYMREF))
         return Snapshot(
             refs={name: value for name, value in named.items() if name not in symbolic},
             symbolic=symbolic,
             hide_rules=hide_rules,
-            default_branch=head.removeprefix(_LINK) if head.startswith(_LINK) else None,
+            default_branch=head.removeprefix(_SYMREF) if head.startswith(_SYMREF) else None,
             # So that a migration to reftables is not taken for the loss of that file.
             has_packed_refs=True,
         )
@@ -80,7 +82,7 @@ class Reftables:
         if not names or any("/" in name or "\0" in name for name in names):
             raise OSError(0, f"{_LIST} is empty or broken")
         values: Table = {}
-        self.memory, room = Memory(), MAX_PACKED_REFS_BYTES
+        self.memory, room = RefCache(), MAX_PACKED_REFS_BYTES
         for name in names:
             # A table is never changed, only replaced.
             mark = mark_of(os.stat(name, dir_fd=folder))
@@ -155,7 +157,7 @@ def _block(records: bytes, id_bytes: int) -> Iterator[tuple[bytes, bytes]]:
         _, at = _number(records, at + length)
         if kind == _SYMBOLIC:
             length, at = _number(records, at)
-            yield name, _LINK + records[at : at + length]
+            yield name, _SYMREF + records[at : at + length]
             at += length
         elif kind == _DELETED:
             yield name, b""

@@ -15,15 +15,15 @@ from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, SourceDamage
 from mirrord.gitwire import pktline
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, in_batches
-from mirrord.model import Body, Entry, Mirror, Obstacle, Refs, Snapshot, Update
+from mirrord.model import Body, Entry, Mirror, OversizedCommit, Refs, Snapshot, Update
 from mirrord.policy.push import push_size, rejections
 from mirrord.policy.refs.plan import Plan
-from mirrord.repo.objects.history import Stretch
+from mirrord.repo.objects.history import Chunk
 from mirrord.repo.objects.reader import Objects
-from mirrord.sync.context import Terms
-from mirrord.sync.ledger_writer import Journal
-from mirrord.sync.push.request import Courier, Holdings, OverLimit, wants_of
-from mirrord.sync.slot import Seat
+from mirrord.sync.context import AttemptParams
+from mirrord.sync.ledger_writer import LedgerWriter
+from mirrord.sync.push.request import OverLimit, PackSender, TargetObjects, wants_of
+from mirrord.sync.slot import Slot
 from mirrord.text import size
 from mirrord.transport.remote import Remote
 
@@ -60,7 +60,7 @@ class _Refused(Exception):
         self.code, self.reason = code, reason
 
 
-class Stairs:
+class ChunkedPusher:
     """Lasts for one attempt."""
 
     def __init__(
@@ -68,35 +68,35 @@ class Stairs:
         mirror: Mirror,
         remote: Remote,
         objects: Objects,
-        courier: Courier,
-        journal: Journal,
-        seat: Seat,
-        terms: Terms,
+        sender: PackSender,
+        writer: LedgerWriter,
+        slot: Slot,
+        params: AttemptParams,
     ) -> None:
         # Whether the attempt has ended with steps of its own on the target.
         self.gained_ground = False
         self._steps: set[frozenset[bytes]] = set()
         self._has_repeated = False
-        self._asked = terms.asked
+        self._asked = params.asked
         self._remote = remote
         self._objects = objects
-        self._courier = courier
-        self._journal = journal
-        self._seat = seat
-        self._now = terms.now
-        self._prefix = push_size.step_prefix(mirror, journal.notes)
-        self._max_push_size = terms.max_push_size
+        self._sender = sender
+        self._writer = writer
+        self._slot = slot
+        self._now = params.now
+        self._prefix = push_size.step_prefix(mirror, writer.notes)
+        self._max_push_size = params.max_push_size
         # Commits that may only have had bad luck, so they get another chance at the next retry.
-        self._suspects: dict[bytes, Obstacle] = {}
+        self._suspects: dict[bytes, OversizedCommit] = {}
         self._from_memory = False
 
     async def begin(self) -> None:
         """Someone who asks after an obstacle has most likely raised the target's limit."""
-        notes = self._journal.notes
+        notes = self._writer.notes
         if self._asked and notes.obstacles:
-            await self._journal.note(obstacles={}, push_limit=None)
+            await self._writer.note(obstacles={}, push_limit=None)
         else:
-            await self._journal.note(obstacles=push_size.standing_obstacles(notes, self._now))
+            await self._writer.note(obstacles=push_size.standing_obstacles(notes, self._now))
 
     @property
     def climbed(self) -> int:
@@ -105,13 +105,13 @@ class Stairs:
 
     @property
     def _limit(self) -> int:
-        return push_size.limit_for(self._journal.notes, self._max_push_size, self._now)
+        return push_size.limit_for(self._writer.notes, self._max_push_size, self._now)
 
     async def push(
-        self, updates: Sequence[Update], target: Holdings, *, from_memory: bool = False
+        self, updates: Sequence[Update], target: TargetObjects, *, from_memory: bool = False
     ) -> Answer:
         """Raises ConnectionLost if the target must be read again."""
-        answer, self._from_memory, before = Answer(), from_memory, self._seat.bytes_sent
+        answer, self._from_memory, before = Answer(), from_memory, self._slot.bytes_sent
         while updates := await self._unblocked(updates, target, answer):
             try:
                 report = await self._fit(updates, target, None, self._limit)
@@ -124,7 +124,7 @@ class Stairs:
                 answer.reasons |= report.refusals()
                 answer.words = report.words
             break
-        answer.bytes_sent = self._seat.bytes_sent - before
+        answer.bytes_sent = self._slot.bytes_sent - before
         return answer
 
     async def tidy(self, plan: Plan, seen: Advertisement, source: Snapshot) -> list[bytes]:
@@ -132,7 +132,7 @@ class Stairs:
 
         Returns those that the target keeps although the source has dropped their history.
         """
-        others = seen.refs.keys() - self._journal.ledger.confirmed.keys()
+        others = seen.refs.keys() - self._writer.ledger.confirmed.keys()
         steps = {name: seen.refs[name] for name in others if name.startswith(self._prefix)}
         if not steps or plan.hold:
             return []
@@ -142,7 +142,7 @@ class Stairs:
         deletions = [Update(name, value, None) for name, value in spent.items()]
         for batch in in_batches(deletions if b"delete-refs" in seen.capabilities else []):
             await self._wait_for_pace()
-            report = await self._courier.push(batch, Holdings(seen, set(), set()))
+            report = await self._sender.push(batch, TargetObjects(seen, set(), set()))
             for name in {update.name for update in batch} - report.refusals().keys():
                 del seen.refs[name], spent[name]
         return sorted(await self.not_behind(spent, set(source.refs.values())))
@@ -158,9 +158,9 @@ class Stairs:
         return {name: value for name, value in steps.items() if value in outside}
 
     async def _unblocked(
-        self, updates: Sequence[Update], target: Holdings, answer: Answer
+        self, updates: Sequence[Update], target: TargetObjects, answer: Answer
     ) -> Sequence[Update]:
-        obstacles = self._journal.notes.obstacles | self._suspects
+        obstacles = self._writer.notes.obstacles | self._suspects
         if obstacles and (wants := wants_of(updates) - target.haves):
             brings = await self._objects.containing(wants, target.haves, obstacles)
             for update in updates:
@@ -171,19 +171,19 @@ class Stairs:
         return [update for update in updates if update.name not in answer.blocked]
 
     async def _fit(
-        self, updates: Sequence[Update], target: Holdings, stretch: Stretch | None, limit: int
+        self, updates: Sequence[Update], target: TargetObjects, chunk: Chunk | None, limit: int
     ) -> ReportReader:
         """`stretch` is the history that the push brings, if it has been measured."""
         wants, budget = wants_of(updates), push_size.budget_under(limit)
         balk: _Balked | None = None
         lowered = False
         # Starting on a pack that proves too large wastes little, unless it is all of history.
-        measure = stretch is None and not target.seen.refs and not await self._all_fit(limit)
+        measure = chunk is None and not target.seen.refs and not await self._all_fit(limit)
         while True:
             limit = min(limit, self._limit)
             budget = min(budget, push_size.budget_under(limit))
-            if measure or (stretch and stretch.commits > 1 and stretch.size > budget):
-                *earlier, stretch = await self._objects.divide(wants, target.haves, budget)
+            if measure or (chunk and chunk.commits > 1 and chunk.size > budget):
+                *earlier, chunk = await self._objects.divide(wants, target.haves, budget)
                 for step in earlier:
                     await self._climb(step, target, limit)
                 # A part of a step may have ended at one of that step's own tips.
@@ -191,42 +191,42 @@ class Stairs:
                 updates = [update for update in updates if update.name not in made]
                 balk, measure = None if earlier else balk, False
                 continue
-            if balk and stretch and stretch.commits <= 1:
-                if not stretch.commits or len(wants - target.haves) == 1:
-                    return await self._give_up(stretch, balk)
+            if balk and chunk and chunk.commits <= 1:
+                if not chunk.commits or len(wants - target.haves) == 1:
+                    return await self._give_up(chunk, balk)
                 # Alone, since the fault may lie with the tags or commands that came with it.
-                await self._climb(stretch, target, limit)
-                stretch = Stretch()
+                await self._climb(chunk, target, limit)
+                chunk = Chunk()
             try:
-                report = await self._try(updates, target, stretch, limit)
+                report = await self._try(updates, target, chunk, limit)
             except OverLimit:
-                budget = stretch.size // 2 if stretch else budget
+                budget = chunk.size // 2 if chunk else budget
                 balk, measure = None, True
                 continue
             except _Balked as balked:
-                balk, measure, lowered = balked, stretch is None, True
+                balk, measure, lowered = balked, chunk is None, True
                 # A single commit is sent whatever the limit, and so says nothing against that.
-                alone = stretch and stretch.commits <= 1
-                size_sent = self._courier.size
+                alone = chunk and chunk.commits <= 1
+                size_sent = self._sender.size
                 limit = min(limit, size_sent // 2) if alone else min(limit, size_sent) // 2
                 if balk.sure and not balk.report:
                     await self._learn(limit, sure=True)
                 continue
             if not report.refusals():
-                learned = self._journal.notes.push_limit
+                learned = self._writer.notes.push_limit
                 if lowered:
                     await self._learn(limit, sure=False)
-                elif learned and self._courier.size > 2 * learned[0]:
+                elif learned and self._sender.size > 2 * learned[0]:
                     # The target has taken what it once refused.
-                    await self._journal.note(push_limit=None)
+                    await self._writer.note(push_limit=None)
             return report
 
-    async def _climb(self, step: Stretch, target: Holdings, limit: int) -> None:
-        self._seat.run_long()
+    async def _climb(self, step: Chunk, target: TargetObjects, limit: int) -> None:
+        self._slot.run_long()
         await self._check_memory(target)
         updates = push_size.steps_to(step.tips, self._prefix)
-        notes = replace(self._journal.notes, step_prefix=self._prefix)
-        await self._journal.record(Entry(notes=notes, open=self._courier.tracker.announce(updates)))
+        notes = replace(self._writer.notes, step_prefix=self._prefix)
+        await self._writer.record(Entry(notes=notes, open=self._sender.tracker.announce(updates)))
         report = await self._fit(updates, target, step, limit)
         for reason in report.refusals().values():
             if rejections.is_passing(reason):
@@ -238,23 +238,23 @@ class Stairs:
         self._steps.add(frozenset(step.tips))
 
     async def _try(
-        self, updates: Sequence[Update], target: Holdings, stretch: Stretch | None, limit: int
+        self, updates: Sequence[Update], target: TargetObjects, chunk: Chunk | None, limit: int
     ) -> ReportReader:
         """A single commit cannot be divided, so it is tried whatever its size."""
 
         async def before_streaming() -> None:
             await self._check_memory(target)
-            if stretch is None and not await self._all_fit(limit):
+            if chunk is None and not await self._all_fit(limit):
                 budget = push_size.budget_under(limit)
                 parts = await self._objects.divide(wants_of(updates), target.haves, budget)
                 if len(parts) > 1 or parts[0].size > limit:
                     raise OverLimit
 
-        cap = limit if stretch is None or stretch.commits > 1 else math.inf
+        cap = limit if chunk is None or chunk.commits > 1 else math.inf
         while True:
             await self._wait_for_pace()
             try:
-                report = await self._courier.push(updates, target, cap, before_streaming)
+                report = await self._sender.push(updates, target, cap, before_streaming)
                 break
             except TooLarge as refusal:
                 raise _Balked(refusal.problem.message) from None
@@ -265,7 +265,7 @@ class Stairs:
         if len(reasons) == len(updates):
             if push_size.refuses_the_pushs_size(said):
                 raise _Balked(said)
-            if self._courier.size >= push_size.LARGE and push_size.may_refuse_a_files_size(
+            if self._sender.size >= push_size.LARGE and push_size.may_refuse_a_files_size(
                 said, updates
             ):
                 raise _Balked(said, report=report)
@@ -273,7 +273,7 @@ class Stairs:
 
     async def _judge(self, failure: Failure, updates: Sequence[Update]) -> None:
         """After a push with no report. Returns if it is worth making once more as it is."""
-        said, sent = failure.problem.message, self._courier.size
+        said, sent = failure.problem.message, self._sender.size
         if push_size.refuses_the_pushs_size(said):
             raise _Balked(said)
         if sent < push_size.LARGE:
@@ -293,34 +293,34 @@ class Stairs:
                 await self._remote.push(Body(pktline.FLUSH), ReportReader([], frozenset()))
         raise _Balked(said, sure=False)
 
-    async def _give_up(self, stretch: Stretch, balk: _Balked) -> ReportReader:
-        if not stretch.commits:
+    async def _give_up(self, chunk: Chunk, balk: _Balked) -> ReportReader:
+        if not chunk.commits:
             if balk.report:
                 return balk.report
             raise _Refused("push_too_large", balk.words)
-        [commit] = stretch.tips
+        [commit] = chunk.tips
         verdict = "is too large" if balk.sure else "may be too large"
-        reason = f"its commit {commit.decode()} ({size(stretch.size)}) {verdict}: {balk.words}"
-        found = {commit: Obstacle(reason, self._now)}
-        if balk.sure and len(self._journal.notes.obstacles) < push_size.MAX_OBSTACLES:
-            await self._journal.note(obstacles=self._journal.notes.obstacles | found)
+        reason = f"its commit {commit.decode()} ({size(chunk.size)}) {verdict}: {balk.words}"
+        found = {commit: OversizedCommit(reason, self._now)}
+        if balk.sure and len(self._writer.notes.obstacles) < push_size.MAX_OBSTACLES:
+            await self._writer.note(obstacles=self._writer.notes.obstacles | found)
         else:
             self._suspects |= found
         raise _Blocked
 
     async def _learn(self, limit: int, *, sure: bool) -> None:
         if limit < self._limit and (lesson := push_size.lesson(limit, self._now, sure=sure)):
-            await self._journal.note(push_limit=lesson)
+            await self._writer.note(push_limit=lesson)
 
     async def _all_fit(self, limit: int) -> bool:
         return await self._objects.all_fit_in(push_size.budget_under(limit))
 
     async def _wait_for_pace(self) -> None:
-        if not self._seat.may_push:
+        if not self._slot.may_push:
             await self._remote.rest()
-            await self._seat.wait_for_pace()
+            await self._slot.wait_for_pace()
 
-    async def _check_memory(self, target: Holdings) -> None:
+    async def _check_memory(self, target: TargetObjects) -> None:
         """A round trip is nothing beside a large upload in vain."""
         if self._from_memory:
             refs, remembered = (await self._remote.advertise()).refs, target.seen.refs

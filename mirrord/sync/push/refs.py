@@ -8,14 +8,14 @@ from contextlib import suppress
 from mirrord.errors import ConnectionLost, Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
-from mirrord.model import Refs, Refusal, Step, Update
+from mirrord.model import Refs, Rejection, Step, Update
 from mirrord.policy.push import rejections
 from mirrord.policy.refs import rescue
-from mirrord.policy.refs.inputs import Situation
-from mirrord.sync.planning import Link
-from mirrord.sync.push.chunks import Answer, Stairs
-from mirrord.sync.push.request import Holdings
-from mirrord.sync.slot import Seat
+from mirrord.policy.refs.inputs import PlanInputs
+from mirrord.sync.planning import TargetSession
+from mirrord.sync.push.chunks import Answer, ChunkedPusher
+from mirrord.sync.push.request import TargetObjects
+from mirrord.sync.slot import Slot
 
 # Refusals that say nothing lasting about the target.
 _FORGOTTEN = ("ref_locked", "source_damaged")
@@ -29,17 +29,22 @@ class _PlanOutdated(Exception):
     """The target must be read again before anything more is sent."""
 
 
-class Delivery:
+class RefPusher:
     """Lasts for one attempt, so that its bounds hold across all of its rounds."""
 
     def __init__(
-        self, link: Link, stairs: Stairs, seat: Seat, now: float, standing: dict[bytes, Refusal]
+        self,
+        session: TargetSession,
+        chunks: ChunkedPusher,
+        slot: Slot,
+        now: float,
+        standing: dict[bytes, Rejection],
     ) -> None:
         self.refused = dict(standing)
         self.accepted: dict[Update, None] = {}
-        self._stairs = stairs
-        self._link = link
-        self._seat = seat
+        self._chunks = chunks
+        self._session = session
+        self._slot = slot
         self._now = now
         self._words = ""
         self._extra_pushes = 0
@@ -47,25 +52,25 @@ class Delivery:
         self._unanswered: dict[Update, ConnectionLost] = {}
         self._steps: dict[Update, Step] = {}
         self._unseen_push: tuple[Sequence[Update], Refs, Answer] | None = None
-        self._target = Holdings(Advertisement(), set(), set())
+        self._target = TargetObjects(Advertisement(), set(), set())
 
     @property
-    def lasting_refusals(self) -> dict[bytes, Refusal]:
-        earlier = self._link.ledger.notes.refusals
+    def lasting_refusals(self) -> dict[bytes, Rejection]:
+        earlier = self._session.ledger.notes.refusals
         lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
         arrived = {update.name for update in self.accepted}
         return {name: r for name, r in earlier.items() if name not in arrived} | lasting
 
     async def try_unseen(self, steps: Sequence[Step], remembered: Advertisement) -> None:
         """One push with no reading before it. What it does not deliver is planned again."""
-        updates, target = [step.update for step in steps], self._holdings(remembered)
+        updates, target = [step.update for step in steps], self._target_objects(remembered)
         with suppress(SourceDamaged):
-            answer = await self._stairs.push(updates, target, from_memory=True)
+            answer = await self._chunks.push(updates, target, from_memory=True)
             self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
             self._unseen_push = updates, remembered.refs, answer
 
-    async def send(self, steps: Sequence[Step], seen: Advertisement, at: Situation) -> None:
-        self._target, self._at = self._holdings(seen), at
+    async def send(self, steps: Sequence[Step], seen: Advertisement, inputs: PlanInputs) -> None:
+        self._target, self._inputs = self._target_objects(seen), inputs
         self._steps = {
             rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
             for step in steps
@@ -75,7 +80,7 @@ class Delivery:
         suspects: list[Update] = []
         culprits: list[Update] = []
         for update, step in self._steps.items():
-            record = self._link.ledger.notes.refusals.get(step.update.name)
+            record = self._session.ledger.notes.refusals.get(step.update.name)
             if update in self._unanswered:
                 raise self._unanswered[update]
             if update in self.accepted:
@@ -95,12 +100,12 @@ class Delivery:
             for update in random.sample(doubtful, min(len(doubtful), rejections.MAX_RETESTS)):
                 await self._try([update])
 
-    def _holdings(self, seen: Advertisement) -> Holdings:
-        haves, confirmed = {*seen.refs.values(), *seen.haves}, self._link.ledger.confirmed
+    def _target_objects(self, seen: Advertisement) -> TargetObjects:
+        haves, confirmed = {*seen.refs.values(), *seen.haves}, self._session.ledger.confirmed
         usual = seen.refs == confirmed and not seen.haves
         unvouched = set() if usual else haves.difference(confirmed.values())
-        check = self._link.ledger.notes.lfs
-        return Holdings(seen, haves, unvouched.union(check.skipped if check else ()))
+        check = self._session.ledger.notes.lfs
+        return TargetObjects(seen, haves, unvouched.union(check.skipped if check else ()))
 
     async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
         """Breadth first delivers the most refs soonest; depth first always settles some."""
@@ -125,7 +130,7 @@ class Delivery:
 
     async def _try(self, group: Sequence[Update]) -> list[Update]:
         """Push it, and note each ref's fate. Returns those whose refusal may not be their own."""
-        before = self._seat.bytes_sent
+        before = self._slot.bytes_sent
         try:
             answer = await self._push(group)
         except SourceDamaged as damage:
@@ -135,13 +140,13 @@ class Delivery:
         except Failure as failure:
             # An HTTP status, as from a filter in front of the target, refuses the upload too.
             refused = failure.problem.code in ("target_error", "access_denied")
-            for update in group if refused and self._seat.bytes_sent - before >= _COSTLY else ():
+            for update in group if refused and self._slot.bytes_sent - before >= _COSTLY else ():
                 self._refuse(update, failure.problem.message, singled_out=False, costly=True)
             raise
         reasons, self._words = answer.reasons, answer.words
         doubtful = rejections.in_doubt([u for u in group if u.name not in answer.blocked], reasons)
         if doubtful:
-            self._refused_bytes += self._seat.bytes_sent - before
+            self._refused_bytes += self._slot.bytes_sent - before
         words = self._words if len(reasons) <= _FEW else self._words[-_SHORT_WORDS:]
         unsure = set(doubtful)
         for update in group:
@@ -158,24 +163,24 @@ class Delivery:
         return doubtful
 
     async def _push(self, group: Sequence[Update]) -> Answer:
-        aliases, seen = self._link.aliases, self._target.seen
+        symrefs, seen = self._session.symrefs, self._target.seen
         drops = [update for update in group if update.old and self._steps[update].drops]
-        pushed = [*group, *aliases.tripwires(drops, group, self._at)]
+        pushed = [*group, *symrefs.no_op_updates(drops, group, self._inputs)]
         earlier, self._unseen_push = self._unseen_push, None
-        climbed = self._stairs.climbed
+        climbed = self._chunks.climbed
         try:
             if earlier and earlier[:2] == (pushed, seen.refs):
                 answer = earlier[2]  # the memory was right, so the target has answered this already
-            elif not self._seat.may_push:
+            elif not self._slot.may_push:
                 raise _PlanOutdated
             else:
-                answer = await self._stairs.push(pushed, self._target)
+                answer = await self._chunks.push(pushed, self._target)
         except ConnectionLost as lost:
             # If a step has landed, the next round goes on from there.
-            if self._stairs.climbed == climbed:
+            if self._chunks.climbed == climbed:
                 self._unanswered.update(dict.fromkeys(group, lost))
             raise _PlanOutdated from None
-        if answer.reasons and aliases.learn_from(answer.words, pushed):
+        if answer.reasons and symrefs.learn_from(answer.words, pushed):
             self.accepted.update(dict.fromkeys(u for u in group if u.name not in answer.reasons))
             raise _PlanOutdated
         return answer
@@ -190,7 +195,7 @@ class Delivery:
         costly: bool = False,
     ) -> None:
         step = self._steps[update]
-        earlier = self._link.ledger.notes.refusals.get(step.update.name)
+        earlier = self._session.ledger.notes.refusals.get(step.update.name)
         singled_out = singled_out or bool(earlier and earlier.singled_out)
         if rejections.is_passing(reason):
             code = "ref_locked"
@@ -203,6 +208,6 @@ class Delivery:
             code = "default_branch"
         elif code == "ref_rejected" and singled_out and rejections.protects_branch(reason):
             code = "branch_protected"
-        self.refused[step.update.name] = Refusal(
+        self.refused[step.update.name] = Rejection(
             step.update, code, reason, self._now, singled_out, costly
         )

@@ -17,13 +17,13 @@ from mirrord.repo.objects import spool
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync.concurrency import together
 from mirrord.sync.lfs import LfsUploads
-from mirrord.sync.planning import Link
+from mirrord.sync.planning import TargetSession
 from mirrord.sync.push.tracker import PushTracker
-from mirrord.sync.slot import Seat
+from mirrord.sync.slot import Slot
 
 # Well under the silence after which a kept connection is given up. A target that is slower gains
 # nothing from the shortcut, and would get its push twice.
-_BRISK = 2.0
+_QUICK_ANSWER = 2.0
 # If git was silent for this long in the middle of a pack, the target may have tired of waiting.
 _PAUSE = 0.5
 # After any failure but these and a gateway's, the target is known not to have acted on the push.
@@ -34,7 +34,7 @@ class OverLimit(Exception):
     """The pack has outgrown the limit that it was given, and the push was broken off."""
 
 
-class Holdings(Struct):
+class TargetObjects(Struct):
     """What the target has, by its last reading and by what it has accepted since."""
 
     seen: Advertisement
@@ -52,23 +52,28 @@ def wants_of(updates: Sequence[Update]) -> set[bytes]:
     return {u.new for u in updates if u.new and not u.name.startswith(rescue.PREFIX)}
 
 
-class Courier:
+class PackSender:
     def __init__(
-        self, link: Link, objects: Objects, lfs: LfsUploads, seat: Seat, tracker: PushTracker
+        self,
+        session: TargetSession,
+        objects: Objects,
+        lfs: LfsUploads,
+        slot: Slot,
+        tracker: PushTracker,
     ) -> None:
         # Of the last push.
         self.size = 0
-        self._link = link
+        self._session = session
         self._objects = objects
         self._lfs = lfs
-        self._seat = seat
+        self._slot = slot
         self.tracker = tracker
         self._paused = False
 
     async def push(
         self,
         updates: Sequence[Update],
-        target: Holdings,
+        target: TargetObjects,
         limit: float = math.inf,
         before_streaming: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
     ) -> ReportReader:
@@ -76,17 +81,17 @@ class Courier:
         try:
             return await self._push(updates, target, limit, before_streaming)
         except (LengthRequired, ConnectionLost, GatewayTrouble) as failure:
-            if self._link.needs_finished_packs or not (
+            if self._session.needs_finished_packs or not (
                 self._paused or isinstance(failure, LengthRequired)
             ):
                 raise
-        self._link.needs_finished_packs = True
+        self._session.needs_finished_packs = True
         return await self._push(updates, target, limit, before_streaming)
 
     async def _push(
         self,
         updates: Sequence[Update],
-        target: Holdings,
+        target: TargetObjects,
         limit: float,
         before_streaming: Callable[[], Awaitable[None]],
     ) -> ReportReader:
@@ -97,20 +102,20 @@ class Courier:
                 if len(pack.start) > limit:
                     raise OverLimit
                 if pack.more:
-                    self._seat.run_long()
+                    self._slot.run_long()
                     await before_streaming()
                 request = self._request(encode_commands(updates, offered), pack, limit)
-                if pack.more and self._link.needs_finished_packs:
+                if pack.more and self._session.needs_finished_packs:
                     finished = spool.finished(request, self._objects.spool_dir)
                     request = await stack.enter_async_context(finished)
                 return await self._send(updates, request, offered)
         finally:
-            self._seat.progress.phase = "comparing"
+            self._slot.progress.phase = "comparing"
 
     async def _prepare(
-        self, updates: Sequence[Update], target: Holdings, stack: AsyncExitStack
+        self, updates: Sequence[Update], target: TargetObjects, stack: AsyncExitStack
     ) -> Body:
-        pack, progress, wants = Body(b""), self._seat.progress, wants_of(updates)
+        pack, progress, wants = Body(b""), self._slot.progress, wants_of(updates)
         progress.phase, progress.objects, progress.objects_sent = "packing", 0, 0
         covered = target.haves - target.unvouched if target.unvouched else target.haves
 
@@ -156,11 +161,11 @@ class Courier:
             whole = not piece
             return piece
 
-        self._seat.begin_transfer("sending")
-        self._seat.count_push()
+        self._slot.begin_transfer("sending")
+        self._slot.count_push()
         try:
             body = request if whole else replace(request, more=more)
-            await self._link.remote.push(self._seat.counted(body), report)
+            await self._session.remote.push(self._slot.counted(body), report)
         except ConnectionLost as error:
             lost = error
         except Failure as failure:
@@ -168,13 +173,15 @@ class Courier:
             turned_down = not in_doubt and failure.problem.code not in _MAY_HAVE_LANDED
             raise
         finally:
-            self.size = request.length or self._seat.progress.bytes_sent
+            self.size = request.length or self._slot.progress.bytes_sent
             if report.complete:
                 self.tracker.note_push(updates, report.refusals())
-                self._link.pushed_at = trio.current_time()
+                self._session.pushed_at = trio.current_time()
             elif whole and not turned_down:
                 self.tracker.note_push(updates, None)
-        self._link.brisk = bool(request.more) or trio.current_time() - began < _BRISK
+        self._session.answers_quickly = (
+            bool(request.more) or trio.current_time() - began < _QUICK_ANSWER
+        )
         if report.complete:
             return report
         raise ConnectionLost(f"its last words were: {report.words}") if report.words else lost

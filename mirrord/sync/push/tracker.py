@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mirrord.model import Ledger, OpenUpdate, Refs, Update
 from mirrord.policy.refs import open_updates
-from mirrord.sync.context import Terms
+from mirrord.sync.context import AttemptParams
 
 # An attempt waits this long for a reading to catch up. After that, later attempts read again.
 _LAG_WAIT = 10.0
@@ -15,13 +15,13 @@ _LAG_WAIT = 10.0
 class PushTracker:
     """Lasts for one attempt. The ledger learns what it knows through `changes`."""
 
-    def __init__(self, ledger: Ledger, terms: Terms) -> None:
+    def __init__(self, ledger: Ledger, params: AttemptParams) -> None:
         self._ledger = ledger
-        self._clock = terms.clock
-        self._timeout = terms.stall_timeout
+        self._clock = params.clock
+        self._timeout = params.stall_timeout
         # An update with no end was being sent when the daemon died.
         self.open = {
-            update: replace(sent, ended_at=terms.now) if sent.ended_at is None else sent
+            update: replace(sent, ended_at=params.now) if sent.ended_at is None else sent
             for update, sent in ledger.open.items()
         }
         # The refs that this attempt has sent.
@@ -57,8 +57,8 @@ class PushTracker:
     def next_rereading(self, names: Collection[bytes] | None) -> float | None:
         """For the open updates of these refs, or of all."""
         now = self._clock()
-        watched = (sent for u, sent in self.open.items() if names is None or u.name in names)
-        ages = [open_updates.age(sent, now) for sent in watched]
+        tracked = (sent for u, sent in self.open.items() if names is None or u.name in names)
+        ages = [open_updates.age(sent, now) for sent in tracked]
         return open_updates.next_rereading(ages, self._timeout)
 
     def _may_land(self, update: Update) -> bool:

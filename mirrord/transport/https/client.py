@@ -14,7 +14,7 @@ from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
 from mirrord.model import Body
-from mirrord.policy.net.url import Url, parse_link
+from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https.stream import GuardedBackend
@@ -136,7 +136,7 @@ async def refusal(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> F
 def follow(url: Url, redirect: httpcore2.Response) -> Url:
     here = f"{url.scheme}://{url.authority}{url.path}"
     try:
-        return parse_link(urljoin(here, header(redirect, b"location").decode("latin-1")))
+        return parse_http_url(urljoin(here, header(redirect, b"location").decode("latin-1")))
     except (BadInput, ValueError):
         raise Failure("redirected", "the target redirects to an unusable address") from None
 

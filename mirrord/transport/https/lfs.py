@@ -17,7 +17,7 @@ from mirrord.gitwire import lfs
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import redacted
 from mirrord.model import Body, Pointer
-from mirrord.policy.net.url import Url, parse_link
+from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https import client
@@ -41,7 +41,7 @@ class Endpoint(Struct, frozen=True):
 
 def endpoint_of(action: lfs.Action) -> Endpoint:
     headers = {name.lower(): value for name, value in (action.header or {}).items()}
-    url = parse_link(action.href)
+    url = parse_http_url(action.href)
     query = url.path.partition("?")[2]
     words = [query, *(pair.partition("=")[2] for pair in query.split("&"))]
     words += [word for value in headers.values() for word in value.split()]
@@ -113,7 +113,7 @@ class HttpLfs:
     async def _upload(
         self, api: Endpoint, pointer: Pointer, verdict: lfs.BatchObject, content: Callable[[], Body]
     ) -> None:
-        def link(action: lfs.Action, usual: Mapping[str, str]) -> Endpoint:
+        def endpoint(action: lfs.Action, usual: Mapping[str, str]) -> Endpoint:
             given = endpoint_of(action)
             needs_login = given.url.origin == api.url.origin and not verdict.authenticated
             headers = {**(api.headers if needs_login else {}), **usual, **given.headers}
@@ -121,30 +121,33 @@ class HttpLfs:
 
         if upload := verdict.action("upload"):
             usual = {"content-type": "application/octet-stream"}
-            await self._call("PUT", link(upload, usual), content)
+            await self._call("PUT", endpoint(upload, usual), content)
         if verify := verdict.action("verify"):
             await self._call(
-                "POST", link(verify, _JSON), lambda: Body(msgspec.json.encode(pointer))
+                "POST", endpoint(verify, _JSON), lambda: Body(msgspec.json.encode(pointer))
             )
 
     async def _call(
-        self, method: str, link: Endpoint, content: Callable[[], Body], *, batch: bool = False
+        self, method: str, endpoint: Endpoint, content: Callable[[], Body], *, batch: bool = False
     ) -> bytes:
-        url, headers = link.url, {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **link.headers}
+        url, headers = (
+            endpoint.url,
+            {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **endpoint.headers},
+        )
         for _ in range(client.MAX_REDIRECTS + 1):
             if url.origin not in self._origins:
                 self._origins[url.origin] = client.Origin(url, self._dialer, self._tls)
             sent = [(k.encode(), v.encode()) for k, v in headers.items() if k not in _OURS_TO_SET]
             request = self._origins[url.origin].request
-            async with request(method, url.path, sent, content(), link.secrets) as response:
+            async with request(method, url.path, sent, content(), endpoint.secrets) as response:
                 said = await client.start_of(response, lfs.MAX_ANSWER_BYTES)
             if response.status // 100 == 2:
                 return said
             # The others turn a request into a GET, as on the way to a sign-in page.
             if response.status not in (client.REDIRECTS if batch else (307, 308)):
                 with suppress(ValueError):  # then it is shown as it came
-                    said = msgspec.json.decode(said, type=lfs.Complaint).message.encode()
-                words = "" if client.is_html(response) else redacted(said, link.secrets)
+                    said = msgspec.json.decode(said, type=lfs.ErrorMessage).message.encode()
+                words = "" if client.is_html(response) else redacted(said, endpoint.secrets)
                 wait = client.header(response, b"retry-after").decode("latin-1")
                 raise errors.from_lfs(response.status, words, wait, batch=batch)
             there = client.follow(url, response)

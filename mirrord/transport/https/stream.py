@@ -46,13 +46,13 @@ class GuardedBackend(httpcore2.AsyncNetworkBackend):
     ) -> httpcore2.AsyncNetworkStream:
         self._heard(b"")
         async with self._dialer.dial(self._url) as stream:
-            link = _Link(stream)
-            secured = await self._handshake(link) if self._url.scheme == "https" else link
-        return _Wire(link, secured, self._dialer.stall_timeout, self._heard)
+            tcp = _TcpStream(stream)
+            secured = await self._handshake(tcp) if self._url.scheme == "https" else tcp
+        return _HttpStream(tcp, secured, self._dialer.stall_timeout, self._heard)
 
-    async def _handshake(self, link: "_Link") -> trio.abc.Stream:
+    async def _handshake(self, tcp: "_TcpStream") -> trio.abc.Stream:
         host = self._url.host
-        secured = trio.SSLStream(link, self._tls, server_hostname=host, https_compatible=True)
+        secured = trio.SSLStream(tcp, self._tls, server_hostname=host, https_compatible=True)
         try:
             await secured.do_handshake()
         except trio.BrokenResourceError as error:
@@ -70,7 +70,7 @@ class GuardedBackend(httpcore2.AsyncNetworkBackend):
         return secured
 
 
-class _Link(trio.abc.Stream):
+class _TcpStream(trio.abc.Stream):
     """Notes a failed write without raising, so that the TLS stream above can still be read."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
@@ -93,16 +93,16 @@ class _Link(trio.abc.Stream):
         await self.stream.aclose()
 
 
-class _Wire(httpcore2.AsyncNetworkStream):
+class _HttpStream(httpcore2.AsyncNetworkStream):
     def __init__(
         self,
-        link: _Link,
+        tcp: _TcpStream,
         stream: trio.abc.Stream,
         stall_timeout: float,
         heard: Callable[[bytes], None],
     ) -> None:
         self._heard = heard
-        self._link = link
+        self._tcp = tcp
         self._stream = stream
         self._stall_timeout = stall_timeout
         self._early = b""
@@ -131,7 +131,7 @@ class _Wire(httpcore2.AsyncNetworkStream):
                     both.cancel_scope.cancel()
         if stall.cancelled_caught:
             raise httpcore2.WriteTimeout
-        if self._link.hung_up:
+        if self._tcp.hung_up:
             raise httpcore2.WriteError
 
     async def _receive(self, max_bytes: int | None = None) -> bytes:
@@ -143,17 +143,17 @@ class _Wire(httpcore2.AsyncNetworkStream):
         try:
             await self._stream.send_all(buffer)
         except trio.BrokenResourceError:
-            self._link.hung_up = True
+            self._tcp.hung_up = True
 
     async def _listen(self, writing: trio.CancelScope) -> None:
         with suppress(trio.BrokenResourceError):
             while len(self._early) < _MAX_EARLY_BYTES and (data := await self._receive()):
                 self._early += data
                 if _REFUSAL.match(self._early):
-                    self._link.hung_up = True
+                    self._tcp.hung_up = True
                     # Cancelling the write ends the TLS stream, so the body gets a moment to come.
                     writing.deadline = min(writing.deadline, trio.current_time() + 1)
-        self._link.hung_up = True
+        self._tcp.hung_up = True
         writing.cancel()
 
     async def start_tls(
@@ -166,7 +166,7 @@ class _Wire(httpcore2.AsyncNetworkStream):
         return self
 
     async def aclose(self) -> None:
-        self._link.stream.socket.close()
+        self._tcp.stream.socket.close()
 
     def get_extra_info(self, info: str) -> object:
-        return self._link.stream.socket.is_readable() if info == "is_readable" else None
+        return self._tcp.stream.socket.is_readable() if info == "is_readable" else None
