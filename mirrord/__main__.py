@@ -16,7 +16,7 @@ from mirrord.cli.output import render
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
 from mirrord.errors import Failure
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import parse_url
 from mirrord.text import readable
 

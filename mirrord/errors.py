@@ -9,7 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
 # Codes that say nothing about one repository: they would meet any mirror to that host.

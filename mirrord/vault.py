@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
-from mirrord.model import Credential, Mirror
+from mirrord.model.mirror import Credential, Mirror
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
 

@@ -16,7 +16,7 @@ import pytest
 import trio
 
 from mirrord.errors import Failure
-from mirrord.model import Repository
+from mirrord.model.mirror import Repository
 from mirrord.repo import blocking, stat_cache
 from mirrord.repo import source as source_module
 from tests.support.daemon import BIN, code

@@ -10,7 +10,7 @@ from mirrord.gitwire.advertisement import AdvertisementReader
 from mirrord.gitwire.pack import BLOB, encode_pack
 from mirrord.gitwire.pktline import FLUSH, encode
 from mirrord.gitwire.push import SIDE_BAND, ReportReader, encode_commands, needs_pack
-from mirrord.model import Update
+from mirrord.model.refs import Update
 from tests.support.repos import Repo
 
 A, B, ZERO = b"a" * 40, b"b" * 40, b"0" * 40

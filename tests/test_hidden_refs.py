@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mirrord.errors import Failure
-from mirrord.model import Repository
+from mirrord.model.mirror import Repository
 from mirrord.repo import stat_cache
 from mirrord.repo.config import reader as config_reader
 from mirrord.repo.source import Source

@@ -7,7 +7,9 @@ import shutil
 
 import pytest
 
-from mirrord.model import BY_INODE_ALONE, Ledger, Notes, Options, Snapshot
+from mirrord.model.ledger import Ledger, Notes
+from mirrord.model.mirror import Options
+from mirrord.model.refs import BY_INODE_ALONE, Snapshot
 from mirrord.policy.identity import is_same_source
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo import identity

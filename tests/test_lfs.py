@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from mirrord.gitwire.lfs import parse_pointer
-from mirrord.model import Pointer
+from mirrord.model.body import Pointer
 from tests.conftest import require
 from tests.support import lfs
 from tests.support.daemon import behind, code

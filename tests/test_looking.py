@@ -14,7 +14,7 @@ from mirrord.gitwire.advertisement import AdvertisementReader
 from mirrord.gitwire.pktline import FLUSH, encode
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.symrefs import SymrefReader
-from mirrord.model import Update
+from mirrord.model.refs import Update
 from mirrord.policy.net.forges import https_address
 from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer

@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from mirrord.model import Ledger, Notes, Options, Snapshot
+from mirrord.model.ledger import Ledger, Notes
+from mirrord.model.mirror import Options
+from mirrord.model.refs import Snapshot
 from mirrord.policy.refs import ledger, rescue
 from mirrord.policy.refs.inputs import Facts, PlanInputs, differences
 from mirrord.policy.refs.plan import make_plan

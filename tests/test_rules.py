@@ -7,7 +7,7 @@ import pytest
 
 from mirrord.config import load_settings
 from mirrord.errors import BadInput
-from mirrord.model import Rule
+from mirrord.model.mirror import Rule
 from mirrord.policy import rules
 from tests.support.daemon import as_user, code
 from tests.support.fleet import Fleet

@@ -11,7 +11,8 @@ import trio.testing
 from mirrord.config import Settings
 from mirrord.daemon.engine import scheduler
 from mirrord.daemon.engine.scheduler import Scheduler
-from mirrord.model import Coverage, Mirror, Options, Outcome, Problem, Repository
+from mirrord.model.mirror import Mirror, Options, Repository
+from mirrord.model.outcome import Coverage, Outcome, Problem
 from mirrord.store import attempts, mirrors, outages, queue, views
 from mirrord.store.database import Database
 

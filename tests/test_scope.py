@@ -3,7 +3,8 @@ import os
 import pytest
 
 from mirrord.errors import BadInput
-from mirrord.model import Options, Snapshot
+from mirrord.model.mirror import Options
+from mirrord.model.refs import Snapshot
 from mirrord.policy.refs.scope import Scope, check_patterns
 from tests.support.daemon import code
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from mirrord.config import values
 from mirrord.errors import BadInput
 from mirrord.files import read_small_file
-from mirrord.model import Rule
+from mirrord.model.mirror import Rule
 from mirrord.text import as_text, readable
 
 SYSTEM_CONFIG = Path("/etc/mirrord")

@@ -8,7 +8,7 @@ from typing import Any
 
 from mirrord.config import values
 from mirrord.errors import BadInput
-from mirrord.model import Options, Rule
+from mirrord.model.mirror import Options, Rule
 from mirrord.policy import rules
 from mirrord.policy.refs.scope import check_patterns
 from mirrord.text import readable

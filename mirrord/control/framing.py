@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from mirrord.control.messages import Request
 from mirrord.errors import BadInput, Failure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
 VERSION = 1

@@ -4,18 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from mirrord.model import (
-    Action,
-    Behind,
-    Change,
-    Coverage,
-    Divergent,
-    KeyType,
-    Options,
-    Problem,
-    Progress,
-    Result,
-)
+from mirrord.model.mirror import Divergent, KeyType, Options
+from mirrord.model.outcome import Behind, Change, Coverage, Problem, Progress, Result
+from mirrord.model.refs import Action
 
 MirrorId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RepoPath = Annotated[bytes, Meta(max_length=4096)]

@@ -36,7 +36,7 @@ from mirrord.daemon.reload import Reloader, Setup, look_up, off_the_loop
 from mirrord.daemon.startup import listening, state_locked
 from mirrord.daemon.sweep import Sweep
 from mirrord.errors import BadInput, DatabaseDamaged, Failure, StoreFailure
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.repo.objects.reader import ObjectReaders
 from mirrord.store import backup, mirrors
 from mirrord.store.database import Database

@@ -19,7 +19,7 @@ from mirrord.daemon.alerts import last_channels
 from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
 from mirrord.daemon.startup import group_id
 from mirrord.errors import BadInput, Failure
-from mirrord.model import Rule
+from mirrord.model.mirror import Rule
 from mirrord.repo import blocking
 from mirrord.text import readable
 from mirrord.transport.https.tls import tls_context

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire.reader import MAX_REFS, GreetingReader, too_large
-from mirrord.model import Hash, Refs
+from mirrord.model.refs import Hash, Refs
 
 # PATH_MAX: the files backend cannot hold a longer name.
 _REF = re.compile(rb"([0-9a-f]{40}|[0-9a-f]{64}) ([^\x00-\x20\x7f]{1,4096})\n?")

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import pktline
 from mirrord.gitwire.reader import Reader
-from mirrord.model import Pointer
+from mirrord.model.body import Pointer
 
 Operation = Literal["upload", "download"]
 

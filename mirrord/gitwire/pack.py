@@ -5,7 +5,7 @@ import struct
 import zlib
 from collections.abc import Collection
 
-from mirrord.model import Hash
+from mirrord.model.refs import Hash
 
 COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
 

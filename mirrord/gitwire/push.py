@@ -9,7 +9,7 @@ from mirrord import __version__
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import pktline
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, Reader
-from mirrord.model import Update
+from mirrord.model.refs import Update
 
 AGENT = f"mirrord/{__version__}".encode()
 SIDE_BAND = b"side-band-64k"

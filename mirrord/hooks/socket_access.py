@@ -5,7 +5,7 @@ import pwd
 import stat
 from pathlib import Path
 
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
 

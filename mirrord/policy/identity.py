@@ -1,6 +1,7 @@
 """Whether the repository at a mirror's path is the one that the mirror was made for."""
 
-from mirrord.model import BY_INODE_ALONE, Ledger, Snapshot
+from mirrord.model.ledger import Ledger
+from mirrord.model.refs import BY_INODE_ALONE, Snapshot
 from mirrord.policy.refs.scope import Scope
 
 # In the place of a folder's id: the mirror was another repository's, so only a person can adopt.

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mirrord.model import Outcome
+from mirrord.model.outcome import Outcome
 
 JITTER = 0.1
 # A target's Retry-After is believed up to here.

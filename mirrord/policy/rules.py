@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import BadInput
-from mirrord.model import Mirror, Rule
+from mirrord.model.mirror import Mirror, Rule
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
 

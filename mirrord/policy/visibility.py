@@ -2,7 +2,9 @@
 
 from msgspec.structs import replace
 
-from mirrord.model import Mirror, Notes, Options, PublicMark, Visibility
+from mirrord.model.ledger import Notes, Visibility
+from mirrord.model.mirror import Mirror, Options
+from mirrord.model.refs import PublicMark
 
 
 def with_source(notes: Notes, mirror: Mirror, mark: PublicMark) -> Visibility:

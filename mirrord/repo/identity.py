@@ -11,7 +11,8 @@ import struct
 
 from msgspec import Struct
 
-from mirrord.model import BY_INODE_ALONE, PublicMark, Repository
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import BY_INODE_ALONE, PublicMark
 from mirrord.repo.locate import inode_of
 from mirrord.repo.public_mark import read_mark
 

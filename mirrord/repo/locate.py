@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec import Struct
 
 from mirrord.errors import raise_if_out_of_files
-from mirrord.model import Repository
+from mirrord.model.mirror import Repository
 
 _MAX_POINTER = 4096 + len("gitdir: \r\n")
 

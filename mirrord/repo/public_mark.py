@@ -2,7 +2,7 @@
 
 import os
 
-from mirrord.model import PublicMark
+from mirrord.model.refs import PublicMark
 from mirrord.repo.config import gitea
 
 _MARK = b"/git-daemon-export-ok"

@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import Failure
-from mirrord.model import Repository, Snapshot
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import Snapshot
 from mirrord.repo import blocking, stat_cache
 from mirrord.repo.config.files import UNREADABLE
 from mirrord.repo.config.reader import GitConfig, read_config, read_plain_config

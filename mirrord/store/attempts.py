@@ -2,7 +2,7 @@
 
 import msgspec
 
-from mirrord.model import Outcome
+from mirrord.model.outcome import Outcome
 from mirrord.policy.retry import Decision
 from mirrord.store import outages, queue
 from mirrord.store.database import Connection

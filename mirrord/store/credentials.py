@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from mirrord.control.messages import CredentialView
-from mirrord.model import Credential, Mirror
+from mirrord.model.mirror import Credential, Mirror
 from mirrord.store import mirrors
 from mirrord.store.database import Connection
 

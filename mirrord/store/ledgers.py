@@ -2,7 +2,8 @@
 
 import msgspec
 
-from mirrord.model import Entry, Ledger, Notes, OpenUpdate, Update
+from mirrord.model.ledger import Entry, Ledger, Notes, OpenUpdate
+from mirrord.model.refs import Update
 from mirrord.store.database import Connection
 
 

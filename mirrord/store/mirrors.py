@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mirrord.control.messages import Selection
 from mirrord.errors import BadInput, Failure
-from mirrord.model import Mirror, Options, Repository
+from mirrord.model.mirror import Mirror, Options, Repository
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.policy.refs import rescue
 from mirrord.store import ledgers, queue, repositories

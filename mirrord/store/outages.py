@@ -9,7 +9,7 @@
 """
 
 from mirrord.errors import HOST_TROUBLE
-from mirrord.model import Outcome
+from mirrord.model.outcome import Outcome
 from mirrord.store import queue
 from mirrord.store.database import Connection
 from mirrord.store.queue import HOST, QUIET_LEFT

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from mirrord.model import PublicMark, Repository, Snapshot
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import PublicMark, Snapshot
 from mirrord.store import queue
 from mirrord.store.database import Connection
 

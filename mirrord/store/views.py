@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from mirrord.control.messages import AttemptView, MirrorView, State
-from mirrord.model import Behind, Change, Coverage, Options, Problem
+from mirrord.model.mirror import Options
+from mirrord.model.outcome import Behind, Change, Coverage, Problem
 from mirrord.store.database import Connection
 from mirrord.text import readable
 

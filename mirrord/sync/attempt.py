@@ -15,7 +15,10 @@ from msgspec.structs import replace
 from mirrord.errors import LOGIN_REFUSED, CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import MAX_COMMANDS
-from mirrord.model import Entry, Mirror, Outcome, Snapshot, Step
+from mirrord.model.ledger import Entry
+from mirrord.model.mirror import Mirror
+from mirrord.model.outcome import Outcome
+from mirrord.model.refs import Snapshot, Step
 from mirrord.policy.push import push_size
 from mirrord.policy.refs import holds, ledger, open_updates, summary
 from mirrord.policy.refs.inputs import PlanInputs

@@ -8,17 +8,11 @@ from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, Failure
 from mirrord.gitwire.push import ReportReader, encode_commands, in_batches
-from mirrord.model import (
-    Behind,
-    Body,
-    LfsCheck,
-    Mirror,
-    Outcome,
-    Pointer,
-    Problem,
-    Snapshot,
-    Update,
-)
+from mirrord.model.body import Body, Pointer
+from mirrord.model.ledger import LfsCheck
+from mirrord.model.mirror import Mirror
+from mirrord.model.outcome import Behind, Outcome, Problem
+from mirrord.model.refs import Snapshot, Update
 from mirrord.policy.push import push_size
 from mirrord.policy.refs import open_updates, summary
 from mirrord.policy.refs.inputs import PlanInputs

@@ -6,7 +6,7 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from mirrord.model import Entry, Ledger, Notes
+from mirrord.model.ledger import Entry, Ledger, Notes
 
 
 class LedgerWriter:

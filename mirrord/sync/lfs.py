@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from mirrord.errors import Failure, SourceDamaged, StoreFailure
 from mirrord.gitwire.lfs import BATCH_OBJECTS
-from mirrord.model import Entry, LfsCheck, Pointer, Problem
+from mirrord.model.body import Pointer
+from mirrord.model.ledger import Entry, LfsCheck
+from mirrord.model.outcome import Problem
 from mirrord.policy.push import push_size
 from mirrord.policy.refs.summary import MAX_LISTED
 from mirrord.repo.objects.lfs import UnusableObject

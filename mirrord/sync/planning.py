@@ -7,7 +7,9 @@ from msgspec import Struct
 
 from mirrord.errors import Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
-from mirrord.model import TAGS, Ledger, Mirror, Refs, Rejection, Snapshot, Update, Visibility
+from mirrord.model.ledger import Ledger, Rejection, Visibility
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import TAGS, Refs, Snapshot, Update
 from mirrord.policy import visibility
 from mirrord.policy.refs.inputs import Facts, PlanInputs, differences
 from mirrord.policy.refs.plan import Plan, make_plan

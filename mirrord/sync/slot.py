@@ -7,7 +7,8 @@ from typing import Literal
 
 import trio
 
-from mirrord.model import Body, Progress
+from mirrord.model.body import Body
+from mirrord.model.outcome import Progress
 from mirrord.policy.push.rate_limit import RateLimit
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from mirrord.errors import SourceDamaged
-from mirrord.model import Ledger, Snapshot, Update
+from mirrord.model.ledger import Ledger
+from mirrord.model.refs import Snapshot, Update
 from mirrord.policy import identity
 from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from mirrord.gitwire.symrefs import named_in_refusal
-from mirrord.model import BRANCHES, Refs, Step, Update
+from mirrord.model.refs import BRANCHES, Refs, Step, Update
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 from mirrord.transport.remote import Remote

@@ -5,7 +5,7 @@ import math
 import trio
 
 from mirrord.errors import Failure
-from mirrord.model import Refs, Snapshot
+from mirrord.model.refs import Refs, Snapshot
 from mirrord.policy import visibility
 from mirrord.policy.refs import holds
 from mirrord.sync.planning import Planner, TargetSession

@@ -7,7 +7,7 @@ from mirrord.errors import Failure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
-from mirrord.model import Body, Pointer
+from mirrord.model.body import Body, Pointer
 
 # Well under the 10 commands that OpenSSH allows on a connection.
 UPLOADS_AT_ONCE = 4

@@ -3,7 +3,7 @@
 import ssl
 
 from mirrord.config import Settings
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https import visibility

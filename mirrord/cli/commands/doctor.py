@@ -13,7 +13,7 @@ from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG, Settings
 from mirrord.control import messages as m
 from mirrord.errors import DATABASE_DAMAGED, Failure, Unreachable
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import count, readable
 
 _SHOWN_OF_A_KIND = 5

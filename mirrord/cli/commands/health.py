@@ -6,7 +6,7 @@ from mirrord.cli.client import Client
 from mirrord.cli.output import render
 from mirrord.control import messages as m
 from mirrord.errors import DATABASE_DAMAGED, Failure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import count
 
 

@@ -10,7 +10,7 @@ from mirrord.cli import options
 from mirrord.cli.output import render, terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.control import messages as m
-from mirrord.model import KeyType
+from mirrord.model.mirror import KeyType
 from mirrord.text import count
 
 _DONE = {"add": "added", "change": "changed", "retire": "retired", "refuse": "refused"}

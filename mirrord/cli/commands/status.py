@@ -12,7 +12,7 @@ from mirrord.cli.output import render, status_table, terminal
 from mirrord.cli.session import NOT_IN_SYNC, Session, with_session
 from mirrord.control import messages as m
 from mirrord.errors import Failure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 
 _WATCH_INTERVAL = 1.0
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from mirrord.cli.output import terminal
 from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
-from mirrord.model import Change, Problem, Progress
+from mirrord.model.outcome import Change, Problem, Progress
 from mirrord.text import count, size
 
 _URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")

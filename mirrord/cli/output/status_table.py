@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from mirrord.cli.output import render, terminal
 from mirrord.control.messages import MirrorView
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.text import count
 
 _HEADINGS = ("ID", "STATE", "LAG", "NEXT TRY")

@@ -18,7 +18,8 @@ from mirrord.daemon.engine.connection_cache import ConnectionCache
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import Failure
-from mirrord.model import Entry, KeyType, Mirror, Repository
+from mirrord.model.ledger import Entry
+from mirrord.model.mirror import KeyType, Mirror, Repository
 from mirrord.repo.identity import Found
 from mirrord.store import ledgers, mirrors, queue, repositories
 from mirrord.store.database import Connection, Database

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mirrord.control.messages import MirrorChanges
 from mirrord.errors import BadInput
-from mirrord.model import Credential, KeyType, Mirror, Options, Repository
+from mirrord.model.mirror import Credential, KeyType, Mirror, Options, Repository
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.policy.refs.scope import check_patterns
 from mirrord.transport.ssh import keys

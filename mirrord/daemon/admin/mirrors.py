@@ -14,7 +14,8 @@ from mirrord.daemon.admin.mirror_options import OpenCredential, validate
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import BadInput, Failure
-from mirrord.model import Entry, Mirror, Repository, Visibility
+from mirrord.model.ledger import Entry, Visibility
+from mirrord.model.mirror import Mirror, Repository
 from mirrord.policy import rules
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.repo import blocking

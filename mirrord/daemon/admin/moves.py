@@ -10,7 +10,7 @@ from mirrord.daemon.admin import permissions
 from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.errors import BadInput, Failure, NotFound
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo import blocking

@@ -11,7 +11,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.mirror_options import OpenCredential
 from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.errors import BadInput, Failure, NotFound
-from mirrord.model import Credential, Mirror
+from mirrord.model.mirror import Credential, Mirror
 from mirrord.policy.rules import NAME
 from mirrord.store import credentials, mirrors
 from mirrord.store.database import Connection, Database

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from mirrord.control.messages import Selection
 from mirrord.errors import Failure, NotFound
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.repo import blocking
 from mirrord.repo.identity import Found, identify_folder
 from mirrord.repo.locate import find_git_dir, is_trusted, rightful_owner

@@ -11,7 +11,8 @@ from mirrord.daemon.admin import named_credentials
 from mirrord.daemon.admin.edits import Edit
 from mirrord.daemon.admin.mirror_options import validate
 from mirrord.errors import Failure
-from mirrord.model import Mirror, Problem, Rule
+from mirrord.model.mirror import Mirror, Rule
+from mirrord.model.outcome import Problem
 from mirrord.policy import identity, rules
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.rules import Placement

@@ -19,7 +19,7 @@ from mirrord.daemon.admin.rule_scan import Scan, Scanner
 from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import Failure
-from mirrord.model import Rule
+from mirrord.model.mirror import Rule
 from mirrord.policy import rules
 from mirrord.policy.rules import Placement
 from mirrord.repo import blocking

@@ -10,7 +10,7 @@ import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure
-from mirrord.model import Rule
+from mirrord.model.mirror import Rule
 from mirrord.policy import rules
 from mirrord.policy.rules import Placement
 from mirrord.repo import blocking

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from mirrord.config import Settings
 from mirrord.errors import AlertRejected, BadInput, Failure
 from mirrord.gitwire.push import AGENT
-from mirrord.model import Body
+from mirrord.model.body import Body
 from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.text import readable
 from mirrord.transport.dialer import Dialer

@@ -10,7 +10,7 @@ import trio
 from mirrord.daemon.alerts.channels import AlertChannel
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import AlertRejected, DatabaseDamaged, Failure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.policy.outbox import Outbox
 from mirrord.store import alerts
 from mirrord.store.database import Database

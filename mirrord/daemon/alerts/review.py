@@ -21,7 +21,7 @@ from mirrord.daemon.alerts.delivery import AlertDelivery
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import DatabaseDamaged
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.policy.alerts import FLOOD, Event, Notice, OpenIncidents
 from mirrord.policy.net.url import parse_url
 from mirrord.store import alerts, views

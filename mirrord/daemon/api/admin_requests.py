@@ -12,7 +12,7 @@ from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.alerts.review import Alerts
 from mirrord.daemon.reload import Reloader
 from mirrord.errors import Failure, StoreFailure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 from mirrord.policy.rules import is_ruled
 from mirrord.store import backup, credentials, mirrors
 from mirrord.store.database import Database

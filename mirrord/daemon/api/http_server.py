@@ -15,7 +15,7 @@ from mirrord.daemon.api import metrics
 from mirrord.daemon.api.accepting import accept_forever
 from mirrord.daemon.api.status import MirrorStatus
 from mirrord.errors import BadInput, Failure
-from mirrord.model import Problem
+from mirrord.model.outcome import Problem
 
 _REQUEST_TIMEOUT = 5.0
 _REPLY_TIMEOUT = 30.0

@@ -15,7 +15,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from mirrord.control.messages import MirrorView, State
-from mirrord.model import Outcome, Problem
+from mirrord.model.outcome import Outcome, Problem
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 # From an everyday push to a first sync.

@@ -21,7 +21,9 @@ from mirrord.daemon.engine.runner import Runner
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import Failure, NotFound
-from mirrord.model import Entry, Hold, Mirror, Step
+from mirrord.model.ledger import Entry, Hold
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Step
 from mirrord.policy.refs import ledger, summary
 from mirrord.store import ledgers, queue, views
 from mirrord.store.database import Database

@@ -10,7 +10,7 @@ import trio
 from msgspec import Struct
 
 from mirrord.config import Settings
-from mirrord.model import Mirror
+from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import parse_url
 from mirrord.store import ledgers
 from mirrord.store.database import Database

@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 import trio
 
 from mirrord.errors import CREDENTIAL_PAUSED, LOGIN_REFUSED, Failure
-from mirrord.model import Mirror, Problem
+from mirrord.model.mirror import Mirror
+from mirrord.model.outcome import Problem
 from mirrord.policy.net.url import parse_url
 
 # Far under the 30 failures at which GitLab bans an address.

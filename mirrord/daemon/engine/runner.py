@@ -13,7 +13,10 @@ from mirrord.daemon.engine.login_breaker import LoginBreakers, LoginPermit
 from mirrord.daemon.engine.scheduler import AttemptRequest, Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import CREDENTIAL_PAUSED, Failure, NotFound, StoreFailure, internal_error
-from mirrord.model import Entry, Mirror, Outcome, Snapshot
+from mirrord.model.ledger import Entry
+from mirrord.model.mirror import Mirror
+from mirrord.model.outcome import Outcome
+from mirrord.model.refs import Snapshot
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import JITTER
 from mirrord.repo.objects.reader import ObjectReaders

@@ -18,7 +18,7 @@ from mirrord.control.messages import AttemptView
 from mirrord.daemon.engine.backlog import Backlog
 from mirrord.daemon.engine.limits import ConcurrencyLimits
 from mirrord.errors import CREDENTIAL_PAUSED, Failure, internal_error
-from mirrord.model import Outcome, Problem, Progress
+from mirrord.model.outcome import Outcome, Problem, Progress
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import Decision, RetryPolicy
 from mirrord.store import attempts, queue, views

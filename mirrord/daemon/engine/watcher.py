@@ -16,7 +16,9 @@ from msgspec.structs import replace
 
 from mirrord.daemon.engine.scheduler import STORE_RETRY, Scheduler
 from mirrord.errors import Failure, StoreFailure
-from mirrord.model import Problem, Repository, Snapshot
+from mirrord.model.mirror import Repository
+from mirrord.model.outcome import Problem
+from mirrord.model.refs import Snapshot
 from mirrord.repo import blocking
 from mirrord.repo.locate import rightful_owner
 from mirrord.repo.source import MISSING, OWNER_CHANGED, Source

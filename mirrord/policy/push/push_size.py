@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Sequence
 
-from mirrord.model import Mirror, Notes, OversizedCommit, Update
+from mirrord.model.ledger import Notes, OversizedCommit
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Update
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.push import rejections
 from mirrord.text import readable

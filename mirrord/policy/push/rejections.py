@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from mirrord.model import Update
+from mirrord.model.refs import Update
 from mirrord.text import readable
 
 # Halving finds one ref among 100,000 in 34 pushes.

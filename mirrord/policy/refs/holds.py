@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from mirrord.model import BRANCHES, TAGS, Hold, Step
+from mirrord.model.ledger import Hold
+from mirrord.model.refs import BRANCHES, TAGS, Step
 from mirrord.policy.refs.inputs import PlanInputs
 
 # These hold everything. The others hold only deletions and rewinds.

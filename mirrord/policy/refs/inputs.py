@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
-from mirrord.model import Divergent, Ledger, Refs, Rejection, Snapshot, Update
+from mirrord.model.ledger import Ledger, Rejection
+from mirrord.model.mirror import Divergent
+from mirrord.model.refs import Refs, Snapshot, Update
 from mirrord.policy.refs.scope import Scope
 
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from mirrord.model import Approval, Entry, Notes, Refs, Step, Update, Visibility
+from mirrord.model.ledger import Approval, Entry, Notes, Visibility
+from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan

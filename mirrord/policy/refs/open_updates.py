@@ -7,7 +7,8 @@ An update is open until a reading shows it, or until stall_timeout has passed.
 
 from collections.abc import Mapping
 
-from mirrord.model import Ledger, OpenUpdate, Refs, Update
+from mirrord.model.ledger import Ledger, OpenUpdate
+from mirrord.model.refs import Refs, Update
 
 OpenUpdates = Mapping[Update, OpenUpdate]
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mirrord.model import BRANCHES, TAGS, Action, Hold, Step, Update
+from mirrord.model.ledger import Hold
+from mirrord.model.refs import BRANCHES, TAGS, Action, Step, Update
 from mirrord.policy.refs import holds, rescue
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from mirrord.model import Refs, Update
+from mirrord.model.refs import Refs, Update
 
 PREFIX = b"refs/mirrord/rescued/"
 _STAMP = "%Y%m%dT%H%M%SZ"

@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from mirrord.errors import BadInput
-from mirrord.model import Options, Snapshot
+from mirrord.model.mirror import Options
+from mirrord.model.refs import Snapshot
 from mirrord.text import readable
 
 OWN_NAMESPACE = b"refs/mirrord/"

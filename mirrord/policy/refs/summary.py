@@ -4,7 +4,10 @@ import shlex
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from mirrord.model import Behind, Change, Coverage, Hold, Mirror, Outcome, Problem, Update
+from mirrord.model.ledger import Hold
+from mirrord.model.mirror import Mirror
+from mirrord.model.outcome import Behind, Change, Coverage, Outcome, Problem
+from mirrord.model.refs import Update
 from mirrord.policy.refs import holds, rescue
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan

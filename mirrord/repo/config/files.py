@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
-from mirrord.model import Repository
+from mirrord.model.mirror import Repository
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.stat_cache import Marks, file_marks
 from mirrord.text import readable

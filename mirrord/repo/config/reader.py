@@ -19,7 +19,8 @@ import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure
-from mirrord.model import Hash, Repository
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import Hash
 from mirrord.repo import blocking, stat_cache
 from mirrord.repo.config import gitea
 from mirrord.repo.config.files import UNREADABLE, Closed, ConfigFiles, undecided

@@ -12,7 +12,8 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from mirrord.errors import SourceDamaged
-from mirrord.model import Hash, Repository
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import Hash
 from mirrord.repo import blocking
 from mirrord.repo.git import sandbox
 from mirrord.repo.git.process import Git, start_git

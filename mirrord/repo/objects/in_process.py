@@ -13,7 +13,7 @@ import pygit2
 
 from mirrord.gitwire.lfs import parse_pointer
 from mirrord.gitwire.pack import BLOB, COMMIT, TAG, TREE, encode_pack
-from mirrord.model import Pointer
+from mirrord.model.body import Pointer
 
 MAX_COMMITS = 32
 MAX_OBJECTS = 500

@@ -18,7 +18,8 @@ from msgspec import Struct
 
 from mirrord.errors import Failure
 from mirrord.gitwire.lfs import POINTER_CUTOFF, parse_pointer
-from mirrord.model import Body, Pointer, Repository
+from mirrord.model.body import Body, Pointer
+from mirrord.model.mirror import Repository
 from mirrord.repo import blocking
 from mirrord.repo.git.object_commands import ObjectCommands
 from mirrord.repo.git.process import CHUNK

@@ -15,7 +15,8 @@ import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure
-from mirrord.model import Body, Progress
+from mirrord.model.body import Body
+from mirrord.model.outcome import Progress
 from mirrord.repo.git.process import Git
 from mirrord.repo.objects.spool import append, open_spool
 

@@ -13,7 +13,10 @@ import trio
 
 from mirrord.config import Settings
 from mirrord.gitwire.pack import encode_pack
-from mirrord.model import Body, Hash, Pointer, Progress, Repository
+from mirrord.model.body import Body, Pointer
+from mirrord.model.mirror import Repository
+from mirrord.model.outcome import Progress
+from mirrord.model.refs import Hash
 from mirrord.repo.git.object_commands import ObjectCommands, lines, make_empty_repo
 from mirrord.repo.git.process import Git
 from mirrord.repo.locate import is_trusted

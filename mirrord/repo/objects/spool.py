@@ -10,7 +10,7 @@ from typing import IO
 import trio
 
 from mirrord.errors import Failure
-from mirrord.model import Body
+from mirrord.model.body import Body
 from mirrord.repo.git.process import CHUNK
 
 # They share a disk with the database, which must never be the one to run out.

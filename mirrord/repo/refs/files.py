@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from mirrord.errors import raise_if_out_of_files
 from mirrord.files import read_small_file
-from mirrord.model import Hash, Refs, Snapshot
+from mirrord.model.refs import Hash, Refs, Snapshot
 from mirrord.repo.stat_cache import Mark, is_settled, mark_of
 from mirrord.text import readable
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from mirrord.errors import raise_if_out_of_files
-from mirrord.model import Snapshot
+from mirrord.model.refs import Snapshot
 from mirrord.repo.refs.files import (
     EVERYTHING,
     MAX_PACKED_REFS_BYTES,

@@ -15,7 +15,10 @@ from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, SourceDamage
 from mirrord.gitwire import pktline
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, in_batches
-from mirrord.model import Body, Entry, Mirror, OversizedCommit, Refs, Snapshot, Update
+from mirrord.model.body import Body
+from mirrord.model.ledger import Entry, OversizedCommit
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Refs, Snapshot, Update
 from mirrord.policy.push import push_size, rejections
 from mirrord.policy.refs.plan import Plan
 from mirrord.repo.objects.history import Chunk

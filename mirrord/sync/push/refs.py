@@ -8,7 +8,8 @@ from contextlib import suppress
 from mirrord.errors import ConnectionLost, Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
-from mirrord.model import Refs, Rejection, Step, Update
+from mirrord.model.ledger import Rejection
+from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.push import rejections
 from mirrord.policy.refs import rescue
 from mirrord.policy.refs.inputs import PlanInputs

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, LengthRequired
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
-from mirrord.model import Body, Update
+from mirrord.model.body import Body
+from mirrord.model.refs import Update
 from mirrord.policy.refs import rescue
 from mirrord.repo.objects import spool
 from mirrord.repo.objects.reader import Objects

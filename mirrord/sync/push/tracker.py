@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from mirrord.model import Ledger, OpenUpdate, Refs, Update
+from mirrord.model.ledger import Ledger, OpenUpdate
+from mirrord.model.refs import Refs, Update
 from mirrord.policy.refs import open_updates
 from mirrord.sync.context import AttemptParams
 

@@ -13,7 +13,7 @@ import trio
 from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
-from mirrord.model import Body
+from mirrord.model.body import Body
 from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer

@@ -17,7 +17,7 @@ from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
 from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader, redacted
-from mirrord.model import Body
+from mirrord.model.body import Body
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer

@@ -16,7 +16,7 @@ from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import lfs
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import redacted
-from mirrord.model import Body, Pointer
+from mirrord.model.body import Body, Pointer
 from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer

@@ -15,7 +15,7 @@ from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
 from mirrord.gitwire.lfs import Action, Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader
-from mirrord.model import Body
+from mirrord.model.body import Body
 from mirrord.policy.net.url import Url
 from mirrord.text import quote
 from mirrord.transport import errors

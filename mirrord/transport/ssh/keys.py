@@ -5,7 +5,7 @@ import re
 import asyncssh
 
 from mirrord.errors import BadInput
-from mirrord.model import KeyType
+from mirrord.model.mirror import KeyType
 
 # GitLab asks for at least 2048 bits, and CodeCommit takes at most 16384.
 _RSA_BITS = 3072

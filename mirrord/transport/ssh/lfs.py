@@ -8,7 +8,7 @@ import trio
 from mirrord.errors import ConnectionLost
 from mirrord.gitwire import lfs, pktline
 from mirrord.gitwire.reader import Reader
-from mirrord.model import Body, Pointer
+from mirrord.model.body import Body, Pointer
 from mirrord.transport import errors
 from mirrord.transport.remote import UPLOADS_AT_ONCE, Upload
 from mirrord.transport.ssh.connection import Command
