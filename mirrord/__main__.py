@@ -16,6 +16,7 @@ from mirrord.cli.output import render
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import parse_url
 from mirrord.text import readable
@@ -122,7 +123,7 @@ def _init(settings: Settings, *, quiet_if_there: bool) -> None:
     except OSError as error:
         cause = f"cannot write {shown}: {error.strerror}"
         raise Failure(
-            "no_secret_key", cause, "The secret_key_file setting names the place."
+            Code.NO_SECRET_KEY, cause, "The secret_key_file setting names the place."
         ) from None
     if created:
         click.echo(

@@ -9,19 +9,25 @@ import shlex
 import sys
 from pathlib import Path
 
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
 # Codes that say nothing about one repository: they would meet any mirror to that host.
 HOST_TROUBLE = (
-    *("dns_failed", "connect_failed", "timeout", "connection_lost", "tls_untrusted", "tls_failed"),
-    *("target_unavailable", "rate_limited", "target_not_allowed"),
-    *("proxy_unreachable", "proxy_auth_failed", "proxy_refused"),
+    *(
+        Code.DNS_FAILED,
+        Code.CONNECT_FAILED,
+        Code.TIMEOUT,
+        Code.CONNECTION_LOST,
+        Code.TLS_UNTRUSTED,
+        Code.TLS_FAILED,
+    ),
+    *(Code.TARGET_UNAVAILABLE, Code.RATE_LIMITED, Code.TARGET_NOT_ALLOWED),
+    *(Code.PROXY_UNREACHABLE, Code.PROXY_AUTH_FAILED, Code.PROXY_REFUSED),
 )
 # The target does not know the credential, as opposed to not letting it push to one repository.
-LOGIN_REFUSED = ("auth_failed", "token_expired", "deploy_key_pending")
-CREDENTIAL_PAUSED = "credential_paused"
-DATABASE_DAMAGED = "database_damaged"
+LOGIN_REFUSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.DEPLOY_KEY_PENDING)
 
 
 class Failure(Exception):
@@ -33,7 +39,7 @@ class Failure(Exception):
 
     exit_status = 1
 
-    def __init__(self, code: str, message: str, hint: str = "", *, retry_after: float = 0) -> None:
+    def __init__(self, code: Code, message: str, hint: str = "", *, retry_after: float = 0) -> None:
         self.problem = out_of_files(sys.exception()) or Problem(code, message, hint)
         super().__init__(self.problem.message)
         self.retry_after = retry_after
@@ -61,12 +67,12 @@ class ConnectionLost(Failure):
     """Whether the target acted on the request is unknown."""
 
     def __init__(self, detail: str) -> None:
-        super().__init__("connection_lost", f"the connection to the target broke: {detail}")
+        super().__init__(Code.CONNECTION_LOST, f"the connection to the target broke: {detail}")
 
 
 class TooLarge(Failure):
     def __init__(self, said: str) -> None:
-        super().__init__("push_too_large", f"the push is too large for the target ({said})")
+        super().__init__(Code.PUSH_TOO_LARGE, f"the push is too large for the target ({said})")
 
 
 class GatewayTrouble(Failure):
@@ -82,7 +88,7 @@ class ProtocolViolation(Failure):
 
     def __init__(self, detail: str) -> None:
         super().__init__(
-            "bad_response",
+            Code.BAD_RESPONSE,
             f"the target's answer is not git's push protocol: {detail}",
             "Check that the URL is the repository's clone URL.",
         )
@@ -92,7 +98,9 @@ class SourceDamaged(Failure):
     """Some objects cannot be read. Refs that do not need them can still be sent."""
 
     def __init__(self, detail: str) -> None:
-        super().__init__("source_damaged", detail, "Mend the source; `git fsck` there shows more.")
+        super().__init__(
+            Code.SOURCE_DAMAGED, detail, "Mend the source; `git fsck` there shows more."
+        )
 
 
 class StoreFailure(Failure):
@@ -100,7 +108,7 @@ class StoreFailure(Failure):
 
     def __init__(self, detail: str) -> None:
         super().__init__(
-            "database_error",
+            Code.DATABASE_ERROR,
             f"the daemon cannot use its database: {detail}",
             "Check the space and permissions of state_dir. Work resumes by itself.",
         )
@@ -114,7 +122,7 @@ class DatabaseDamaged(StoreFailure):
         shown, folder = readable(str(path)), readable(str(path.parent))
         Failure.__init__(
             self,
-            DATABASE_DAMAGED,
+            Code.DATABASE_DAMAGED,
             f"the database {shown} is damaged: {detail}",
             "Stop the daemon, and set the files aside with "
             f'`mv {shlex.quote(shown)}* "$(mktemp -d {shlex.quote(folder)}/damaged.XXXXXX)"`. '
@@ -128,7 +136,7 @@ class AlertRejected(Failure):
     """The channel answered, so it may well take another alert."""
 
     def __init__(self, detail: str) -> None:
-        super().__init__("alert_failed", detail)
+        super().__init__(Code.ALERT_FAILED, detail)
 
 
 def out_of_files(error: BaseException | None) -> Problem | None:
@@ -140,7 +148,7 @@ def out_of_files(error: BaseException | None) -> Problem | None:
             else ("this machine", "the sysctl fs.file-max")
         )
         cause = f"{whose} has reached its limit of open files"
-        return Problem("too_many_open_files", cause, f"If it happens again, raise {setting}.")
+        return Problem(Code.TOO_MANY_OPEN_FILES, cause, f"If it happens again, raise {setting}.")
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(out_of_files, error.exceptions)), None)
     return None if error is None else out_of_files(error.__context__)
@@ -161,7 +169,7 @@ def internal_error(error: Exception) -> Failure:
     if lack := out_of_files(error):
         return Failure(lack.code, lack.message, lack.hint)
     return Failure(
-        "internal_error",
+        Code.INTERNAL_ERROR,
         f"mirrord has a bug ({type(error).__name__})",
         "The daemon's log has the traceback; please report it.",
     )

@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Credential, Mirror
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
@@ -89,7 +90,7 @@ class SecretKey:
         if not self._given:
             shown = readable(str(self._vault.key_file))
             raise Failure(
-                "no_secret_key",
+                Code.NO_SECRET_KEY,
                 f"the daemon has no secret key in {shown}: {self._why_missing}",
                 "Put the key back there; on a new installation, run `mirrord init`.",
             )
@@ -102,7 +103,7 @@ class SecretKey:
             if (secret := _open(key, sealed, bound_to)) is not None:
                 return secret
         raise Failure(
-            "wrong_secret_key",
+            Code.WRONG_SECRET_KEY,
             "the secret key cannot decrypt this mirror's credential",
             "Put back the secret key that the mirror was added with. If it is lost, give a "
             "new credential: `mirrorctl set <id>` with --token-file or --new-key.",
@@ -149,7 +150,7 @@ class KeyChange:
         if secret is None:
             name = f"mirror {holder.id}" if isinstance(holder, Mirror) else holder.name
             cause = f"the secret key cannot decrypt the secret of {name}, so nothing was changed"
-            raise Failure("wrong_secret_key", cause, "Give it a new one, or remove it.")
+            raise Failure(Code.WRONG_SECRET_KEY, cause, "Give it a new one, or remove it.")
         return _seal(new, secret, binding_of(holder))
 
     def take_effect(self) -> None:

@@ -12,6 +12,7 @@ from mirrord.config import Settings
 from mirrord.control import framing
 from mirrord.control.messages import Notify, Request
 from mirrord.errors import Unreachable
+from mirrord.model.codes import Code
 from mirrord.text import readable
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class Client:
                 yield replies
             except TimeoutError:
                 raise Unreachable(
-                    "no_answer", f"the daemon did not answer within {timeout:g} s"
+                    Code.NO_ANSWER, f"the daemon did not answer within {timeout:g} s"
                 ) from None
 
     def connect(self) -> socket.socket:
@@ -82,7 +83,7 @@ class Client:
                 self.socket_path = path
                 return daemon
         raise Unreachable(
-            "daemon_unreachable",
+            Code.DAEMON_UNREACHABLE,
             f"cannot reach the daemon at {' or '.join(causes)}",
             "Join the socket's group (the socket_group setting)."
             if denied
@@ -115,7 +116,7 @@ def _read(replies: BinaryIO, size: int) -> bytes:
         if len(data := replies.read(size)) == size:
             return data
     raise Unreachable(
-        "daemon_unreachable",
+        Code.DAEMON_UNREACHABLE,
         "the daemon stopped before it answered",
         "Its log says why. Start it again; queued work is kept.",
     )

@@ -13,6 +13,7 @@ from mirrord.config import MAX_TOKEN_FILE, load_for_client
 from mirrord.config.values import parse_duration
 from mirrord.control.messages import MirrorChanges, MirrorView, Selection, Status
 from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.repo.locate import find_enclosing, find_git_dir
 from mirrord.text import as_text, readable, without_credentials
 
@@ -114,19 +115,19 @@ def read_token(file: str) -> str:
         return token
     # The name is left out: people pass the token itself here.
     hint = "--token-file takes a file that holds the token, or - for stdin."
-    raise BadInput("bad_token", f"cannot read the token file: {cause}", hint)
+    raise BadInput(Code.BAD_TOKEN, f"cannot read the token file: {cause}", hint)
 
 
 def repo_path(typed: str, *, to_publish: bool = False) -> bytes:
     """The daemon has another working directory, and the repository may be gone or closed to us."""
     if "://" in typed and not os.path.exists(typed):
-        raise BadInput("bad_usage", "REPO is a path on this machine, not a URL")
+        raise BadInput(Code.BAD_USAGE, "REPO is a path on this machine, not a URL")
     path = os.fsencode(os.path.expanduser(typed))
     found = find_enclosing(path)
     if to_publish and found and not find_git_dir(path):
         # Publishing cannot be undone, and the enclosing repository may be a home folder's.
         cause = f"{readable(path)} is not a repository, but a folder inside {readable(found)}"
-        raise NotFound("not_found", cause, "To mirror that whole repository, name it.")
+        raise NotFound(Code.NOT_FOUND, cause, "To mirror that whole repository, name it.")
     return found or os.path.realpath(path)
 
 

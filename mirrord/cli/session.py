@@ -12,6 +12,7 @@ from mirrord.cli.client import Client
 from mirrord.cli.options import config_option
 from mirrord.config import load_for_client
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 
 NOT_IN_SYNC = 3
 
@@ -42,9 +43,9 @@ class Session:
             if sys.stdin.isatty():
                 raise
             click.echo(err=True)
-            raise BadInput("bad_usage", "there is nobody to ask", "Add --yes.") from None
+            raise BadInput(Code.BAD_USAGE, "there is nobody to ask", "Add --yes.") from None
         if not agreed:
-            raise Failure("cancelled", "nothing was changed")
+            raise Failure(Code.CANCELLED, "nothing was changed")
 
 
 def with_session(command: Callable[..., int | None]) -> Callable[..., int | None]:

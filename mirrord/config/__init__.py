@@ -11,6 +11,7 @@ from msgspec import Struct
 from mirrord.config import values
 from mirrord.errors import BadInput
 from mirrord.files import read_small_file
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Rule
 from mirrord.text import as_text, readable
 
@@ -146,7 +147,7 @@ def read_token(file: Path) -> str:
     except UnicodeError:
         token, cause = "", "it must be saved as UTF-8"
     if not (token and token.isprintable()):
-        raise BadInput("bad_setting", f"cannot read a token from {readable(str(file))}: {cause}")
+        raise BadInput(Code.BAD_SETTING, f"cannot read a token from {readable(str(file))}: {cause}")
     return token
 
 
@@ -189,7 +190,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _read(key: str, value: object, where: str, base: Path) -> object:
     if key == "secret_key":
         raise BadInput(
-            "bad_setting",
+            Code.BAD_SETTING,
             f"{where}: the secret key does not belong in the settings file",
             "Use secret_key_file, or the variable MIRRORD_SECRET_KEY.",
         )

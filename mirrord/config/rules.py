@@ -8,6 +8,7 @@ from typing import Any
 
 from mirrord.config import values
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Options, Rule
 from mirrord.policy import rules
 from mirrord.policy.refs.scope import check_patterns
@@ -52,7 +53,7 @@ _READERS: dict[str, Callable[[object], object]] = {
 def read_rules(tables: object, file: Path) -> tuple[Rule, ...]:
     shown = readable(str(file))
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise BadInput("bad_setting", f"each rule in {shown} must start with a line [[rule]]")
+        raise BadInput(Code.BAD_SETTING, f"each rule in {shown} must start with a line [[rule]]")
     found: dict[str, Rule] = {}
     for number, table in enumerate(tables, start=1):
         where = f"rule {readable(str(table.get('name', number)))} in {shown}"
@@ -65,21 +66,21 @@ def read_rules(tables: object, file: Path) -> tuple[Rule, ...]:
                 if key in _READERS:
                     raise
                 hint = f"{fault.problem.hint} Settings for the daemon go above the first [[rule]]."
-                raise BadInput("bad_setting", fault.problem.message, hint) from None
+                raise BadInput(Code.BAD_SETTING, fault.problem.message, hint) from None
         try:
             rule = _make_rule(given)
         except BadInput as fault:
             cause = f"{where}: {fault.problem.message}"
-            raise BadInput("bad_setting", cause, fault.problem.hint) from None
+            raise BadInput(Code.BAD_SETTING, cause, fault.problem.hint) from None
         if found.setdefault(rule.name, rule) is not rule:
-            raise BadInput("bad_setting", f"{where}: another rule has that name")
+            raise BadInput(Code.BAD_SETTING, f"{where}: another rule has that name")
     return tuple(found.values())
 
 
 def _make_rule(given: dict[str, Any]) -> Rule:
     for key in ("name", "root", "url"):
         if key not in given:
-            raise BadInput("bad_setting", f"it needs a {key}")
+            raise BadInput(Code.BAD_SETTING, f"it needs a {key}")
     if given.pop("no_lfs", False):
         given["lfs"] = False
     options = Options(**{key: given.pop(key) for key in Options.__struct_fields__ if key in given})
@@ -90,7 +91,7 @@ def _make_rule(given: dict[str, Any]) -> Rule:
     misfits = ["username", "token_file"] if over_ssh else ["key_type", "host_key"]
     misfits += ["username", "token_file", "key_type"] if "credential" in given else []
     if misfit := next((key for key in misfits if key in given), None):
-        raise BadInput("bad_setting", f"{misfit} does not go with its URL, or with a credential")
+        raise BadInput(Code.BAD_SETTING, f"{misfit} does not go with its URL, or with a credential")
     if "token_file" in given:
         # With the host in its name, a token for a new host cannot reach mirrors to the old one.
         given |= {
@@ -99,6 +100,6 @@ def _make_rule(given: dict[str, Any]) -> Rule:
         }
     if not over_ssh and "credential" not in given:
         hint = "Make one with `mirrorctl credential set NAME --token-file FILE`."
-        raise BadInput("bad_setting", "it needs a credential", hint)
+        raise BadInput(Code.BAD_SETTING, "it needs a credential", hint)
     given["root"] = os.fsencode(given["root"])
     return Rule(**given, options=options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mirrord.errors import BadInput
 from mirrord.files import read_small_file
+from mirrord.model.codes import Code
 from mirrord.text import as_text, readable
 
 _MAX_BYTES = 2**20
@@ -66,4 +67,4 @@ def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def _refusal(path: Path, cause: str) -> BadInput:
-    return BadInput("bad_setting", f"cannot read the settings in {readable(str(path))}: {cause}")
+    return BadInput(Code.BAD_SETTING, f"cannot read the settings in {readable(str(path))}: {cause}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.text import readable
 
 # What GitHub recommends for one repository.
@@ -204,11 +205,11 @@ def read(
     """`where` names the setting for a message. A relative path starts at `base`."""
     if key not in readers:
         hint = f"The nearest known setting is {nearest(key, [*readers, *also_known], 0)}."
-        raise BadInput("bad_setting", f"{readable(where)} is not a setting", hint)
+        raise BadInput(Code.BAD_SETTING, f"{readable(where)} is not a setting", hint)
     try:
         result = readers[key](value)
     except ValueError as error:
-        raise BadInput("bad_setting", f"{where} must be {readable(str(error))}") from None
+        raise BadInput(Code.BAD_SETTING, f"{where} must be {readable(str(error))}") from None
     return (base / result).absolute() if isinstance(result, Path) else result
 
 

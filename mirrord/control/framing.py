@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from mirrord.control.messages import Request
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
@@ -40,7 +41,7 @@ def frame(message: object) -> bytes:
 def request_length(header: bytes) -> int:
     length = int.from_bytes(header)
     if length > MAX_REQUEST:
-        raise BadInput("message_too_large", f"the request is over {MAX_REQUEST // 1024} KiB")
+        raise BadInput(Code.MESSAGE_TOO_LARGE, f"the request is over {MAX_REQUEST // 1024} KiB")
     return length
 
 
@@ -71,11 +72,11 @@ def _decode(body: bytes, shape: type[T]) -> T:
         version = msgspec.msgpack.decode(body, type=_Versioned).v
         if version != VERSION:
             raise Failure(
-                "version_mismatch",
+                Code.VERSION_MISMATCH,
                 f"the other side speaks version {version} of the protocol, and this one {VERSION}",
                 "Restart the daemon after an upgrade, and use the mirrorctl that came with it.",
             )
         return msgspec.msgpack.decode(body, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = readable(str(error))[:200]
-        raise BadInput("bad_message", f"the message cannot be read: {cause}") from None
+        raise BadInput(Code.BAD_MESSAGE, f"the message cannot be read: {cause}") from None

@@ -19,6 +19,7 @@ from mirrord.daemon.alerts import last_channels
 from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
 from mirrord.daemon.startup import group_id
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Rule
 from mirrord.repo import blocking
 from mirrord.text import readable
@@ -109,12 +110,12 @@ class Reloader:
         try:
             new = await off_the_loop(lambda: look_up(self._read(), old.state_dir))
             if old.file and not new.settings.file:
-                raise BadInput("bad_setting", f"{readable(str(old.file))} has gone")
+                raise BadInput(Code.BAD_SETTING, f"{readable(str(old.file))} has gone")
         except BadInput as fault:
             if not dry_run:
                 log.error("reload_failed", error=fault.problem.message)
             hint = f"{fault.problem.hint} The daemon keeps its settings.".strip()
-            raise BadInput("bad_setting", fault.problem.message, hint) from None
+            raise BadInput(Code.BAD_SETTING, fault.problem.message, hint) from None
         return new
 
     async def _put_in_force(self, new: Setup) -> list[m.PlacementView]:
@@ -135,7 +136,7 @@ async def off_the_loop(read: Callable[[], Setup]) -> Setup:
         if failure.problem != blocking.stalled().problem:
             raise
         cause = f"reading the settings, or a file that they name, takes over {blocking.TIMEOUT:g} s"
-        raise BadInput("bad_setting", cause, "Check the disks that they are on.") from None
+        raise BadInput(Code.BAD_SETTING, cause, "Check the disks that they are on.") from None
 
 
 def _with_normal_host_key(rule: Rule) -> Rule:
@@ -143,4 +144,4 @@ def _with_normal_host_key(rule: Rule) -> Rule:
         return replace(rule, host_key=rule.host_key and keys.normal_host_key(rule.host_key))
     except BadInput as fault:
         cause = f"rule {rule.name}: {fault.problem.message}"
-        raise BadInput("bad_setting", cause, fault.problem.hint) from None
+        raise BadInput(Code.BAD_SETTING, cause, fault.problem.hint) from None

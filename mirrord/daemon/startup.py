@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mirrord.config import Settings
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.text import readable
 
 
@@ -22,7 +23,9 @@ def state_locked(state_dir: Path) -> Iterator[None]:
         state_dir.mkdir(0o711, parents=True, exist_ok=True)
         folder = os.open(state_dir, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        raise BadInput("bad_setting", f"cannot use state_dir {shown}: {error.strerror}") from None
+        raise BadInput(
+            Code.BAD_SETTING, f"cannot use state_dir {shown}: {error.strerror}"
+        ) from None
     try:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -49,7 +52,7 @@ def listening(settings: Settings) -> Iterator[socket.socket]:
         except OSError as error:
             cause = f"cannot listen on {readable(str(path))}: {error.strerror or error}"
             raise BadInput(
-                "bad_setting", cause, "See the socket and socket_group settings."
+                Code.BAD_SETTING, cause, "See the socket and socket_group settings."
             ) from None
         try:
             yield listener
@@ -63,7 +66,9 @@ def group_id(setting: str, group: str | None) -> int | None:
     try:
         return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
     except KeyError:
-        raise BadInput("bad_setting", f"{setting}: there is no group {readable(group)}") from None
+        raise BadInput(
+            Code.BAD_SETTING, f"{setting}: there is no group {readable(group)}"
+        ) from None
 
 
 def _clear_stale(path: Path) -> None:
@@ -83,7 +88,7 @@ def _clear_stale(path: Path) -> None:
 
 def _already_running(where: str) -> Failure:
     return Failure(
-        "already_running",
+        Code.ALREADY_RUNNING,
         f"another mirrord is already running {where}",
         "Use `mirrorctl` to work with it, or stop it first.",
     )

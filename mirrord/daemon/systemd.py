@@ -8,6 +8,7 @@ from contextlib import suppress
 import trio
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 
 _FIRST_PASSED = 3
 _STATUS_INTERVAL = 15.0
@@ -18,7 +19,7 @@ def passed_socket() -> socket.socket | None:
         return None
     listener = socket.socket(fileno=_FIRST_PASSED) if os.environ.get("LISTEN_FDS") == "1" else None
     if not listener or (listener.family, listener.type) != (socket.AF_UNIX, socket.SOCK_STREAM):
-        raise BadInput("bad_setting", "the socket unit must have one ListenStream, with a path")
+        raise BadInput(Code.BAD_SETTING, "the socket unit must have one ListenStream, with a path")
     listener.set_inheritable(False)
     return listener
 

@@ -16,6 +16,7 @@ import trio
 from mirrord.control.messages import MirrorView
 from mirrord.demo.ssh_server import GitSshServer
 from mirrord.errors import Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.repo.locate import is_git_dir
 from mirrord.text import quote, readable
 
@@ -24,7 +25,7 @@ _TIMEOUT = 60.0
 
 def tour(repo: bytes | None) -> None:
     if repo is not None and not is_git_dir(repo):
-        raise NotFound("not_found", f"the repository {readable(repo)} was not found")
+        raise NotFound(Code.NOT_FOUND, f"the repository {readable(repo)} was not found")
     with tempfile.TemporaryDirectory(prefix="mirrord-demo-") as scratch:
         stage = _Stage(Path(scratch))
         stage.make_repositories(repo)
@@ -112,7 +113,7 @@ class _Stage:
             check=False,
         )
         if done.returncode:
-            raise Failure("demo_failed", f"the demo stopped: {quote(done.stdout + done.stderr)}")
+            raise Failure(Code.DEMO_FAILED, f"the demo stopped: {quote(done.stdout + done.stderr)}")
         return done.stdout.decode(errors="replace").strip()
 
     def _commit(self, message: str) -> str:
@@ -128,7 +129,7 @@ class _Stage:
         while not condition():
             if time.monotonic() > deadline:
                 log = quote((self.folder / "log").read_bytes())
-                raise Failure("demo_failed", f"the demo waited in vain for {what}: {log}")
+                raise Failure(Code.DEMO_FAILED, f"the demo waited in vain for {what}: {log}")
             time.sleep(0.005)
 
 

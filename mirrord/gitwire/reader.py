@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from mirrord.errors import Failure
 from mirrord.gitwire import pktline
+from mirrord.model.codes import Code
 from mirrord.text import quote
 
 # A million refs with names of ordinary length.
@@ -24,7 +25,7 @@ def redacted(said: bytes, secrets: tuple[bytes, ...]) -> str:
 
 def too_large(limit: str) -> Failure:
     return Failure(
-        "answer_too_large",
+        Code.ANSWER_TOO_LARGE,
         f"the target's answer is over the limit of {limit}",
         "Hide the refs that need no mirroring, with receive.hideRefs on the target.",
     )
@@ -34,7 +35,7 @@ class TargetError(Failure):
     """The target sent an error packet."""
 
     def __init__(self, words: str) -> None:
-        super().__init__("target_error", f"the target says: {words}")
+        super().__init__(Code.TARGET_ERROR, f"the target says: {words}")
         self.words = words
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mirrord.errors import Failure
 from mirrord.hooks import client
+from mirrord.model.codes import Code
 from mirrord.text import readable
 
 _SHEBANG = "#!/bin/sh\n"
@@ -92,7 +93,9 @@ def remove(path: Path) -> bool:
         return False
     if path.is_symlink() and os.path.lexists(_aside(path.resolve())):
         cause = readable(f"{path} is a link to {path.resolve()}, which runs another hook too")
-        raise Failure("hook_failed", cause, "Remove mirrord for the whole server, with --server.")
+        raise Failure(
+            Code.HOOK_FAILED, cause, "Remove mirrord for the whole server, with --server."
+        )
     rest = _OUR_PART.sub("", text)
     if rest.strip() != _SHEBANG.strip():
         if os.path.lexists(aside):
@@ -192,7 +195,7 @@ def _write(path: Path, text: str) -> None:
 
 def _conflict(path: Path, fault: str) -> Failure:
     return Failure(
-        "hook_failed",
+        Code.HOOK_FAILED,
         readable(f"{path} {fault}, and an earlier hook is kept as {_aside(path)}"),
         "Merge the two by hand, remove the earlier one, and try again.",
     )

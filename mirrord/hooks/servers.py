@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.hooks import script
+from mirrord.model.codes import Code
 from mirrord.repo.locate import find_git_dir, find_repositories
 from mirrord.text import quote, readable
 
@@ -56,7 +57,7 @@ def may_have_a_global_hook(repo: bytes) -> bool:
 def change_server(kind: str, path: Path, socket: Path | None) -> Report:
     """Installs for a whole server, or with no socket removes."""
     if not path.is_dir():
-        raise NotFound("not_found", f"the folder {readable(str(path))} was not found")
+        raise NotFound(Code.NOT_FOUND, f"the folder {readable(str(path))} was not found")
     if kind == "gitolite":
         return _change_gitolite(path, socket)
     if kind == "gitlab":
@@ -73,7 +74,7 @@ def change_server(kind: str, path: Path, socket: Path | None) -> Report:
     found = find_repositories(bytes(path))
     repos, closed = found.repos, found.closed
     if not repos:
-        raise NotFound("not_found", f"no repository was found under {readable(str(path))}")
+        raise NotFound(Code.NOT_FOUND, f"no repository was found under {readable(str(path))}")
     report.notes += [
         f"{readable(folder)} was not searched: {why}" for folder, why in closed.items()
     ]
@@ -132,7 +133,7 @@ def _gitolite_rc(home: Path) -> dict[str, Path]:
         text = os.fsdecode((home / ".gitolite.rc").read_bytes())
     except FileNotFoundError:
         hint = "PATH is the home folder of gitolite's user."
-        raise BadInput("bad_usage", f"{readable(str(home))} has no .gitolite.rc", hint) from None
+        raise BadInput(Code.BAD_USAGE, f"{readable(str(home))} has no .gitolite.rc", hint) from None
     found = {}
     for name, value in re.findall(
         r"(?m)^\s*(LOCAL_CODE|GL_REPO_BASE)\s*=>\s*(.*?)\s*,?\s*(?:#.*)?$", text
@@ -141,7 +142,9 @@ def _gitolite_rc(home: Path) -> dict[str, Path]:
         match = re.fullmatch(r"""(["'])(?:\$ENV\{HOME\}/|(?=/))([^$"']*)\1""", plain)
         if not match:
             cause = f"{name} in .gitolite.rc is not a plain path: {readable(value)}"
-            raise BadInput("bad_usage", cause, "Write it out, or copy contrib/hooks/post-receive.")
+            raise BadInput(
+                Code.BAD_USAGE, cause, "Write it out, or copy contrib/hooks/post-receive."
+            )
         found[name] = home / match[2]
     return found
 
@@ -150,7 +153,9 @@ def _gerrit_hook(site: Path) -> Path:
     config = site / "etc/gerrit.config"
     if not config.exists():
         raise BadInput(
-            "bad_usage", f"{readable(str(site))} has no etc/gerrit.config", "PATH is Gerrit's site."
+            Code.BAD_USAGE,
+            f"{readable(str(site))} has no etc/gerrit.config",
+            "PATH is Gerrit's site.",
         )
     with _explained(site):
         folder = _git_config(
@@ -171,11 +176,11 @@ def _places_in(repo: bytes) -> Iterator[list[Path]]:
     """Where its hook belongs, and then where else one may have been put."""
     found = find_git_dir(repo)
     if found is None:
-        raise NotFound("not_found", f"the repository {readable(repo)} was not found")
+        raise NotFound(Code.NOT_FOUND, f"the repository {readable(repo)} was not found")
     git_dir = Path(os.fsdecode(found))
     if _is_gerrits(git_dir):
         hint = "Run `mirrorctl hook install --server gerrit SITE` once."
-        raise Failure("hook_failed", "Gerrit runs no hook of a repository's", hint)
+        raise Failure(Code.HOOK_FAILED, "Gerrit runs no hook of a repository's", hint)
     with _explained(git_dir):
         folder = _hooks_folder(git_dir)
     with _as_owner_of(git_dir):
@@ -254,7 +259,7 @@ def _explained(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise Failure(
-            "hook_failed",
+            Code.HOOK_FAILED,
             readable(f"cannot change the hook of {place}: {error}"),
             "Its owner must be able to write to the hooks folder. "
             "Without a hook, changes are mirrored within sweep_interval.",

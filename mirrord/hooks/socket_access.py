@@ -5,6 +5,7 @@ import pwd
 import stat
 from pathlib import Path
 
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
@@ -29,7 +30,7 @@ def problem_of(repo: bytes, socket: Path) -> Problem | None:
     if owner.st_uid == 0 or all(allows(*step) for step in steps):
         return None
     return Problem(
-        "socket_closed",
+        Code.SOCKET_CLOSED,
         f"user {name} owns repositories and cannot reach {readable(str(socket))}, so their pushes "
         "wait for the sweep",
         "Set socket_group (under systemd, SocketGroup) to a group of theirs. The socket's folder "

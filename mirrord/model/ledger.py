@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+from mirrord.model.codes import Code, Fault
 from mirrord.model.refs import Refs, Step, Update
 
 K = TypeVar("K")
@@ -15,30 +16,30 @@ V = TypeVar("V")
 
 
 class Hold(Struct, frozen=True):
-    code: str
+    code: Code
     # (code, ref) for each sign of loss. The hold lasts while any of these refs is to be dropped.
-    causes: frozenset[tuple[str, bytes]]
+    causes: frozenset[tuple[Code, bytes]]
     steps: tuple[Step, ...] = ()
     # Of a hold on everything: the other such holds that apply, and the source's folder.
-    also: tuple[str, ...] = ()
+    also: tuple[Code, ...] = ()
     folder: str | None = None
 
     @property
-    def codes(self) -> tuple[str, ...]:
+    def codes(self) -> tuple[Code, ...]:
         return self.code, *self.also
 
 
 class Approval(Struct, frozen=True):
     updates: dict[bytes, Update]
     # The signs of loss that were known when it was given.
-    causes: frozenset[tuple[str, bytes]]
+    causes: frozenset[tuple[Code, bytes]]
     first_contact: bool
     not_to_rescue: frozenset[bytes]
 
 
 class Rejection(Struct, frozen=True):
     update: Update
-    code: str
+    code: Code
     reason: str
     at: float
     # False when the ref only shared a push with whichever one the target objected to.
@@ -61,7 +62,7 @@ class LfsCheck(Struct, frozen=True):
     at: float
     in_use: bool = False
     # The code and the reason, by oid. Only the first few hundred are kept.
-    faults: dict[str, tuple[str, str]] = {}
+    faults: dict[str, Fault] = {}
     # When each of those was turned down after a costly upload.
     refused_at: dict[str, float] = {}
     # Confirmed tips that were out of scope then, and so were not gone through.

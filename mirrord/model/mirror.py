@@ -71,7 +71,11 @@ class Mirror(Struct, frozen=True):
     # The named credential that its secret came from.
     credential: str | None = None
     rule: str | None = None
-    # Set while its rule no longer yields it: whether it was enabled before.
-    retired: bool | None = None
+    # Its rule no longer yields it. It does not sync then, even if it is enabled.
+    retired: bool = False
     # The path that its repository had before it last moved.
     moved_from: bytes | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.enabled and not self.retired

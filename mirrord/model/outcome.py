@@ -4,11 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mirrord.model.codes import Code
+
 Result = Literal["synced", "partial", "held", "error"]
 
 
 class Problem(Struct, frozen=True):
-    code: str
+    code: Code
     message: str
     hint: str = ""
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mirrord.model.codes import Code
+
 Refs = dict[bytes, bytes]
 Hash = Literal["sha1", "sha256"]
 Action = Literal["create", "forward", "rewind", "delete"]
@@ -51,7 +53,7 @@ class Step(Struct, frozen=True):
     # hold: needs approval. leave: stays behind. ignore: stays, and nothing is wrong.
     verdict: Literal["send", "rescue", "wait", "hold", "leave", "ignore"] = "send"
     reason: str = ""
-    code: str = ""
+    code: Code | None = None
 
     @property
     def drops(self) -> bool:

@@ -10,11 +10,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mirrord.errors import CREDENTIAL_PAUSED, HOST_TROUBLE, LOGIN_REFUSED
+from mirrord.errors import HOST_TROUBLE, LOGIN_REFUSED
+from mirrord.model.codes import Code
 
 # Past this many open topics of one kind on one host, the rest share one.
 FLOOD = 5
-_NO_KEY = ("no_secret_key", "wrong_secret_key")
+_NO_KEY = (Code.NO_SECRET_KEY, Code.WRONG_SECRET_KEY)
 
 Event = Literal["failing", "held", "rescued", "emptied", "recovered"]
 
@@ -26,7 +27,7 @@ class Case(Struct, frozen=True):
     enabled: bool
     host: str
     result: str | None
-    code: str | None
+    code: Code | None
     dead: bool
     lag: float
     credential: str | None
@@ -113,17 +114,17 @@ def _trouble(
     login = f"{breaker} {case.has_synced} {last_success.get(breaker)}" if case.credential else None
     if case.result == "held":
         return "held", None
-    if case.code == CREDENTIAL_PAUSED or (
+    if case.code == Code.CREDENTIAL_PAUSED or (
         case.code in LOGIN_REFUSED and (case.credential_worked or case.dead)
     ):
         # The credential has worked since, and this mirror is about to find that out.
         outdated = case.due and case.attempted_at < (last_success.get(breaker) or 0)
         return None if outdated else ("login", login)
-    if case.code == "access_denied" and case.credential_worked:
+    if case.code == Code.ACCESS_DENIED and case.credential_worked:
         return "login", None
     if case.code in _NO_KEY and (case.credential_worked or case.dead):
         return "login", "secret key"
-    if case.code == "host_key_mismatch" and (case.has_synced or case.dead):
+    if case.code == Code.HOST_KEY_MISMATCH and (case.has_synced or case.dead):
         return "host key", case.host
     if case.dead and case.code in HOST_TROUBLE:
         return "host", outage

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror, Rule
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.text import readable
@@ -36,10 +37,10 @@ class Placement(Struct, frozen=True):
 def origin_of(template: str) -> Url:
     """Raises BadInput unless every repository would get the same server and user."""
     if re.search(r"[{}]", _FIELD.sub("", template)):
-        raise BadInput("bad_url", "the URL has a field other than {path}, {flat} and {name}")
+        raise BadInput(Code.BAD_URL, "the URL has a field other than {path}, {flat} and {name}")
     one, other = (parse_url(_FIELD.sub(word, template)) for word in ("a", "b"))
     if (one.origin, one.user) != (other.origin, other.user) or re.search(r"~[^/]*\{", template):
-        raise BadInput("bad_url", "a field may only stand in the URL's path")
+        raise BadInput(Code.BAD_URL, "a field may only stand in the URL's path")
     return one
 
 
@@ -76,23 +77,14 @@ def place(rule: Rule, root: bytes, repo: bytes) -> Placement:
     return Placement(rule.name, repo, "add", f"{readable(path)} matches {matching[0]}", url.text)
 
 
-def retired(mirror: Mirror) -> Mirror:
-    return replace(mirror, enabled=False, retired=wanted(mirror))
-
-
-def wanted(mirror: Mirror) -> bool:
-    """Whether it is enabled, or would be if it were not retired."""
-    return mirror.enabled or bool(mirror.retired)
-
-
 def unruled(mirror: Mirror) -> Mirror:
     """As if it had been added by hand."""
     options = replace(mirror.options, public_only=False)
-    return replace(mirror, rule=None, retired=None, options=options)
+    return replace(mirror, rule=None, retired=False, options=options)
 
 
 def is_ruled(mirror: Mirror) -> bool:
-    return mirror.rule is not None and mirror.retired is None
+    return mirror.rule is not None and not mirror.retired
 
 
 def names_hidden(rule: Rule, root: bytes, folder: bytes) -> bool:
@@ -129,7 +121,7 @@ def plan(
     ruled = [mirror for mirror in mirrors if mirror.rule]
     repos = sorted({*found, *(mirror.repo.path for mirror in ruled)})
     # Where the mark was not seen, a mirror stays as it is.
-    public = {mirror.repo.path: mirror.retired is None for mirror in ruled} | dict(marks)
+    public = {mirror.repo.path: not mirror.retired for mirror in ruled} | dict(marks)
     wishes = [
         (rule, wish)
         for rule in rules
@@ -142,7 +134,7 @@ def plan(
     return placements + [
         Placement(m.rule, m.repo.path, "retire", "no rule yields it any more", m.url, m)
         for m in ruled
-        if m.rule and m.id not in claimed and m.retired is None
+        if m.rule and m.id not in claimed and not m.retired
     ]
 
 
@@ -153,7 +145,7 @@ def _settle(
     by_rule: dict[tuple[str | None, bytes], Mirror] = {}
     for mirror in mirrors:
         holders[parse_url(mirror.url).collision_key] = mirror
-        if mirror.retired is None:
+        if not mirror.retired:
             by_rule[mirror.rule, mirror.repo.path] = mirror
     targets = [parse_url(wish.url).collision_key if wish.url else "" for _, wish in wishes]
     claimants_of = defaultdict(set)
@@ -167,7 +159,7 @@ def _settle(
         return (
             holder.rule is None
             or holder.repo.path in claimants_of[parse_url(holder.url).collision_key]
-            or (holder.retired is None and (holder.rule, holder.repo.path) in yielded)
+            or (not holder.retired and (holder.rule, holder.repo.path) in yielded)
         )
 
     granted: dict[str, str] = {}
@@ -215,7 +207,7 @@ def _credential_fault(rule: Rule, url: str, kinds: Mapping[str, str]) -> str | N
 
 def _is_as(rule: Rule, url: str, mirror: Mirror) -> bool:
     return (
-        (mirror.url, mirror.rule, mirror.retired) == (url, rule.name, None)
+        (mirror.url, mirror.rule, mirror.retired) == (url, rule.name, False)
         and (mirror.options, mirror.credential) == (rule.options, rule.credential)
         and rule.host_key in (None, mirror.host_key)
     )

@@ -7,6 +7,7 @@ from typing import TypeVar
 import trio
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 
 T = TypeVar("T")
 
@@ -22,4 +23,6 @@ async def on_own_thread(work: Callable[[], T]) -> T:
 
 
 def stalled() -> Failure:
-    return Failure("source_stalled", "reading the source has stalled", "Check the source's disk.")
+    return Failure(
+        Code.SOURCE_STALLED, "reading the source has stalled", "Check the source's disk."
+    )

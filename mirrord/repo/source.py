@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.model.refs import Snapshot
 from mirrord.repo import blocking, stat_cache
-from mirrord.repo.config.files import UNREADABLE
 from mirrord.repo.config.reader import GitConfig, read_config, read_plain_config
 from mirrord.repo.identity import folder_id
 from mirrord.repo.locate import is_git_dir, is_trusted
@@ -23,9 +23,6 @@ from mirrord.repo.refs.reftable import Reftables
 from mirrord.text import readable
 
 T = TypeVar("T")
-
-MISSING = "source_missing"
-OWNER_CHANGED = "source_owner_changed"
 
 
 class Reading(Struct, frozen=True):
@@ -122,7 +119,7 @@ class Source:
                 raise _missing(shown)  # an empty mount point, or what a deletion left
             if os.fstat(git_dir).st_uid != self.repo.owner:
                 raise Failure(
-                    OWNER_CHANGED,
+                    Code.SOURCE_OWNER_CHANGED,
                     f"{shown} has another owner than when the mirror was added",
                     "If it is still the same repository, an administrator confirms that with "
                     "`mirrorctl enable <id>`.",
@@ -147,7 +144,7 @@ def _digest(snapshot: Snapshot) -> bytes:
 
 def _missing(shown: str) -> Failure:
     return Failure(
-        MISSING,
+        Code.SOURCE_MISSING,
         f"the repository {shown} is missing",
         "Mirroring resumes by itself when it is back. If it stays away for missing_grace, its "
         "mirrors are removed; their targets are never touched.",
@@ -156,7 +153,7 @@ def _missing(shown: str) -> Failure:
 
 def _unreadable(shown: str, cause: str) -> Failure:
     return Failure(
-        UNREADABLE,
+        Code.SOURCE_UNREADABLE,
         f"the daemon cannot read {shown}: {cause}",
         "Check that the daemon's user may read it, and that `git fsck` passes there.",
     )

@@ -14,6 +14,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import trio
 
 from mirrord.errors import DatabaseDamaged, Failure, StoreFailure
+from mirrord.model.codes import Code
 from mirrord.store import integrity
 from mirrord.text import readable
 
@@ -130,7 +131,7 @@ def _open(path: Path) -> Connection:
         version = integrity.schema_version(reader)
     if version > len(scripts):
         raise Failure(
-            "database_too_new",
+            Code.DATABASE_TOO_NEW,
             f"{readable(str(path))} has schema version {version}, from a newer mirrord; "
             f"this one knows {len(scripts)}",
             "Install the newer mirrord again. The database was not touched.",

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from mirrord.control.messages import Selection
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror, Options, Repository
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.policy.refs import rescue
@@ -36,12 +37,12 @@ def _mirror(row: sqlite3.Row) -> Mirror:
         sealed_secret=row["encrypted_secret"],
         public_key=row["public_key"],
         host_key=row["host_key"],
-        enabled=bool(row["enabled"]),
+        enabled=bool(row["enabled"] or row["retired"]),
         credential_worked=bool(row["credential_worked"]),
         options=msgspec.json.decode(row["options"], type=Options),
         credential=row["credential"],
         rule=row["rule"],
-        retired=None if row["retired"] is None else bool(row["retired"]),
+        retired=row["retired"] is not None,
         moved_from=row["moved_from"],
     )
 
@@ -144,12 +145,13 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
             mirror.sealed_secret,
             mirror.public_key,
             mirror.host_key,
-            mirror.enabled,
+            # The column `enabled` says if it syncs; `retired` keeps the administrator's choice.
+            mirror.active,
             mirror.credential_worked,
             msgspec.json.encode(mirror.options).decode(),
             mirror.credential,
             mirror.rule,
-            mirror.retired,
+            mirror.enabled if mirror.retired else None,
             mirror.moved_from,
             mirror.id,
         ),
@@ -175,7 +177,7 @@ def _refuse_shared_target(db: Connection, mirror_id: int, url: Url) -> None:
     }
     if holders.keys() - {mirror_id} and holders.get(mirror_id) != url.identity:
         raise BadInput(
-            "target_in_use",
+            Code.TARGET_IN_USE,
             "a mirror pushes to that target already, and two would overwrite each other",
             "If it is yours, `mirrorctl status` lists it, and `mirrorctl set` changes it.",
         )

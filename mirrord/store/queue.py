@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from mirrord.errors import CREDENTIAL_PAUSED, LOGIN_REFUSED
+from mirrord.errors import LOGIN_REFUSED
+from mirrord.model.codes import Code
 from mirrord.policy.retry import Decision
 from mirrord.store.database import Connection
 
@@ -143,7 +144,7 @@ def schedule_rereading(db: Connection, mirror_id: int, now: float, wait: float) 
 
 def resume(db: Connection, mirror_id: int, credential: str, host: str, now: float) -> list[int]:
     """Queue the other mirrors that wait for this credential to work on this host."""
-    codes = msgspec.json.encode((CREDENTIAL_PAUSED, *LOGIN_REFUSED)).decode()
+    codes = msgspec.json.encode((Code.CREDENTIAL_PAUSED, *LOGIN_REFUSED)).decode()
     rows = db.execute(
         f"""SELECT id FROM push_mirror WHERE credential = ? AND {HOST} = ? AND id != ?
             AND last_error_code IN (SELECT value FROM json_each(?))""",

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from mirrord.control.messages import AttemptView, MirrorView, State
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Options
 from mirrord.model.outcome import Behind, Change, Coverage, Problem
 from mirrord.store.database import Connection
@@ -76,7 +77,7 @@ def _mirror(row: sqlite3.Row, now: float) -> MirrorView:
 
     problem = None
     if row["last_error"] is not None:
-        problem = Problem(row["last_error_code"], row["last_error"], row["last_error_hint"])
+        problem = Problem(Code(row["last_error_code"]), row["last_error"], row["last_error_hint"])
     return MirrorView(
         id=row["id"],
         repo=readable(row["path"]),

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from mirrord.errors import LOGIN_REFUSED, CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import MAX_COMMANDS
+from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Entry
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Outcome
@@ -42,7 +43,12 @@ from mirrord.sync.visibility import VisibilityCheck
 MAX_ROUNDS = 10
 # After these, a push from memory is followed by a reading: it may only need a new connection, or
 # the redirect that a reading follows. After the others, asking again would be hammering.
-_MAY_BE_STALE = ("connection_lost", "target_error", "target_not_found", "bad_response")
+_MAY_BE_STALE = (
+    Code.CONNECTION_LOST,
+    Code.TARGET_ERROR,
+    Code.TARGET_NOT_FOUND,
+    Code.BAD_RESPONSE,
+)
 # Between readings of a target that lags: the first pause, which doubles, and the longest.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # For this long after a push, a reading that has gone back is doubted, and for how long it is.
@@ -80,7 +86,7 @@ class Attempt:
         self._params = params
         self._logged_in = False
         # The refs about which the last reading proves nothing; None until the attempt knows.
-        self._unsettled: dict[bytes, tuple[str, str]] | None = None
+        self._unsettled: dict[bytes, Fault] | None = None
         self._planner = Planner(session, objects, mirror, now)
         self._visibility = VisibilityCheck(
             self._planner, session, params.audited_at, asked=params.asked
@@ -110,7 +116,7 @@ class Attempt:
             await self._writer.record(Entry(open=self._tracker.changes()))
         changes = tuple(map(summary.describe, self._pusher.accepted))
         broke_off = outcome.coverage is None or (
-            outcome.problem and outcome.problem.code == "lfs_failed"
+            outcome.problem and outcome.problem.code == Code.LFS_FAILED
         )
         progressed = bool(
             self._chunks.gained_ground or (broke_off and (self._headway or self._lfs.uploaded))
@@ -206,7 +212,7 @@ class Attempt:
             await self._pause(_LONGEST_PAUSE / 2)
             seen = await self._read_caught_up()
 
-    def _lagging_refs(self) -> dict[bytes, tuple[str, str]]:
+    def _lagging_refs(self) -> dict[bytes, Fault]:
         """Their updates are not sent again before a retry is due."""
         due = not self._params.retest_after
         return {
@@ -232,7 +238,7 @@ class Attempt:
         )
         return replace(outcome, retest_in=_when_to_retest(plan, inputs))
 
-    async def _find_unsettled(self, inputs: PlanInputs) -> dict[bytes, tuple[str, str]]:
+    async def _find_unsettled(self, inputs: PlanInputs) -> dict[bytes, Fault]:
         """Of mirrord's own refs, only a temporary one with dropped history could do harm."""
         unsettled = open_updates.unsettled(self._tracker.open, inputs.target)
         steps = {
@@ -254,7 +260,7 @@ class Attempt:
         try:
             await self._session.remote.check_exists()
         except Failure as failure:
-            if failure.problem.code != "access_denied":
+            if failure.problem.code != Code.ACCESS_DENIED:
                 raise
 
     async def _check_lfs(self, inputs: PlanInputs) -> None:
@@ -342,7 +348,7 @@ def _when_to_retest(plan: Plan, inputs: PlanInputs) -> float | None:
     if not plan.hold:
         return None
     left = [step for step in plan.steps if step.verdict == "leave"]
-    passing = plan.next_round(inputs) or any(step.code == "ref_locked" for step in left)
+    passing = plan.next_round(inputs) or any(step.code == Code.REF_LOCKED for step in left)
     return 0 if passing else math.inf if left else None
 
 
@@ -366,16 +372,16 @@ def before_login(failure: Failure, mirror: Mirror) -> Failure:
             else f"`{renewal}`"
         )
         return CredentialRefused(code, message, f"Give a valid token: {how}.")
-    if mirror.rule and code == "host_key_mismatch":
+    if mirror.rule and code == Code.HOST_KEY_MISMATCH:
         hint = (
             "Someone may be in between. If the target's operator confirms the new key, "
             f"make it the host_key of rule {mirror.rule}, and reload."
         )
         return Failure(code, message, hint)
-    if mirror.auth != "ssh" or mirror.credential_worked or code != "auth_failed":
+    if mirror.auth != "ssh" or mirror.credential_worked or code != Code.AUTH_FAILED:
         return failure
     return CredentialRefused(
-        "deploy_key_pending",
+        Code.DEPLOY_KEY_PENDING,
         f"waiting for the deploy key to be added to the target ({message})",
         "Give the key write access there (`mirrorctl show <id>` prints it), "
         "then run `mirrorctl sync <id> --wait`.",

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mirrord.errors import ConnectionLost, Failure
 from mirrord.gitwire.push import ReportReader, encode_commands, in_batches
 from mirrord.model.body import Body, Pointer
+from mirrord.model.codes import Code
 from mirrord.model.ledger import LfsCheck
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Behind, Outcome, Problem
@@ -29,12 +30,12 @@ from mirrord.transport.remote import Remote
 
 _SYNC = "Run `mirrorctl sync <id> --wait`"
 _DROPPED_HISTORY = Problem(
-    "dropped_history_kept",
+    Code.DROPPED_HISTORY_KEPT,
     "this temporary ref holds history that the source has dropped",
     f"{_SYNC} to delete it. The target must let refs under refs/mirrord/tmp/ be deleted.",
 )
 _LFS_ABSENT = Problem(
-    "lfs_not_on_target", "the target's LFS server does not have it", f"{_SYNC} to send it."
+    Code.LFS_NOT_ON_TARGET, "the target's LFS server does not have it", f"{_SYNC} to send it."
 )
 
 
@@ -87,13 +88,13 @@ async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[R
             raise ConnectionLost("it sent no report")
         for name, reason in answer.refusals().items():
             raise Failure(
-                "ref_rejected", f"the target keeps {readable(name)}: {reason} {answer.words}"
+                Code.REF_REJECTED, f"the target keeps {readable(name)}: {reason} {answer.words}"
             )
     if drop and copies:
         kept = (await remote.advertise()).refs.keys() & {copy.ref for copy in copies}
         if kept:
             cause = f"the target reported success, but still shows {readable(min(kept))}"
-            raise Failure("ref_rejected", cause)
+            raise Failure(Code.REF_REJECTED, cause)
     return copies
 
 
@@ -103,11 +104,11 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
         await remote.check_exists()
     except Failure as failure:
         problem = failure.problem
-        if problem.code == "target_not_found" or not errors.bars_reading(failure):
+        if problem.code == Code.TARGET_NOT_FOUND or not errors.bars_reading(failure):
             raise
         if contacted:
             return  # it takes pushes and serves no fetches
-        if problem.code != "access_denied":
+        if problem.code != Code.ACCESS_DENIED:
             raise
         raise Failure(
             problem.code,
@@ -174,7 +175,7 @@ def _with_behind(outcome: Outcome, kind: Problem, behind: list[Behind]) -> Outco
         return outcome
     listed = (*outcome.behind, *behind)[: summary.MAX_LISTED]
     # In a comparison, target_busy only means that there are refs to send.
-    if outcome.problem and outcome.problem.code != "target_busy":
+    if outcome.problem and outcome.problem.code != Code.TARGET_BUSY:
         return replace(outcome, behind=listed)
     others = f" (and {len(behind) - 1:,} more)" if len(behind) > 1 else ""
     problem = replace(kind, message=f"{behind[0].ref}{others}: {behind[0].reason}")

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from mirrord.errors import Failure, SourceDamaged, StoreFailure
 from mirrord.gitwire.lfs import BATCH_OBJECTS
 from mirrord.model.body import Pointer
+from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Entry, LfsCheck
 from mirrord.model.outcome import Problem
 from mirrord.policy.push import push_size
@@ -30,7 +31,13 @@ from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
 # The target may lose objects, and no list of refs would show it.
 _RECHECK_AFTER = 7 * 86400.0
-_PASSING = ("target_unavailable", "connection_lost", "connect_failed", "dns_failed", "timeout")
+_PASSING = (
+    Code.TARGET_UNAVAILABLE,
+    Code.CONNECTION_LOST,
+    Code.CONNECT_FAILED,
+    Code.DNS_FAILED,
+    Code.TIMEOUT,
+)
 # After this many failed uploads in a row, it is the server that fails and not an object.
 _MAX_FAILURES = 8
 _MAX_PATH = 200
@@ -51,9 +58,9 @@ async def held_by(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
     return held
 
 
-def describe_fault(path: bytes, problem: Problem) -> tuple[str, str]:
+def describe_fault(path: bytes, problem: Problem) -> Fault:
     """The code and the reason, as `LfsCheck.faults` keeps them."""
-    code = problem.code if problem.code.startswith("lfs_") else "lfs_failed"
+    code = problem.code if problem.code.name.startswith("LFS_") else Code.LFS_FAILED
     return code, f"{readable(path)[-_MAX_PATH:]}: {problem.message}"
 
 
@@ -91,7 +98,7 @@ class LfsUploads:
         self._unconfirmed: list[Pointer] = []
         self._uploaded: set[Pointer] = set()
         self._paths: dict[Pointer, bytes] = {}
-        self._faults: dict[str, tuple[str, str]] = {}
+        self._faults: dict[str, Fault] = {}
         self._earlier = earlier = writer.notes.lfs or LfsCheck(now)
         self._refused_at = {
             oid: at
@@ -150,7 +157,7 @@ class LfsUploads:
             await self._send(found, sent_before=True)
         except SourceDamaged as damage:
             reason = f"LFS objects cannot be looked for: {damage.problem.message}"
-            self._faults["*"] = "lfs_missing", reason
+            self._faults["*"] = Code.LFS_MISSING, reason
         refused_at = {oid: at for oid, at in self._refused_at.items() if oid in self._faults}
         skipped = frozenset(confirmed.values()) - tips
         await self._writer.note(
@@ -185,7 +192,7 @@ class LfsUploads:
             self._breakdown = self._last_failure = failure
         if self._may_hold_back and (last := self._last_failure) and last.problem.code in _PASSING:
             cause = f"LFS objects could not be sent: {last.problem.message}"
-            raise Failure("lfs_failed", cause, retry_after=last.retry_after)
+            raise Failure(Code.LFS_FAILED, cause, retry_after=last.retry_after)
         for pointer in pointers:
             if self._breakdown and pointer not in self._settled:
                 self._fault(pointer, self._breakdown)
@@ -252,7 +259,7 @@ class LfsUploads:
 
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
         if isinstance(upload, str):
-            raise LfsRefused("lfs_refused", f"the target refuses it: {upload}")
+            raise LfsRefused(Code.LFS_REFUSED, f"the target refuses it: {upload}")
         if pointer.oid in self._refused_at:
             self._settle(pointer)
             self._faults[pointer.oid] = self._earlier.faults[pointer.oid]
@@ -280,10 +287,10 @@ class LfsUploads:
                 continue
             if pointer in uploaded:
                 cause = "the target took the upload, but does not offer the object for download"
-                self._refused(pointer, Failure("lfs_refused", cause))
+                self._refused(pointer, Failure(Code.LFS_REFUSED, cause))
             else:
                 cause = "the target neither has it nor asks for it"
-                self._fault(pointer, Failure("lfs_refused", cause))
+                self._fault(pointer, Failure(Code.LFS_REFUSED, cause))
 
     def _settle(self, pointer: Pointer) -> None:
         self._settled.add(pointer)

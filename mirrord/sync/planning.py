@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from mirrord.errors import Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
+from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Ledger, Rejection, Visibility
 from mirrord.model.mirror import Mirror
 from mirrord.model.refs import TAGS, Refs, Snapshot, Update
@@ -63,7 +64,7 @@ class Planner:
         if seen.hash != self._objects.hash:
             theirs, ours = _HASHES[seen.hash], _HASHES[self._objects.hash]
             raise Failure(
-                "hash_mismatch",
+                Code.HASH_MISMATCH,
                 f"the target is a {theirs} repository, and the source uses {ours}",
                 f"git cannot push between the two. Create the target again with {ours}.",
             )
@@ -87,12 +88,12 @@ class Planner:
         source: Snapshot,
         target: Refs,
         refused: dict[bytes, Rejection],
-        deferred: Mapping[bytes, tuple[str, str]] = {},
+        deferred: Mapping[bytes, Fault] = {},
     ) -> tuple[Plan, PlanInputs]:
         session, facts, size = self._session, self._facts, len(source.refs) + len(target)
         if self._mirror.rule and self._options.public_only and source.mark != "public":
             cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
-            raise Failure("source_not_public", cause, "The rule retires this mirror by itself.")
+            raise Failure(Code.SOURCE_NOT_PUBLIC, cause, "The rule retires this mirror by itself.")
         facts.other_folder = not await self.is_same_source(source)
         would_publish = bool(self.known_visibility(source).target_public) and (
             self.needs_private_target(source, replaced=facts.other_folder)
@@ -124,7 +125,7 @@ class Planner:
 
     async def _on_top_of_refused(
         self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Rejection]
-    ) -> dict[bytes, tuple[str, str]]:
+    ) -> dict[bytes, Fault]:
         """The updates that would repeat a large upload which an earlier attempt had refused."""
         costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
         tips = {tip for tip in costly if tip}
@@ -139,7 +140,7 @@ class Planner:
         return {
             name: (refusal.code, refusal.reason)
             for name, refusal in on_top
-            if name == refusal.update.name or refusal.code != "branch_protected"
+            if name == refusal.update.name or refusal.code != Code.BRANCH_PROTECTED
         }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from mirrord.errors import SourceDamaged
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Ledger
 from mirrord.model.refs import Snapshot, Update
 from mirrord.policy import identity
-from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo.objects.reader import Objects
@@ -36,7 +36,7 @@ async def replaces_all_history(
         return False  # nothing could be sent, and other holds keep the target's refs
     if pruned := bool(old - facts.present):
         # They cannot be counted. source_lost_work holds their removal, but would let new refs go.
-        held = ledger.notes.hold and holds.SOURCE_REPLACED in ledger.notes.hold.codes
+        held = ledger.notes.hold and Code.SOURCE_REPLACED in ledger.notes.hold.codes
         if not held and all(update.old for update in updates):
             return False
         old = await objects.present(old | {tip for _, tip in ledger.former})

@@ -5,6 +5,7 @@ import math
 import trio
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.refs import Refs, Snapshot
 from mirrord.policy import visibility
 from mirrord.policy.refs import holds
@@ -51,7 +52,7 @@ class VisibilityCheck:
         except Failure as failure:
             if matters and is_new:
                 raise Failure(
-                    "visibility_unknown",
+                    Code.VISIBILITY_UNKNOWN,
                     "the source may be private, and the target does not say whether it is public, "
                     f"so nothing was sent: {failure.problem.message}",
                     "mirrord asks over HTTPS, with no credential. If the source may be published, "

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from mirrord.config import Settings
 from mirrord.errors import BadInput, Failure, out_of_files, require_spare_file
+from mirrord.model.codes import Code
 from mirrord.policy.net.guard import Guard, matches
 from mirrord.policy.net.proxy import Proxy, is_excepted, parse_proxy
 from mirrord.policy.net.url import Url, normal_host
@@ -109,7 +110,7 @@ class Dialer:
             yield
         if limit.cancelled_caught:
             raise Failure(
-                "timeout",
+                Code.TIMEOUT,
                 f"timed out: {url.authority} did not answer within {self.connect_timeout:g} s"
                 + (", or the proxy did not" if self._proxy else ""),
                 f"Check that a firewall lets this server reach port {url.port} there.",
@@ -135,7 +136,7 @@ class Dialer:
             cause = f"cannot resolve {url.host}: {error.strerror}"
             hint = "If only the proxy can resolve it, list it in proxy_resolves." if proxy else ""
             raise Failure(
-                "dns_failed", cause, f"Check the URL's host name. {hint}".strip()
+                Code.DNS_FAILED, cause, f"Check the URL's host name. {hint}".strip()
             ) from None
 
         async def reach(place: str) -> trio.SocketStream:
@@ -153,7 +154,7 @@ class Dialer:
             return await _first_to_answer(places, reach)
         except OSError as error:
             raise Failure(
-                "connect_failed",
+                Code.CONNECT_FAILED,
                 f"cannot connect to {url.authority}: {error}",
                 "Check the host and port in the URL, and that the target is up.",
             ) from None
@@ -169,7 +170,7 @@ class Dialer:
             return await _first_to_answer(places, lambda place: self._connect(place, proxy.port))
         except OSError as error:
             raise Failure(
-                "proxy_unreachable",
+                Code.PROXY_UNREACHABLE,
                 f"cannot connect to the proxy {proxy.host}, port {proxy.port}: "
                 f"{error.strerror or error}",
                 "Check the proxy setting, and that the proxy is up.",

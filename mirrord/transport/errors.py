@@ -13,6 +13,7 @@ from mirrord.errors import (
     TooLarge,
 )
 from mirrord.gitwire.reader import TargetError
+from mirrord.model.codes import Code
 
 _DENIED = re.compile(
     r"read.only|denied|not allowed|permission|write access|(un|not )authori[sz]ed", re.I
@@ -38,7 +39,7 @@ class AccessDenied(CredentialRefused):
     """The target knows the credential, and does not let it do this."""
 
     def __init__(self, cause: str, said: str, hint: str) -> None:
-        super().__init__("access_denied", cause, hint)
+        super().__init__(Code.ACCESS_DENIED, cause, hint)
         self.said = said
 
 
@@ -61,17 +62,17 @@ def from_http(status: int, words: str, retry_after: str) -> Failure:
     wait = _seconds(retry_after)
     if status == 429 or (status == 403 and wait):
         return Failure(
-            "rate_limited", f"the target asks us to slow down ({said})", retry_after=wait
+            Code.RATE_LIMITED, f"the target asks us to slow down ({said})", retry_after=wait
         )
     if status in (401, 403) and _EXPIRED.search(words):
         return CredentialRefused(
-            "token_expired",
+            Code.TOKEN_EXPIRED,
             f"the token has expired ({said})",
             "Make a new one on the target, then run `mirrorctl set <id> --token-file FILE`.",
         )
     if status == 401:
         return CredentialRefused(
-            "auth_failed",
+            Code.AUTH_FAILED,
             f"the target refused the user name or token ({said})",
             "It may have expired or been revoked. Give a valid one: "
             "`mirrorctl set <id> --username USER --token-file FILE`.",
@@ -84,11 +85,11 @@ def from_http(status: int, words: str, retry_after: str) -> Failure:
         )
     if status in (403, 404, 410):
         return Failure(
-            "target_not_found", f"the target has no such repository ({said})", _CREATE_IT
+            Code.TARGET_NOT_FOUND, f"the target has no such repository ({said})", _CREATE_IT
         )
     if status == 413:
         return TooLarge(said)
-    code = "target_unavailable" if status >= 500 else "target_error"
+    code = Code.TARGET_UNAVAILABLE if status >= 500 else Code.TARGET_ERROR
     kind = LengthRequired if status == 411 else GatewayTrouble if status in _GATEWAY else Failure
     return (Failure if wait else kind)(code, f"the target answered {said}", retry_after=wait)
 
@@ -99,14 +100,14 @@ def from_lfs(status: int, words: str, retry_after: str, *, batch: bool) -> Failu
         return no_lfs(said, LfsBatchRejected if status == 404 else Failure)
     # 507 and 509 are for a quota that is used up.
     if wait or status in (408, 429) or (status >= 500 and status not in (507, 509)):
-        return Failure("target_unavailable", f"the LFS server answered {said}", retry_after=wait)
+        return Failure(Code.TARGET_UNAVAILABLE, f"the LFS server answered {said}", retry_after=wait)
     for_batch = LfsBatchRejected if status == 422 else Failure
     kind = LfsExpired if status in (401, 403) else for_batch if batch else LfsRefused
-    return kind("lfs_refused", f"the target refuses it ({said})")
+    return kind(Code.LFS_REFUSED, f"the target refuses it ({said})")
 
 
 def no_lfs(said: str, kind: type[Failure] = Failure) -> Failure:
-    return kind("lfs_unsupported", f"the target has no Git LFS ({said})")
+    return kind(Code.LFS_UNSUPPORTED, f"the target has no Git LFS ({said})")
 
 
 def from_ssh(words: str) -> Failure:
@@ -114,7 +115,7 @@ def from_ssh(words: str) -> Failure:
     if not words:
         return ConnectionLost("it closed without a word")
     if _GITOLITES_NO in words:
-        return DeniedOrAbsent("access_denied", words)
+        return DeniedOrAbsent(Code.ACCESS_DENIED, words)
     if _ABSENT.search(words):
         return absent(words)
     if _DENIED.search(words):
@@ -127,7 +128,7 @@ def settled(doubt: DeniedOrAbsent, *, readable: bool) -> Failure:
 
 
 def absent(words: str) -> Failure:
-    return Failure("target_not_found", f"the target has no such repository: {words}", _CREATE_IT)
+    return Failure(Code.TARGET_NOT_FOUND, f"the target has no such repository: {words}", _CREATE_IT)
 
 
 def _read_only(words: str) -> Failure:
@@ -159,7 +160,13 @@ def unreadable(said: str) -> Failure:
 
 def bars_reading(failure: Failure) -> bool:
     """Whether this, from upload-pack, means a target that takes pushes and serves no fetches."""
-    lasting = ("access_denied", "target_not_found", "target_error", "bad_response", "redirected")
+    lasting = (
+        Code.ACCESS_DENIED,
+        Code.TARGET_NOT_FOUND,
+        Code.TARGET_ERROR,
+        Code.BAD_RESPONSE,
+        Code.REDIRECTED,
+    )
     return failure.problem.code in lasting
 
 

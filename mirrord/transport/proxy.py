@@ -6,6 +6,7 @@ import re
 import trio
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.policy.net.proxy import Proxy
 
 _MAX_ANSWER = 16 * 1024
@@ -32,15 +33,17 @@ async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) 
     status = int(match[1]) if match and len(answer) < _MAX_ANSWER else 0
     if status in (401, 407):
         raise Failure(
-            "proxy_auth_failed",
+            Code.PROXY_AUTH_FAILED,
             f"the proxy refused its user name or password (HTTP {status})",
             "Set proxy to http://USER:PASSWORD@HOST:PORT.",
         )
     if status == 0:
-        raise Failure("proxy_refused", "the proxy does not speak HTTP", "Check the proxy setting.")
+        raise Failure(
+            Code.PROXY_REFUSED, "the proxy does not speak HTTP", "Check the proxy setting."
+        )
     if 300 <= status < 500:
         raise Failure(
-            "proxy_refused",
+            Code.PROXY_REFUSED,
             f"the proxy does not allow a tunnel to {place} (HTTP {status})",
             "Allow that port on the proxy. If it allows hosts by name, list them in "
             "proxy_resolves; for a host that needs no proxy, see no_proxy.",

@@ -8,6 +8,7 @@ from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.model.body import Body, Pointer
+from mirrord.model.codes import Code
 
 # Well under the 10 commands that OpenSSH allows on a connection.
 UPLOADS_AT_ONCE = 4
@@ -66,7 +67,7 @@ class Remote(Protocol):
 
 def timed_out(seconds: float) -> Failure:
     return Failure(
-        "timeout",
+        Code.TIMEOUT,
         f"timed out: the target was silent for {seconds:g} s",
         "Check the target and the network. The stall_timeout setting sets the limit.",
     )

@@ -10,6 +10,7 @@ from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG
 from mirrord.control import messages as m
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.text import count, readable, size
 
 _SQLITE = b"SQLite format 3\0"
@@ -36,7 +37,7 @@ def rekey(session: Session, key_file: str | None) -> None:
     state = session.client.ask(m.KeyState(), m.KeyView)
     if state.source == "variable" and key_file is None:
         cause = "the daemon's key is in MIRRORD_SECRET_KEY, which mirrorctl cannot change"
-        raise BadInput("bad_usage", cause, "Name a new file for the key with --key-file.")
+        raise BadInput(Code.BAD_USAGE, cause, "Name a new file for the key with --key-file.")
     usual = SYSTEM_CONFIG / "secret.key" if state.source == "systemd" else os.fsdecode(state.file)
     path = Path(os.path.expanduser(key_file or usual)).resolve()
     shown, kept = readable(str(path)), None
@@ -51,7 +52,7 @@ def rekey(session: Session, key_file: str | None) -> None:
     except OSError as error:
         cause = f"cannot replace {shown}: {error.strerror}"
         raise Failure(
-            "rekey_failed", cause, "Run this as its owner; every secret still opens."
+            Code.REKEY_FAILED, cause, "Run this as its owner; every secret still opens."
         ) from None
     unfinished = session.client.ask(m.KeyState(), m.KeyView).unfinished
     lines = [f"Moved {count(moved, 'secret')} to the new key in {shown}. Keep a copy of it."]
@@ -96,7 +97,7 @@ def backup(session: Session, file: str) -> None:
             os.replace(f"{draft.name}.whole", path)
         keyfile.sync_folder(path.parent)
     except OSError as error:
-        raise Failure("backup_failed", f"cannot write {shown}: {error.strerror}") from None
+        raise Failure(Code.BACKUP_FAILED, f"cannot write {shown}: {error.strerror}") from None
     warning = "The secret key is not in it, and the credentials do not open without that key."
     session.print({"file": shown, "bytes": length}, lambda: f"Wrote {shown} ({size(length)}).")
     session.tell(warning)
@@ -111,4 +112,4 @@ def _refuse_to_replace(path: Path) -> None:
             if file.read(len(_SQLITE)) in (_SQLITE, b""):
                 return
     cause = f"{readable(str(path))} exists, and is not an earlier backup"
-    raise BadInput("bad_usage", cause, "Name another file.")
+    raise BadInput(Code.BAD_USAGE, cause, "Name another file.")

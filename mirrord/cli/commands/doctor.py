@@ -12,7 +12,8 @@ from mirrord.cli.output import terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG, Settings
 from mirrord.control import messages as m
-from mirrord.errors import DATABASE_DAMAGED, Failure, Unreachable
+from mirrord.errors import Failure, Unreachable
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import count, readable
 
@@ -20,7 +21,7 @@ _SHOWN_OF_A_KIND = 5
 
 
 class Finding(Struct, frozen=True):
-    code: str
+    code: Code
     message: str
     hint: str
     mirror: int | None = None
@@ -53,7 +54,7 @@ def doctor(session: Session) -> int:
         findings += [_finding(failure.problem), *_about_the_key_file(session.settings)]
         status = failure.exit_status
     except Failure as failure:
-        if failure.problem.code != DATABASE_DAMAGED:
+        if failure.problem.code != Code.DATABASE_DAMAGED:
             raise
         findings.append(_finding(failure.problem))
         status = 1
@@ -68,7 +69,7 @@ def _about_the_key_file(settings: Settings) -> Iterator[Finding]:
     if not os.environ.get("MIRRORD_SECRET_KEY") and not any(map(os.path.exists, places)):
         cause = f"there is no secret key in {readable(str(settings.secret_key_file))}"
         yield Finding(
-            "no_secret_key", cause, "Put it back; on a new installation, run `mirrord init`."
+            Code.NO_SECRET_KEY, cause, "Put it back; on a new installation, run `mirrord init`."
         )
 
 
@@ -87,13 +88,15 @@ def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Find
         except Failure:
             told = str(socket)  # we cannot look, so only the daemon's experience counts
         if told is None and not (heard == "heard" and servers.may_have_a_global_hook(repo)):
-            yield Finding("hook_missing", f"{shown} has no hook, so it waits for the sweep", hint)
+            yield Finding(
+                Code.HOOK_MISSING, f"{shown} has no hook, so it waits for the sweep", hint
+            )
         elif told and os.path.realpath(told) != os.path.realpath(socket):
             cause = f"the hook of {shown} notifies {readable(told)}, where this daemon is not"
-            yield Finding("hook_misdirected", cause, hint)
+            yield Finding(Code.HOOK_MISDIRECTED, cause, hint)
         elif heard == "missed":
             cause = f"the changes in {shown} are only found by the sweep"
-            yield Finding("hook_silent", cause, f"Its server may not run that hook. {hint}")
+            yield Finding(Code.HOOK_SILENT, cause, f"Its server may not run that hook. {hint}")
 
 
 def _about_targets(

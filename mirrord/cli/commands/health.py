@@ -5,7 +5,8 @@ from msgspec import Struct
 from mirrord.cli.client import Client
 from mirrord.cli.output import render
 from mirrord.control import messages as m
-from mirrord.errors import DATABASE_DAMAGED, Failure
+from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import count
 
@@ -25,7 +26,7 @@ def judge(client: Client, max_lag: float | None) -> Health:
         mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
         concerns = client.ask(m.Concerns(), list[Problem])
     except Failure as failure:
-        if failure.problem.code != DATABASE_DAMAGED:
+        if failure.problem.code != Code.DATABASE_DAMAGED:
             raise
         mirrors, concerns = [], [failure.problem]
 

@@ -12,6 +12,7 @@ from mirrord.cli.output import render
 from mirrord.cli.session import Session, with_session, yes_option
 from mirrord.control import messages as m
 from mirrord.errors import NotFound
+from mirrord.model.codes import Code
 from mirrord.text import count, readable
 
 no_hook_option = click.option("--no-hook", is_flag=True, help="Do not install the hook.")
@@ -124,7 +125,7 @@ def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) ->
     else:
         views = [view for view in views if view.rule == rule and view.retired]
         if not views:
-            raise NotFound("not_found", f"rule {readable(rule)} has left no mirrors behind")
+            raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has left no mirrors behind")
         what = f"{count(len(views), 'retired mirror')} of rule {readable(rule)}"
         session.confirm(f"Remove {what}?", yes)
     for view in views:

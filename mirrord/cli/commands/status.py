@@ -12,6 +12,7 @@ from mirrord.cli.output import render, status_table, terminal
 from mirrord.cli.session import NOT_IN_SYNC, Session, with_session
 from mirrord.control import messages as m
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 
 _WATCH_INTERVAL = 1.0
@@ -131,7 +132,7 @@ def mcp(session: Session) -> None:
 
     if find_spec("mcp") is None:
         hint = "In mirrord's source folder, run: pip install '.[mcp]'"
-        raise Failure("not_installed", "the MCP SDK is not installed", hint)
+        raise Failure(Code.NOT_INSTALLED, "the MCP SDK is not installed", hint)
     from mirrord.cli.commands import mcp_server
 
     mcp_server.serve(session.client)

@@ -13,6 +13,7 @@ from mirrord.cli.output import progress_line, render
 from mirrord.cli.session import NOT_IN_SYNC, Session, with_session, yes_option
 from mirrord.control import messages as m
 from mirrord.errors import Failure, NotFound, Unreachable
+from mirrord.model.codes import Code
 from mirrord.text import count, readable
 
 
@@ -51,10 +52,10 @@ def sync(
             m.Sync(chosen, wait), list[m.SyncView], timeout, progress.update if progress else None
         )
     except Unreachable as failure:
-        if not (wait and failure.problem.code == "no_answer"):
+        if not (wait and failure.problem.code == Code.NO_ANSWER):
             raise
         late = Failure(
-            "timeout",
+            Code.TIMEOUT,
             f"the sync has not ended after {timeout:g} s",
             "It goes on; see `mirrorctl status`.",
         )
@@ -92,7 +93,7 @@ def approve(
     plans = [session.client.ask(m.Approve(mirror), m.PlanView) for mirror in dict.fromkeys(mirrors)]
     plans += [plan for plan in _held_under(session, rule) if plan.id not in mirrors] if rule else []
     if not plans:
-        raise Failure("not_held", "no mirror of that rule waits for approval")
+        raise Failure(Code.NOT_HELD, "no mirror of that rule waits for approval")
     for plan in plans:
         session.tell(
             render.plan(plan) + (f"\nHeld because {plan.error.message}." if plan.error else "")
@@ -131,11 +132,11 @@ def rescued(session: Session, mirror: int, drop: bool, yes: bool) -> None:
 def _held_under(session: Session, rule: str) -> Iterator[m.PlanView]:
     views = [v for v in session.client.ask(m.Status(), list[m.MirrorView]) if v.rule == rule]
     if not views:
-        raise NotFound("not_found", f"no mirror follows a rule called {readable(rule)}")
+        raise NotFound(Code.NOT_FOUND, f"no mirror follows a rule called {readable(rule)}")
     # By the error and not the state, since one that is being judged again is `running`.
     for view in filter(render.is_failing, views):
         try:
             yield session.client.ask(m.Approve(view.id), m.PlanView)
         except Failure as failure:
-            if failure.problem.code != "not_held":
+            if failure.problem.code != Code.NOT_HELD:
                 raise

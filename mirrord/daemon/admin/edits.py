@@ -18,6 +18,7 @@ from mirrord.daemon.engine.connection_cache import ConnectionCache
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry
 from mirrord.model.mirror import KeyType, Mirror, Repository
 from mirrord.repo.identity import Found
@@ -157,7 +158,7 @@ class Edits:
                     self._exclusive[mirror_id].discard(scope)
         if scope.cancelled_caught:
             cause = f"mirror {mirror_id} was changed before its target had answered"
-            raise Failure("interrupted", cause, "Run the command again.")
+            raise Failure(Code.INTERRUPTED, cause, "Run the command again.")
 
     @asynccontextmanager
     async def _paused(self, mirror_ids: Collection[int]) -> AsyncIterator[None]:

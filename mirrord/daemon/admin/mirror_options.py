@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from mirrord.control.messages import MirrorChanges
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Credential, KeyType, Mirror, Options, Repository
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.policy.refs.scope import check_patterns
@@ -68,7 +69,7 @@ class ValidatedMirror(Struct, frozen=True):
             options=self.options,
             credential=old.credential if old and self.secret is None else self.credential,
             rule=old.rule if old else None,
-            retired=old.retired if old else None,
+            retired=bool(old and old.retired),
             moved_from=old.moved_from if old else None,
         )
 
@@ -98,7 +99,7 @@ def check_login(username: str, token: str | None, shown: str) -> None:
         raise _misfit("the user name is too long, or holds a colon or a control character", "")
     if token is not None:
         if not (0 < len(token) <= MAX_TOKEN and token.isprintable()):
-            raise BadInput("bad_token", f"a token is one line of 1 to {MAX_TOKEN} characters")
+            raise BadInput(Code.BAD_TOKEN, f"a token is one line of 1 to {MAX_TOKEN} characters")
         if token == username or (len(token) >= 16 and token in shown):
             raise _misfit(
                 "the token is also in the URL or user name, which are shown and logged",
@@ -161,7 +162,7 @@ def _token_draft(
         cause = (
             "a token is only sent to the host it was given for" if old else "HTTPS needs a token"
         )
-        raise BadInput("token_needed", cause, "Give one with --token-file FILE, or - for stdin.")
+        raise BadInput(Code.TOKEN_NEEDED, cause, "Give one with --token-file FILE, or - for stdin.")
     if url.user and changes.username not in (None, url.user):
         raise _misfit("the URL names another user than --username", "Leave it out of the URL.")
     earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
@@ -171,4 +172,4 @@ def _token_draft(
 
 
 def _misfit(cause: str, hint: str) -> BadInput:
-    return BadInput("bad_usage", cause, hint)
+    return BadInput(Code.BAD_USAGE, cause, hint)

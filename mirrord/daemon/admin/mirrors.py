@@ -14,6 +14,7 @@ from mirrord.daemon.admin.mirror_options import OpenCredential, validate
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, Visibility
 from mirrord.model.mirror import Mirror, Repository
 from mirrord.policy import rules
@@ -88,9 +89,7 @@ class MirrorService:
         def write(edit: Edit) -> None:
             old = permissions.load_to_change(edit.db, peer, mirror_id)
             new = replace(old, enabled=enabled)
-            if old.retired is not None:
-                new = rules.unruled(new) if enabled else replace(new, retired=False)
-            edit.update(old, new)
+            edit.update(old, rules.unruled(new) if enabled and old.retired else new)
 
         await self._edits.commit(write)
         log.info("mirror_enabled" if enabled else "mirror_disabled", mirror=mirror_id, uid=peer.uid)
@@ -147,4 +146,4 @@ def _named_in(edit: Edit, changes: MirrorChanges, peer: Peer) -> OpenCredential 
 
 def _refuse_if_ruled(mirror: Mirror, hint: str) -> None:
     if rules.is_ruled(mirror):
-        raise BadInput("ruled", f"mirror {mirror.id} follows rule {mirror.rule}", hint)
+        raise BadInput(Code.RULED, f"mirror {mirror.id} follows rule {mirror.rule}", hint)

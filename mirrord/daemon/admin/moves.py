@@ -10,6 +10,7 @@ from mirrord.daemon.admin import permissions
 from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
 from mirrord.policy.refs.scope import Scope
@@ -63,7 +64,7 @@ class Moves:
                 moved.append(mirror_id)
             if ids and occupied and not moved:
                 cause = f"{readable(old)} still holds a repository, so it has not moved"
-                raise BadInput("bad_usage", cause, "Move or remove that first.")
+                raise BadInput(Code.BAD_USAGE, cause, "Move or remove that first.")
             if not moved:
                 raise permissions.not_found(old)
             return moved
@@ -129,7 +130,7 @@ class Moves:
                 if mirror and mirror.repo.path == seen.repo.path and _may_join(edit, found):
                     new = edit.relocate(mirror, found)
                     if mirror.rule and url_by(mirror.rule, found.repo.path) != mirror.url:
-                        new = rules.retired(new)
+                        new = replace(new, retired=True)
                     edit.update(mirror, new)
                     done.append((mirror, found))
             return done
@@ -155,5 +156,5 @@ def _after_move(edit: Edit, mirror: Mirror, found: Found, url_by: UrlByRule) -> 
     url = url_by(mirror.rule, found.repo.path)
     if url is None:
         # It may have been moved in order to stop publishing it.
-        return rules.retired(new)
-    return new if url == mirror.url else rules.unruled(replace(new, enabled=rules.wanted(mirror)))
+        return replace(new, retired=True)
+    return new if url == mirror.url else rules.unruled(new)

@@ -11,6 +11,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.mirror_options import OpenCredential
 from mirrord.daemon.engine.login_breaker import LoginBreakers
 from mirrord.errors import BadInput, Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Credential, Mirror
 from mirrord.policy.rules import NAME
 from mirrord.store import credentials, mirrors
@@ -35,7 +36,9 @@ class Credentials:
     async def set_credential(self, name: str, given: m.MirrorChanges) -> None:
         """Its mirrors get the new secret in the same transaction, and sync afresh."""
         if not re.fullmatch(NAME, name):
-            raise BadInput("bad_usage", "a credential's name is letters, digits, dots and dashes")
+            raise BadInput(
+                Code.BAD_USAGE, "a credential's name is letters, digits, dots and dashes"
+            )
         users = await self._edits.commit(
             lambda edit: _set(edit, name, given),
             needs_key=True,
@@ -46,7 +49,7 @@ class Credentials:
     async def remove_credential(self, name: str) -> None:
         def write(edit: Edit) -> None:
             if name not in credentials.load_all(edit.db):
-                raise NotFound("not_found", f"the credential {readable(name)} was not found")
+                raise NotFound(Code.NOT_FOUND, f"the credential {readable(name)} was not found")
             if users := credentials.users(edit.db, name):
                 raise _in_use(name, users, "so it stays")
             credentials.remove(edit.db, name)
@@ -64,7 +67,7 @@ class Credentials:
         def write(edit: Edit) -> tuple[int, KeyChange]:
             if request.replaces is not None and not edit.key.is_in(request.replaces):
                 raise Failure(
-                    "wrong_secret_key",
+                    Code.WRONG_SECRET_KEY,
                     "that file does not hold the daemon's secret key, so nothing was changed",
                     "Name the file that the daemon's key is loaded from, with --key-file.",
                 )
@@ -101,7 +104,7 @@ class Credentials:
 def open_credential(edit: Edit, name: str) -> OpenCredential:
     if (credential := credentials.load_all(edit.db).get(name)) is None:
         hint = "`mirrorctl credential list` shows them."
-        raise NotFound("not_found", f"the credential {readable(name)[:80]} was not found", hint)
+        raise NotFound(Code.NOT_FOUND, f"the credential {readable(name)[:80]} was not found", hint)
     return OpenCredential(credential, edit.key.credential_of(credential))
 
 
@@ -125,7 +128,7 @@ def check_key(db: Connection, key: SecretKey) -> None:
     ]
     if others and not any(map(key.opens, others)):
         raise Failure(
-            "wrong_secret_key",
+            Code.WRONG_SECRET_KEY,
             "the secret key is not the one that the other mirrors were added with",
             "Put that one back. If it is lost, first give a mirror a new credential with "
             "`mirrorctl set`, or remove them all.",
@@ -170,7 +173,7 @@ def _make(
 
 def _in_use(name: str, users: list[int], consequence: str) -> Failure:
     return Failure(
-        "credential_in_use",
+        Code.CREDENTIAL_IN_USE,
         f"{name} is the credential of {count(len(users), 'mirror')}, {consequence}",
         f"Remove them first, or give them another; one is mirror {users[0]}.",
     )

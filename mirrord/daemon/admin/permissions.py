@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from mirrord.control.messages import Selection
 from mirrord.errors import Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror
 from mirrord.repo import blocking
 from mirrord.repo.identity import Found, identify_folder
 from mirrord.repo.locate import find_git_dir, is_trusted, rightful_owner
-from mirrord.repo.source import OWNER_CHANGED
 from mirrord.store import mirrors
 from mirrord.store.database import Connection, Database
 from mirrord.text import readable, without_credentials
@@ -67,7 +67,7 @@ async def fetch(db: Database, peer: Peer, mirror_id: int) -> Mirror:
 def require_admin(peer: Peer, to: str) -> None:
     if not peer.is_admin:
         hint = "Those are root, the daemon's user and the members of admin_group."
-        raise Failure("not_allowed", f"only an administrator may {to}", hint)
+        raise Failure(Code.NOT_ALLOWED, f"only an administrator may {to}", hint)
 
 
 def load_to_change(db: Connection, peer: Peer, mirror_id: int) -> Mirror:
@@ -91,7 +91,7 @@ async def find_own(peer: Peer, path: bytes) -> Found:
     if found and (peer.is_admin or found.repo.owner == peer.uid):
         return found
     raise NotFound(
-        "not_found",
+        Code.NOT_FOUND,
         f"the repository {without_credentials(readable(path))} was not found",
         "It must be a git repository that you own, and that the daemon's user may read.",
     )
@@ -99,7 +99,7 @@ async def find_own(peer: Peer, path: bytes) -> Found:
 
 def other_owners_mirrors() -> Failure:
     return Failure(
-        OWNER_CHANGED,
+        Code.SOURCE_OWNER_CHANGED,
         "this path still has mirrors from when another user owned it",
         "An administrator must remove them, or confirm them with `mirrorctl enable`.",
     )
@@ -111,4 +111,6 @@ def not_found(selection: int | bytes) -> NotFound:
         if isinstance(selection, int)
         else f"a mirror of {readable(selection)}"
     )
-    return NotFound("not_found", f"{what} was not found", "`mirrorctl status` lists your mirrors.")
+    return NotFound(
+        Code.NOT_FOUND, f"{what} was not found", "`mirrorctl status` lists your mirrors."
+    )

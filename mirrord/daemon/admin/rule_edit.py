@@ -13,7 +13,7 @@ from mirrord.daemon.admin.mirror_options import validate
 from mirrord.errors import Failure
 from mirrord.model.mirror import Mirror, Rule
 from mirrord.model.outcome import Problem
-from mirrord.policy import identity, rules
+from mirrord.policy import identity
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.rules import Placement
 from mirrord.repo.identity import Found
@@ -62,9 +62,9 @@ class RuleEdit:
             except Failure as failure:
                 reason = failure.problem.message
                 self.done[placement] = replace(placement, action="refuse", reason=reason)
-                if old and old.retired is None:
+                if old and not old.retired:
                     # It must not go on under terms that its rule no longer has.
-                    self._edit.update(old, rules.retired(old))
+                    self._edit.update(old, replace(old, retired=True))
         return self
 
     def _store_token(self, rule: Rule, token: str) -> None:
@@ -89,7 +89,7 @@ class RuleEdit:
     def _carry_out(self, placement: Placement, old: Mirror | None) -> Placement:
         edit, found = self._edit, self._found.get(placement.repo)
         if old and placement.action == "retire":
-            edit.update(old, rules.retired(old))
+            edit.update(old, replace(old, retired=True))
             return placement
         if not found and not (old and old.repo.path == placement.repo):
             return replace(placement, action="none", reason="it has just gone", mirror=None)
@@ -106,7 +106,7 @@ class RuleEdit:
             )
             return replace(placement, mirror=mirror)
         new = checked.build(old.id, old.repo, edit.key, old)
-        new = replace(new, rule=rule.name, enabled=rules.wanted(old), retired=None)
+        new = replace(new, rule=rule.name, retired=False)
         if found and old.repo.path != placement.repo:
             new = self._hand_over(new, found, self._roots[rule.name])
         edit.update(old, new)
@@ -123,7 +123,7 @@ class RuleEdit:
 
 
 def _place_of(mirror: Mirror) -> object:
-    return mirror.repo.path, mirror.url, mirror.rule, mirror.retired is None
+    return mirror.repo.path, mirror.url, mirror.rule, mirror.retired
 
 
 def _changes_for(rule: Rule, url: str, old: Mirror | None) -> MirrorChanges:

@@ -16,6 +16,7 @@ from mirrord.config import Settings
 from mirrord.errors import AlertRejected, BadInput, Failure
 from mirrord.gitwire.push import AGENT
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.text import readable
 from mirrord.transport.dialer import Dialer
@@ -35,7 +36,9 @@ def alert_channels(settings: Settings, tls: ssl.SSLContext) -> dict[str, AlertCh
     if command := settings.alert_command:
         if not (os.path.isfile(command) and os.access(command, os.X_OK)):
             cause = f"alert_command {readable(str(command))} is not an executable file"
-            raise BadInput("bad_setting", cause, "It is a path alone; put arguments in a script.")
+            raise BadInput(
+                Code.BAD_SETTING, cause, "It is a path alone; put arguments in a script."
+            )
         found["alert_command"] = partial(_run, command)
     if settings.alert_webhook:
         # The guard is for addresses that users and targets choose. This one is the administrator's.
@@ -74,9 +77,9 @@ async def _run(command: Path, alert: bytes) -> None:
                 start_new_session=True,
             )
     except OSError as error:
-        raise Failure("alert_failed", str(error.strerror)) from None
+        raise Failure(Code.ALERT_FAILED, str(error.strerror)) from None
     except trio.TooSlowError:
-        raise Failure("alert_failed", f"it ran for over {_TIMEOUT:g} s") from None
+        raise Failure(Code.ALERT_FAILED, f"it ran for over {_TIMEOUT:g} s") from None
     if done.returncode:
         raise AlertRejected(f"it ended with status {done.returncode}")
 
@@ -90,6 +93,6 @@ async def _post(url: Url, dialer: Dialer, tls: ssl.SSLContext, alert: bytes) -> 
     ):
         status = response.status
     if status in _UNAVAILABLE:
-        raise Failure("alert_failed", f"it answered HTTP {status}")
+        raise Failure(Code.ALERT_FAILED, f"it answered HTTP {status}")
     if status // 100 != 2:
         raise AlertRejected(f"it answered HTTP {status}")

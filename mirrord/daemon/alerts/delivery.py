@@ -10,6 +10,7 @@ import trio
 from mirrord.daemon.alerts.channels import AlertChannel
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import AlertRejected, DatabaseDamaged, Failure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.policy.outbox import Outbox
 from mirrord.store import alerts
@@ -63,7 +64,7 @@ class AlertDelivery:
         if failure:
             left = count(len(self._outbox.waiting), "alert")
             cause = f"{self._channel} does not take alerts: {failure.problem.message}"
-            self.problem = Problem("alert_failed", cause, f"It is retried with {left}.")
+            self.problem = Problem(Code.ALERT_FAILED, cause, f"It is retried with {left}.")
             log.warning("alert_failed", error=cause)
         return failure is None
 

@@ -21,6 +21,7 @@ from mirrord.daemon.alerts.delivery import AlertDelivery
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.logs import logging_failures
 from mirrord.errors import DatabaseDamaged
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.policy.alerts import FLOOD, Event, Notice, OpenIncidents
 from mirrord.policy.net.url import parse_url
@@ -72,7 +73,7 @@ class Alerts:
             return None
         cause = "the settings are empty" if self._settings.blank else "no mirror is left running"
         return Problem(
-            "mirroring_stopped",
+            Code.MIRRORING_STOPPED,
             f"the rules no longer yield {count(retired, 'mirror')}, and {cause}",
             "Put the rules back into the settings file, and run `mirrorctl reload`. If they are "
             "meant to be gone, run `mirrorctl remove --rule NAME` for each.",
@@ -179,13 +180,13 @@ def _text(notice: Notice, mirror: MirrorView) -> str:
             f"{subject} has rescued work that someone else put on its target.{others} "
             f"See `mirrorctl rescued {mirror.id}`."
         )
-    error = mirror.error or Problem("", "")
+    cause = f"{mirror.error.message}. {mirror.error.hint}" if mirror.error else ""
     others = (
         f" Other mirrors to {parse_url(mirror.url).authority} with this trouble get no alert of "
         "their own; `mirrorctl status --failing` lists them."
     )
     state = "is held" if notice.event == "held" else "is failing"
-    return f"{subject} {state}: {error.message}. {error.hint}".strip() + others * notice.shared
+    return f"{subject} {state}: {cause}".strip() + others * notice.shared
 
 
 def _refusal_text(new: Sequence[PlacementView]) -> str:

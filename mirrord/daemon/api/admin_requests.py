@@ -12,6 +12,7 @@ from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.alerts.review import Alerts
 from mirrord.daemon.reload import Reloader
 from mirrord.errors import Failure, StoreFailure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.policy.rules import is_ruled
 from mirrord.store import backup, credentials, mirrors
@@ -80,7 +81,7 @@ class AdminRequests:
         stoppage = await self._db.run(self._alerts.stoppage)
         refusals = (
             Problem(
-                "rule_refused",
+                Code.RULE_REFUSED,
                 f"rule {r.rule} cannot mirror {r.repo}: {r.reason}",
                 "Mend that, or leave it out with the rule's `skip`. If a repository has moved, "
                 "`mirrorctl move OLD NEW` takes its mirrors along.",
@@ -101,7 +102,7 @@ class AdminRequests:
             return []
         return [
             Problem(
-                "rekey_unfinished",
+                Code.REKEY_UNFINISHED,
                 "the daemon still runs on the secret key from before `mirrorctl rekey`",
                 "Restart it with the new key. If no file holds that, run `mirrorctl rekey` again.",
             )

@@ -15,6 +15,7 @@ from mirrord.daemon.api import metrics
 from mirrord.daemon.api.accepting import accept_forever
 from mirrord.daemon.api.status import MirrorStatus
 from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 
 _REQUEST_TIMEOUT = 5.0
@@ -30,7 +31,9 @@ def listening_on(address: tuple[str, int]) -> Iterator[socket.socket]:
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise BadInput("bad_setting", f"cannot listen on http_listen: {error.strerror}") from None
+        raise BadInput(
+            Code.BAD_SETTING, f"cannot listen on http_listen: {error.strerror}"
+        ) from None
     with listener:
         yield listener
 
@@ -127,5 +130,9 @@ class HttpServer:
 
 
 def _error(status: int) -> _Reply:
-    problem = Problem(HTTPStatus(status).name.lower(), HTTPStatus(status).phrase)
+    problem = {
+        "code": HTTPStatus(status).name.lower(),
+        "message": HTTPStatus(status).phrase,
+        "hint": "",
+    }
     return status, _JSON, msgspec.json.encode({"error": problem})

@@ -21,6 +21,7 @@ from mirrord.daemon.engine.runner import Runner
 from mirrord.daemon.engine.scheduler import Scheduler
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import Failure, NotFound
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, Hold
 from mirrord.model.mirror import Mirror
 from mirrord.model.refs import Step
@@ -121,7 +122,7 @@ class MirrorRequests:
         waiters = await self._scheduler.request(mirror_ids)
         if not waiters and request.selection is not None:
             hint = f"Run `mirrorctl enable {mirror_ids[0]}`."
-            raise Failure("disabled", f"mirror {mirror_ids[0]} is disabled", hint)
+            raise Failure(Code.DISABLED, f"mirror {mirror_ids[0]} is disabled", hint)
         for waiter in waiters.values() if request.wait else ():
             await waiter.done.wait()
         found = await self._views(list(waiters))
@@ -141,7 +142,7 @@ class MirrorRequests:
                 url = ""
                 try:
                     mirror = await permissions.fetch(self._db, peer, mirror_id)
-                    if mirror.enabled or selection == mirror_id:
+                    if mirror.active or selection == mirror_id:
                         url = mirror.url
                         plans.append(
                             _compared(mirror, await self._runner.compare(mirror, asked_at))
@@ -166,7 +167,7 @@ class MirrorRequests:
             plan = _held_plan(mirror, notes.hold)
             if plan.digest != request.digest:
                 raise Failure(
-                    "plan_changed",
+                    Code.PLAN_CHANGED,
                     "what is held has changed since it was shown, so nothing was approved",
                     f"Run `mirrorctl approve {mirror.id}` again.",
                 )
@@ -204,7 +205,7 @@ class MirrorRequests:
 def _compared(mirror: Mirror, found: inspect.Comparison) -> m.PlanView:
     problem = found.outcome.problem
     # Steps that are simply still to be sent need no explanation.
-    problem = None if problem and problem.code == "target_busy" else problem
+    problem = None if problem and problem.code == Code.TARGET_BUSY else problem
     return m.PlanView(
         mirror.id,
         mirror.url,
@@ -218,7 +219,7 @@ def _compared(mirror: Mirror, found: inspect.Comparison) -> m.PlanView:
 
 def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
     if hold is None:
-        raise Failure("not_held", f"mirror {mirror.id} has nothing that waits for approval")
+        raise Failure(Code.NOT_HELD, f"mirror {mirror.id} has nothing that waits for approval")
     problem = views.addressed(summary.explain_hold(hold, mirror), mirror.id)
     losses = [step for step in hold.steps if step.drops]
     digest = hashlib.sha256(

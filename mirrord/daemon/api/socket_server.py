@@ -20,6 +20,7 @@ from mirrord.control.messages import Compare, Notify, Request, Sync
 from mirrord.daemon.admin.permissions import Peer, identify
 from mirrord.daemon.api.accepting import accept_forever
 from mirrord.errors import BadInput, Failure, internal_error
+from mirrord.model.codes import Code
 
 log = structlog.get_logger()
 
@@ -43,7 +44,7 @@ class _Share:
         ):
             if held >= most:
                 limit = f"{who} may have {most} {self._what}"
-                raise Failure("too_many_connections", limit, "Try again when some have ended.")
+                raise Failure(Code.TOO_MANY_CONNECTIONS, limit, "Try again when some have ended.")
         self._held[uid] += 1
         try:
             yield
@@ -132,14 +133,14 @@ async def _receive_request(stream: trio.SocketStream) -> Request:
     with trio.move_on_after(REQUEST_TIMEOUT):
         length = framing.request_length(await _receive(stream, framing.HEADER_BYTES))
         return framing.decode_request(await _receive(stream, length))
-    raise BadInput("bad_message", f"no whole request arrived within {REQUEST_TIMEOUT:g} s")
+    raise BadInput(Code.BAD_MESSAGE, f"no whole request arrived within {REQUEST_TIMEOUT:g} s")
 
 
 async def _receive(stream: trio.SocketStream, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
         if not (piece := await stream.receive_some(size - len(data))):
-            raise BadInput("bad_message", "the request stopped short")
+            raise BadInput(Code.BAD_MESSAGE, "the request stopped short")
         data += piece
     return bytes(data)
 

@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from mirrord.errors import CREDENTIAL_PAUSED, LOGIN_REFUSED, Failure
+from mirrord.errors import LOGIN_REFUSED, Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Problem
 from mirrord.policy.net.url import parse_url
@@ -47,7 +48,7 @@ class LoginBreaker:
             if self._is_shut and asked_at < self._refused_at and now - last < probe_interval:
                 refusal = next(reversed(self._refused.values()))
                 raise Failure(
-                    CREDENTIAL_PAUSED,
+                    Code.CREDENTIAL_PAUSED,
                     f"paused, since its shared credential is refused: {refusal.message}",
                     refusal.hint,
                 )

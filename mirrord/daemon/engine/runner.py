@@ -12,7 +12,8 @@ from mirrord.daemon.engine import connection_cache
 from mirrord.daemon.engine.login_breaker import LoginBreakers, LoginPermit
 from mirrord.daemon.engine.scheduler import AttemptRequest, Scheduler
 from mirrord.daemon.engine.watcher import Watcher
-from mirrord.errors import CREDENTIAL_PAUSED, Failure, NotFound, StoreFailure, internal_error
+from mirrord.errors import Failure, NotFound, StoreFailure, internal_error
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Outcome
@@ -62,7 +63,7 @@ class Runner:
         try:
             mirror, shares_source = await self._db.run(mirrors.get_for_attempt, request.mirror_id)
             if mirror is None:
-                raise NotFound("not_found", "the mirror was removed")
+                raise NotFound(Code.NOT_FOUND, "the mirror was removed")
             asked_at = request.distrust_before if request.asked else None
             async with self._breakers.permit(mirror, asked_at, self._probe_interval) as permit:
                 outcome = await self._attempt(mirror, request, permit, shares_source)
@@ -71,7 +72,7 @@ class Runner:
         except (StoreFailure, NeedsLongSlot):
             raise
         except Failure as failure:
-            if failure.problem.code != CREDENTIAL_PAUSED:
+            if failure.problem.code != Code.CREDENTIAL_PAUSED:
                 return failed(failure)
             # It soon has one chance to be the probe. After that, a probe that passes wakes it.
             wait = self._settings.retry_base if request.first_try else self._settings.retry_cap

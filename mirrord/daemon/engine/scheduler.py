@@ -17,7 +17,8 @@ from mirrord.config import Settings
 from mirrord.control.messages import AttemptView
 from mirrord.daemon.engine.backlog import Backlog
 from mirrord.daemon.engine.limits import ConcurrencyLimits
-from mirrord.errors import CREDENTIAL_PAUSED, Failure, internal_error
+from mirrord.errors import Failure, internal_error
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Outcome, Problem, Progress
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import Decision, RetryPolicy
@@ -314,7 +315,7 @@ def _log_attempt(job: queue.Job, outcome: Outcome, decision: Decision, seconds: 
         entry.info("synced")
         return
     entry = entry.bind(code=outcome.problem.code, error=outcome.problem.message)
-    if outcome.problem.code == CREDENTIAL_PAUSED:
+    if outcome.problem.code == Code.CREDENTIAL_PAUSED:
         entry.debug("sync_paused")
     elif decision.state == "FAILED":
         newly = decision.attempts > job.attempts

@@ -16,12 +16,13 @@ from msgspec.structs import replace
 
 from mirrord.daemon.engine.scheduler import STORE_RETRY, Scheduler
 from mirrord.errors import Failure, StoreFailure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.model.outcome import Problem
 from mirrord.model.refs import Snapshot
 from mirrord.repo import blocking
 from mirrord.repo.locate import rightful_owner
-from mirrord.repo.source import MISSING, OWNER_CHANGED, Source
+from mirrord.repo.source import Source
 from mirrord.repo.stat_cache import Stamp
 from mirrord.store import repositories
 from mirrord.store.database import Database
@@ -88,7 +89,7 @@ class TrackedRepo:
 
     @property
     def missing(self) -> bool:
-        return self.digest == MISSING.encode()
+        return self.digest == Code.SOURCE_MISSING.encode()
 
 
 class Watcher:
@@ -167,7 +168,7 @@ class Watcher:
             code = failure.problem.code
             if await self._record(tracked, code.encode(), None):
                 log.warning(code, repo=readable(tracked.source.repo.path), error=str(failure))
-                if code == MISSING:
+                if code == Code.SOURCE_MISSING:
                     self.on_unknown_repo(tracked.source.repo.path)
             raise
         if await self._record(tracked, digest, snapshot) or tracked.asking:
@@ -196,7 +197,7 @@ class Watcher:
         try:
             reading = await tracked.source.read(thorough=thorough)
         except Failure as failure:
-            if failure.problem.code != OWNER_CHANGED:
+            if failure.problem.code != Code.SOURCE_OWNER_CHANGED:
                 raise
             owner = await blocking.on_own_thread(lambda: rightful_owner(repo))
             if owner is None or owner == repo.owner:

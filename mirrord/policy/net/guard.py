@@ -7,6 +7,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from msgspec import Struct
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url
 
 Address = IPv4Address | IPv6Address
@@ -77,4 +78,4 @@ def matches(host: str, patterns: Iterable[str]) -> bool:
 
 
 def _refused(cause: str, hint: str) -> BadInput:
-    return BadInput("target_not_allowed", f"the target is not allowed: {cause}", hint)
+    return BadInput(Code.TARGET_NOT_ALLOWED, f"the target is not allowed: {cause}", hint)

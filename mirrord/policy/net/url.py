@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 
 MAX_URL = 2048
 DEFAULT_PORTS = {"https": 443, "http": 80, "ssh": 22}
@@ -149,4 +150,4 @@ def normal_host(host: str) -> str:
 
 
 def _bad(fault: str, hint: str = _FORMS) -> BadInput:
-    return BadInput("bad_url", f"the URL {fault}", hint)
+    return BadInput(Code.BAD_URL, f"the URL {fault}", hint)

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Hold
 from mirrord.model.refs import BRANCHES, TAGS, Step
 from mirrord.policy.refs.inputs import PlanInputs
 
-# These hold everything. The others hold only deletions and rewinds.
-FIRST_CONTACT = "first_contact"
-SOURCE_REPLACED = "source_replaced"
-WOULD_PUBLISH = "would_publish"
-_MASS_REMOVAL = "mass_removal"
-_GRAVEST_FIRST = ("source_lost_work", "no_branch_left", "packed_refs_lost", _MASS_REMOVAL)
+_GRAVEST_FIRST = (
+    Code.SOURCE_LOST_WORK,
+    Code.NO_BRANCH_LEFT,
+    Code.PACKED_REFS_LOST,
+    Code.MASS_REMOVAL,
+)
 MASS_WINDOW = 3600.0
 MASS_MINIMUM = 10
 
 
 def holds_everything(hold: Hold | None) -> bool:
-    return hold is not None and hold.code in (FIRST_CONTACT, SOURCE_REPLACED, WOULD_PUBLISH)
+    return hold is not None and hold.code in (
+        Code.FIRST_CONTACT,
+        Code.SOURCE_REPLACED,
+        Code.WOULD_PUBLISH,
+    )
 
 
 def is_approved(step: Step, inputs: PlanInputs) -> bool:
@@ -42,18 +47,19 @@ def judge(steps: Sequence[Step], inputs: PlanInputs) -> Hold | None:
     causes = [
         (code, name)
         for code, name in signs
-        if name not in approved or not (code == _MASS_REMOVAL or (code, name) in known)
+        if name not in approved or not (code == Code.MASS_REMOVAL or (code, name) in known)
     ]
-    if notes.hold and FIRST_CONTACT not in notes.hold.codes:
+    if notes.hold and Code.FIRST_CONTACT not in notes.hold.codes:
         # Time, new refs and damage change what the rules would find; only a return ends a hold.
         still_dropped = {s.update.name for s in steps if s.drops and s.verdict != "ignore"}
         causes += [(code, name) for code, name in notes.hold.causes if name in still_dropped]
     own = {s.update.name for s in drops if inputs.ledger.owns(s.update.name, s.update.old)}
     applies = {
-        SOURCE_REPLACED: inputs.facts.other_folder
+        Code.SOURCE_REPLACED: inputs.facts.other_folder
         or (inputs.facts.other_history and own - approved),
-        WOULD_PUBLISH: inputs.would_publish,
-        FIRST_CONTACT: not notes.contacted and _may_be_the_wrong_target(drops, approved, inputs),
+        Code.WOULD_PUBLISH: inputs.would_publish,
+        Code.FIRST_CONTACT: not notes.contacted
+        and _may_be_the_wrong_target(drops, approved, inputs),
     }
     if codes := [code for code, found in applies.items() if found]:
         return Hold(codes[0], frozenset(causes), also=tuple(codes[1:]), folder=inputs.source.folder)
@@ -91,11 +97,11 @@ def _may_be_the_wrong_target(
 
 def _signs_of_loss(
     steps: Sequence[Step], drops: Sequence[Step], inputs: PlanInputs
-) -> Iterator[tuple[str, set[bytes]]]:
+) -> Iterator[tuple[Code, set[bytes]]]:
     if not drops:
         return
     own = [step.update for step in drops if inputs.ledger.owns(step.update.name, step.update.old)]
-    yield "source_lost_work", {u.name for u in own if u.old not in inputs.facts.present}
+    yield Code.SOURCE_LOST_WORK, {u.name for u in own if u.old not in inputs.facts.present}
 
     deleted = {step.update.name for step in drops if step.action == "delete"}
     # A branch that can only come after a deletion may be refused, when it is too late.
@@ -103,20 +109,24 @@ def _signs_of_loss(
     if not keeps_a_branch(deleted, inputs) and not any(
         name.startswith(BRANCHES) for name in coming
     ):
-        yield "no_branch_left", {name for name in deleted if name.startswith(BRANCHES)}
+        yield Code.NO_BRANCH_LEFT, {name for name in deleted if name.startswith(BRANCHES)}
 
     earlier = recently_dropped(inputs.ledger.notes.dropped_at, inputs.now)
     # What came after a hold began is judged apart from what caused it.
     hold = inputs.ledger.notes.hold
-    held = {name for _, name in hold.causes} if hold and FIRST_CONTACT not in hold.codes else set()
+    held = (
+        {name for _, name in hold.causes}
+        if hold and Code.FIRST_CONTACT not in hold.codes
+        else set()
+    )
     for kind in (BRANCHES, TAGS):
         now = {step.update.name for step in drops if step.update.name.startswith(kind)} - held
         lost = now | {name for name in earlier if name.startswith(kind)}
         if len(lost) >= MASS_MINIMUM:
             held_before = lost | {name for name in inputs.target if name.startswith(kind)}
             if 2 * len(lost) > len(held_before):
-                yield _MASS_REMOVAL, now
+                yield Code.MASS_REMOVAL, now
 
     # git never removes this file, and without it every packed ref reads as deleted.
     if inputs.ledger.notes.packed_refs_losses != inputs.source.packed_refs_losses:
-        yield "packed_refs_lost", {update.name for update in own}
+        yield Code.PACKED_REFS_LOST, {update.name for update in own}

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from mirrord.model.codes import Fault
 from mirrord.model.ledger import Ledger, Rejection
 from mirrord.model.mirror import Divergent
 from mirrord.model.refs import Refs, Snapshot, Update
@@ -33,7 +34,7 @@ class PlanInputs(Struct, frozen=True):
     # Refusals that stand for now: their updates are not to be sent again.
     refused: dict[bytes, Rejection] = {}
     # Refs that are not to be sent for now, whatever their update, each with a code and a reason.
-    deferred: dict[bytes, tuple[str, str]] = {}
+    deferred: dict[bytes, Fault] = {}
     # The target is public, and the source may be private.
     would_publish: bool = False
     # Whether the target can be made to name its symbolic refs.

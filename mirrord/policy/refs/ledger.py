@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Approval, Entry, Notes, Visibility
 from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.refs import holds
@@ -43,7 +44,7 @@ def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
     open_names = {step.update.name for step in plan.steps}
     # A target is a stranger until it has taken something, and damage hides nothing to be held.
     acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
-    undecided = any(step.drops and step.code == "source_damaged" for step in plan.steps)
+    undecided = any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps)
     stranger = holds.holds_everything(plan.hold)
     notes = replace(
         notes,
@@ -109,7 +110,7 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     approval = Approval(
         updates=earlier.updates | shown,
         causes=earlier.causes | notes.hold.causes,
-        first_contact=earlier.first_contact or holds.FIRST_CONTACT in notes.hold.codes,
+        first_contact=earlier.first_contact or Code.FIRST_CONTACT in notes.hold.codes,
         not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
     )
     folder = notes.hold.folder or notes.folder
@@ -117,7 +118,7 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     if notes.folder not in (None, folder):
         # What was allowed for the earlier repository is not allowed for this one.
         known = replace(known, approved=False, synced_unchecked=False)
-    known = replace(known, approved=known.approved or holds.WOULD_PUBLISH in notes.hold.codes)
+    known = replace(known, approved=known.approved or Code.WOULD_PUBLISH in notes.hold.codes)
     return replace(
         notes, hold=None, approval=approval, dropped_at={}, folder=folder, visibility=known
     )

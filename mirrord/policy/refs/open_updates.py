@@ -7,13 +7,14 @@ An update is open until a reading shows it, or until stall_timeout has passed.
 
 from collections.abc import Mapping
 
+from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Ledger, OpenUpdate
 from mirrord.model.refs import Refs, Update
 
 OpenUpdates = Mapping[Update, OpenUpdate]
 
-LAGGING = "target_lagging", "the target has accepted a change, and does not list it yet"
-UNANSWERED = "push_unanswered", "an earlier push got no answer, and could still change it"
+LAGGING = Code.TARGET_LAGGING, "the target has accepted a change, and does not list it yet"
+UNANSWERED = Code.PUSH_UNANSWERED, "an earlier push got no answer, and could still change it"
 _FIRST_REREADING = 1.0
 
 
@@ -38,7 +39,7 @@ def still_open(
     return remaining
 
 
-def unsettled(updates: OpenUpdates, target: Refs) -> dict[bytes, tuple[str, str]]:
+def unsettled(updates: OpenUpdates, target: Refs) -> dict[bytes, Fault]:
     """The refs about which this reading proves nothing, each with a code and a reason."""
     return {
         update.name: LAGGING if sent.acknowledged else UNANSWERED

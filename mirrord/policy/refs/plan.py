@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Hold
 from mirrord.model.refs import BRANCHES, TAGS, Action, Step, Update
 from mirrord.policy.refs import holds, rescue
@@ -74,13 +75,13 @@ def _classify(update: Update, inputs: PlanInputs) -> Step:
     action = _action(update, inputs)
     step = Step(update, action, reason=_REASONS[action])
     if damage := _damage(step, inputs):
-        return _left(step, "source_damaged", damage)
+        return _left(step, Code.SOURCE_DAMAGED, damage)
     if step.drops and not inputs.ledger.owns(update.name, update.old):
         step = replace(step, reason="the target's value did not come from the source")
         if inputs.divergent == "keep" and action == "delete":
             return replace(step, verdict="ignore", reason="it is the target's own, and is kept")
         if inputs.divergent == "keep":
-            return _left(step, "diverged", "it was changed on the target, and is kept")
+            return _left(step, Code.DIVERGED, "it was changed on the target, and is kept")
     if update.name in inputs.deferred:
         return _left(step, *inputs.deferred[update.name])
     refusal = inputs.refused.get(update.name)
@@ -126,7 +127,9 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -
     if any(copy.value == update.old for copy in copies):
         return replace(step, reason=f"{step.reason}; it has been rescued")
     if sum(abs(inputs.now - copy.at) < _DAY for copy in copies) >= MAX_DAILY_RESCUES:
-        return _left(step, "contested", "it was rescued twice within a day, and has changed again")
+        return _left(
+            step, Code.CONTESTED, "it was rescued twice within a day, and has changed again"
+        )
     return replace(step, verdict="rescue", reason=f"{step.reason}; it is rescued first")
 
 
@@ -152,7 +155,7 @@ def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[S
         name = step.update.name
         if name in deleted and (step.update.old in renamed or (last and name.startswith(BRANCHES))):
             reason = "it stays until the ref that replaces it has arrived"
-            yield replace(step, verdict="wait", code="not_replaced", reason=reason)
+            yield replace(step, verdict="wait", code=Code.NOT_REPLACED, reason=reason)
         else:
             yield step
 
@@ -182,7 +185,7 @@ def _spare_twins(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
         reason = "on the target, it may be a symbolic ref to a branch at the same commit"
         if step.action == "delete" and not inputs.ledger.owns(name, old):
             return replace(step, verdict="ignore", reason=reason)
-        return _left(step, "alias_on_target", reason)
+        return _left(step, Code.ALIAS_ON_TARGET, reason)
 
     return list(map(spared, steps))
 
@@ -200,8 +203,8 @@ def _make_room(steps: Sequence[Step]) -> Iterator[Step]:
             yield step
         else:
             reason = f"{readable(blocker.update.name)} is in its way on the target"
-            yield replace(step, verdict="wait", code="name_conflict", reason=reason)
+            yield replace(step, verdict="wait", code=Code.NAME_CONFLICT, reason=reason)
 
 
-def _left(step: Step, code: str, reason: str) -> Step:
+def _left(step: Step, code: Code, reason: str) -> Step:
     return replace(step, verdict="leave", code=code, reason=reason)

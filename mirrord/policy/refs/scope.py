@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Options
 from mirrord.model.refs import Snapshot
 from mirrord.text import readable
@@ -69,7 +70,7 @@ class Scope:
 def check_patterns(options: Options) -> None:
     patterns = options.only + options.include + options.exclude
     if len(patterns) > MAX_PATTERNS:
-        raise BadInput("bad_pattern", f"a mirror takes at most {MAX_PATTERNS} patterns")
+        raise BadInput(Code.BAD_PATTERN, f"a mirror takes at most {MAX_PATTERNS} patterns")
     for pattern in patterns:
         shown = readable(pattern)[:300]
         if not re.fullmatch(r"[^\x00-\x20\x7f?\[\\:^~]{1,300}", pattern):
@@ -80,7 +81,7 @@ def check_patterns(options: Options) -> None:
             fault, hint = "names a folder", f"For all refs in it, write {shown.rstrip('/')}/*."
         else:
             continue
-        raise BadInput("bad_pattern", f"the pattern '{shown}' {fault}", hint)
+        raise BadInput(Code.BAD_PATTERN, f"the pattern '{shown}' {fault}", hint)
 
 
 def _compile(patterns: Iterable[str]) -> re.Pattern[bytes]:

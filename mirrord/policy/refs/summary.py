@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Hold
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Behind, Change, Coverage, Outcome, Problem
@@ -19,42 +20,42 @@ MAX_LISTED = 200
 _APPROVE = "see and allow it with `mirrorctl approve <id>`."
 _NO_LFS = "To mirror the pointers alone: `mirrorctl set <id> --no-lfs`."
 _HOLDS = {
-    "source_lost_work": "the source no longer has commits that the target got from it",
-    "no_branch_left": "the target would be left with no branch",
-    "mass_removal": "most of the target's branches or tags would be deleted or rewound",
-    "packed_refs_lost": "the source's packed-refs file has vanished",
+    Code.SOURCE_LOST_WORK: "the source no longer has commits that the target got from it",
+    Code.NO_BRANCH_LEFT: "the target would be left with no branch",
+    Code.MASS_REMOVAL: "most of the target's branches or tags would be deleted or rewound",
+    Code.PACKED_REFS_LOST: "the source's packed-refs file has vanished",
 }
 _HINTS = {
-    "ref_rejected": "Allow the change on the target, then run `mirrorctl sync <id> --wait`; "
+    Code.REF_REJECTED: "Allow the change on the target, then run `mirrorctl sync <id> --wait`; "
     "or leave the ref out with `mirrorctl set <id> <excludes>`.",
-    "branch_protected": "Let this credential push and force-push there, in the target's branch "
-    "protection, then run `mirrorctl sync <id> --wait`; "
+    Code.BRANCH_PROTECTED: "Let this credential push and force-push there, in the "
+    "target's branch protection, then run `mirrorctl sync <id> --wait`; "
     "or leave the ref out with `mirrorctl set <id> <excludes>`.",
-    "push_too_large": "Raise the target's limit, then run `mirrorctl sync <id> --wait`; or rewrite "
-    "the history without its largest files, as `git lfs migrate import` does.",
-    "step_refused": "The target must let refs under refs/mirrord/tmp/ be made and deleted.",
-    "lfs_missing": "Put the object into the source's lfs/objects (`git lfs fetch --all` gets it "
+    Code.PUSH_TOO_LARGE: "Raise the target's limit, then run `mirrorctl sync <id> --wait`; "
+    "or rewrite the history without its largest files, as `git lfs migrate import` does.",
+    Code.STEP_REFUSED: "The target must let refs under refs/mirrord/tmp/ be made and deleted.",
+    Code.LFS_MISSING: "Put the object into the source's lfs/objects (`git lfs fetch --all` gets it "
     f"from a remote), or see the lfs_store setting. {_NO_LFS}",
-    "lfs_corrupt": "Replace the object's file in the source with a good copy.",
-    "lfs_unsupported": f"Turn LFS on there. If it has none over SSH, use its HTTPS URL. {_NO_LFS}",
-    "lfs_refused": f"Check the target's LFS quota and limits, and the credential. {_NO_LFS}",
-    "lfs_failed": f"Check that this server may reach the target's LFS storage. {_NO_LFS}",
-    "default_branch": "Switch the target's default branch to the source's, "
+    Code.LFS_CORRUPT: "Replace the object's file in the source with a good copy.",
+    Code.LFS_UNSUPPORTED: f"Turn LFS on there. If it has none over SSH, use its HTTPS URL. {_NO_LFS}",
+    Code.LFS_REFUSED: f"Check the target's LFS quota and limits, and the credential. {_NO_LFS}",
+    Code.LFS_FAILED: f"Check that this server may reach the target's LFS storage. {_NO_LFS}",
+    Code.DEFAULT_BRANCH: "Switch the target's default branch to the source's, "
     "then run `mirrorctl sync <id> --wait`.",
-    "ref_locked": "If it lasts, look for a stale .lock file in the target repository.",
-    "rescue_refused": "Let the target accept refs/mirrord/*; or save the ref yourself, "
+    Code.REF_LOCKED: "If it lasts, look for a stale .lock file in the target repository.",
+    Code.RESCUE_REFUSED: "Let the target accept refs/mirrord/*; or save the ref yourself, "
     "then run `mirrorctl set <id> --divergent overwrite`.",
-    "contested": "Stop whatever else pushes to the target, or use `--divergent keep`.",
-    "diverged": "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
-    "source_damaged": "Mend the source. Until then, the target keeps these refs as they are.",
-    "name_conflict": "Remove or rename one of the two refs.",
-    "not_replaced": "Let the target accept the new ref.",
-    "alias_on_target": "Remove the symbolic ref on the target, or rename the ref in the source.",
-    "target_lagging": "mirrord reads the target again. If this lasts, look for a hook there that "
-    "undoes the change.",
-    "push_unanswered": "Nothing needs doing: mirrord reads the target again until stall_timeout "
+    Code.CONTESTED: "Stop whatever else pushes to the target, or use `--divergent keep`.",
+    Code.DIVERGED: "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
+    Code.SOURCE_DAMAGED: "Mend the source. Until then, the target keeps these refs as they are.",
+    Code.NAME_CONFLICT: "Remove or rename one of the two refs.",
+    Code.NOT_REPLACED: "Let the target accept the new ref.",
+    Code.ALIAS_ON_TARGET: "Remove the symbolic ref on the target, or rename the ref in the source.",
+    Code.TARGET_LAGGING: "mirrord reads the target again. If this lasts, look for a hook "
+    "there that undoes the change.",
+    Code.PUSH_UNANSWERED: "Nothing needs doing: mirrord reads the target again until stall_timeout "
     "has passed since that push.",
-    "target_busy": "Stop whatever else pushes to the target.",
+    Code.TARGET_BUSY: "Stop whatever else pushes to the target.",
 }
 
 
@@ -63,7 +64,7 @@ def summarise(
     inputs: PlanInputs,
     mirror: Mirror,
     stuck: Iterable[bytes] = (),
-    unsettled: Mapping[bytes, tuple[str, str]] = {},
+    unsettled: Mapping[bytes, Fault] = {},
 ) -> Outcome:
     """`stuck` are temporary refs that keep history which the source has dropped. About the refs
     in `unsettled`, the reading proves nothing.
@@ -73,22 +74,25 @@ def summarise(
     behind = _lfs_faults(inputs, mirror) | {
         step.update.name: (step.code, step.reason)
         if step.code
-        else ("target_busy", "it kept changing on the target")
+        else (Code.TARGET_BUSY, "it kept changing on the target")
         for step in sorted(open_steps, key=lambda step: step.verdict == "wait")
     }
     for name in stuck:
-        behind[name] = "step_refused", "it holds dropped history, and the target will not delete it"
+        behind[name] = (
+            Code.STEP_REFUSED,
+            "it holds dropped history, and the target will not delete it",
+        )
     for name, doubt in unsettled.items():
         behind.setdefault(name, doubt)
     for name, cause in inputs.source.damage.items():
         if inputs.scope.may_cover_below(name) if name.endswith(b"/") else inputs.scope.covers(name):
-            behind.setdefault(name, ("source_damaged", cause))
+            behind.setdefault(name, (Code.SOURCE_DAMAGED, cause))
     for name in inputs.scope.target_symrefs:
         if inputs.scope.wants(name) and inputs.source.refs.get(name) not in (
             None,
             inputs.target.get(name),
         ):
-            behind[name] = "alias_on_target", "on the target, that name is a symbolic ref"
+            behind[name] = Code.ALIAS_ON_TARGET, "on the target, that name is a symbolic ref"
     copies = rescue.rescued_refs(inputs.target)
     found = partial(
         Outcome,
@@ -127,17 +131,17 @@ def _how_to_recover(mirror: Mirror) -> str:
     return f"To get the work back, run `{fetch}` and move each ref back from there."
 
 
-def _explain(code: str, hold: Hold, mirror: Mirror) -> tuple[str, str]:
+def _explain(code: Code, hold: Hold, mirror: Mirror) -> tuple[str, str]:
     """The cause and the hint of a hold on everything."""
     drops = sum(step.drops for step in hold.steps)
-    if code == holds.FIRST_CONTACT:
+    if code == Code.FIRST_CONTACT:
         cause = (
             f"the first sync would delete or rewind {count(drops, 'ref')} on the target"
             if drops
             else "the target is not empty, and has nothing in common with the source"
         )
         return cause, f"Check the URL. If it is the right one, {_APPROVE}"
-    if code == holds.WOULD_PUBLISH:
+    if code == Code.WOULD_PUBLISH:
         setting = (
             f"To allow it for all of rule {mirror.rule}, give that `publish = true`."
             if mirror.rule
@@ -162,7 +166,7 @@ def describe(update: Update) -> Change:
     return Change(readable(update.name), old, new)
 
 
-def _lfs_faults(inputs: PlanInputs, mirror: Mirror) -> dict[bytes, tuple[str, str]]:
+def _lfs_faults(inputs: PlanInputs, mirror: Mirror) -> dict[bytes, Fault]:
     """They come first, since a target may refuse refs because of them."""
     check = inputs.ledger.notes.lfs
     faults = check.faults if check and mirror.options.lfs else {}

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.stat_cache import Marks, file_marks
 from mirrord.text import readable
 
-UNREADABLE = "source_unreadable"
 _MAX_BYTES = 4 * 2**20
 _MEND = "Mend or remove that file, or the line that names it."
 
@@ -94,12 +94,12 @@ class Closed(Failure):
     """The daemon lacks the permission to read a file, or to enter a folder above it."""
 
     def __init__(self, path: bytes, cause: str, hint: str) -> None:
-        super().__init__(UNREADABLE, _message(path, cause), hint)
+        super().__init__(Code.SOURCE_UNREADABLE, _message(path, cause), hint)
         self.path = path
 
 
 def undecided(path: bytes, cause: str, hint: str = _MEND) -> Failure:
-    return Failure(UNREADABLE, _message(path, cause), hint)
+    return Failure(Code.SOURCE_UNREADABLE, _message(path, cause), hint)
 
 
 def _message(path: bytes, cause: str) -> str:

@@ -19,11 +19,12 @@ import trio
 from msgspec import Struct
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.model.refs import Hash
 from mirrord.repo import blocking, stat_cache
 from mirrord.repo.config import gitea
-from mirrord.repo.config.files import UNREADABLE, Closed, ConfigFiles, undecided
+from mirrord.repo.config.files import Closed, ConfigFiles, undecided
 from mirrord.repo.git.process import start_git
 from mirrord.repo.locate import is_trusted
 from mirrord.text import quote, readable, size
@@ -31,7 +32,6 @@ from mirrord.text import quote, readable, size
 T = TypeVar("T")
 _Entries = list[tuple[bytes, bytes]]
 
-_UNSUPPORTED = "source_unsupported"
 _TIMEOUT = 20.0
 _TRIES = 3
 _MAX_INCLUDES = 100
@@ -143,7 +143,7 @@ class _GitReader:
         storage = self._extensions.get(b"extensions.refstorage", b"files")
         if unknown := {hash_name, storage} - {b"sha1", b"sha256", b"files", b"reftable"}:
             kind = quote(b" and ".join(sorted(unknown)))
-            raise Failure(_UNSUPPORTED, f"mirrord cannot read {kind} repositories")
+            raise Failure(Code.SOURCE_UNSUPPORTED, f"mirrord cannot read {kind} repositories")
         return GitConfig(
             self._files.marks,
             # Each home repeats the repository's rules. Only a rule's last place counts.
@@ -185,7 +185,7 @@ class _GitReader:
             raise next(named, self._closed[0])
         if _TOO_NEW.search(said):
             raise Failure(
-                _UNSUPPORTED,
+                Code.SOURCE_UNSUPPORTED,
                 f"{shown} is too new for the installed git: {quote(said)}",
                 "Put the git that the server uses first in the daemon's PATH. "
                 "Reftables need git 2.45.",
@@ -193,7 +193,7 @@ class _GitReader:
         # git quotes a value that it rejects, and an included file may be someone else's.
         discreet = self._includes and not is_trusted(self._repo.owner)
         raise Failure(
-            UNREADABLE,
+            Code.SOURCE_UNREADABLE,
             f"git cannot read {shown}" + ("" if discreet else f": {quote(said)}"),
             "Check that the daemon's user may read it, and that `git fsck` passes there.",
         )

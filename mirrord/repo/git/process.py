@@ -16,6 +16,7 @@ from typing import IO
 import trio
 
 from mirrord.errors import Failure, internal_error
+from mirrord.model.codes import Code
 from mirrord.repo import blocking
 from mirrord.repo.git import sandbox
 
@@ -123,7 +124,7 @@ async def start_git(
         process = await trio.to_thread.run_sync(_spawn, args, env, stdin, confined_to)
     except OSError as error:
         hint = "Install git." if isinstance(error, FileNotFoundError) else ""
-        raise Failure("git_failed", f"cannot run git: {error.strerror}", hint) from None
+        raise Failure(Code.GIT_FAILED, f"cannot run git: {error.strerror}", hint) from None
     try:
         yield Git(process, timeout, stdin if isinstance(stdin, Git) else None)
     finally:

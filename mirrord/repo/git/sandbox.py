@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.repo.refs.files import read_file
 from mirrord.text import readable
 
@@ -100,7 +101,7 @@ def _call(number: int, *args: object) -> int:
 def _foreign(what: str) -> Failure:
     # One message for "missing" and "someone else's", so that it cannot be used to probe paths.
     return Failure(
-        "source_not_own",
+        Code.SOURCE_NOT_OWN,
         f"the source is not read, because {what} cannot be shown to belong to its owner",
         "Give the repository objects of its own: `git repack -a -d`, then remove the alternates.",
     )

@@ -19,6 +19,7 @@ from msgspec import Struct
 from mirrord.errors import Failure
 from mirrord.gitwire.lfs import POINTER_CUTOFF, parse_pointer
 from mirrord.model.body import Body, Pointer
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo import blocking
 from mirrord.repo.git.object_commands import ObjectCommands
@@ -87,7 +88,7 @@ class SharedStore(Struct, frozen=True):
                 )
         except (OSError, trio.TooSlowError) as error:
             cause = f"lfs_store_check cannot be run: {getattr(error, 'strerror', 'it hangs')}"
-            raise Failure("lfs_missing", cause) from None
+            raise Failure(Code.LFS_MISSING, cause) from None
         return asked.returncode == 0
 
 
@@ -102,7 +103,7 @@ class LfsFiles:
         with await self._find(pointer.oid) as file:
             if not await _matches(file, pointer):
                 cause = "its file in the source is corrupt: it has another size or hash"
-                raise UnusableObject("lfs_corrupt", cause)
+                raise UnusableObject(Code.LFS_CORRUPT, cause)
             yield lambda: body_of(file.fileno(), pointer.size)
 
     async def _find(self, oid: str) -> BinaryIO:
@@ -112,11 +113,11 @@ class LfsFiles:
         if file := await blocking.on_own_thread(lambda: _open(self._repo.path, own, flags)):
             return file
         if self._store is None:
-            raise UnusableObject("lfs_missing", "it is missing from the source's lfs/objects")
+            raise UnusableObject(Code.LFS_MISSING, "it is missing from the source's lfs/objects")
         # Asked before looking, so that the answer does not tell what others have stored.
         if not await self._store.lends(self._repo, oid):
             cause = "the source lacks it, and this repository may not take it from lfs_store"
-            raise UnusableObject("lfs_missing", cause)
+            raise UnusableObject(Code.LFS_MISSING, cause)
         folder = os.fsencode(self._store.folder)
 
         def open_in_store() -> BinaryIO | None:
@@ -125,7 +126,7 @@ class LfsFiles:
 
         if file := await blocking.on_own_thread(open_in_store):
             return file
-        raise UnusableObject("lfs_missing", "it is missing from the source and from lfs_store")
+        raise UnusableObject(Code.LFS_MISSING, "it is missing from the source and from lfs_store")
 
 
 def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
@@ -138,7 +139,9 @@ def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise UnusableObject("lfs_missing", f"its file cannot be read: {error.strerror}") from None
+        raise UnusableObject(
+            Code.LFS_MISSING, f"its file cannot be read: {error.strerror}"
+        ) from None
     if stat.S_ISREG(os.fstat(place).st_mode):
         return open(place, "rb", buffering=0)
     os.close(place)
@@ -158,5 +161,7 @@ async def _matches(file: BinaryIO, pointer: Pointer) -> bool:
         while file.tell() < pointer.size and await blocking.on_own_thread(hash_some):
             pass
     except OSError as error:
-        raise UnusableObject("lfs_corrupt", f"its file cannot be read: {error.strerror}") from None
+        raise UnusableObject(
+            Code.LFS_CORRUPT, f"its file cannot be read: {error.strerror}"
+        ) from None
     return digest.hexdigest() == pointer.oid

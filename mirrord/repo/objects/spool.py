@@ -11,6 +11,7 @@ import trio
 
 from mirrord.errors import Failure
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.repo.git.process import CHUNK
 
 # They share a disk with the database, which must never be the one to run out.
@@ -62,7 +63,7 @@ def body_of(file: int, length: int) -> Body:
                 raise OSError(0, "it has shrunk")
         except OSError as error:
             cause = f"a file cannot be read while it is sent: {error.strerror}"
-            raise Failure("source_unreadable", cause) from None
+            raise Failure(Code.SOURCE_UNREADABLE, cause) from None
         at += len(piece)
         return piece
 
@@ -75,4 +76,6 @@ def _free_bytes(place: Path | int) -> int:
 
 
 def _failed(cause: str) -> Failure:
-    return Failure("spool_failed", f"cannot keep a pack in state_dir: {cause}", "Make room there.")
+    return Failure(
+        Code.SPOOL_FAILED, f"cannot keep a pack in state_dir: {cause}", "Make room there."
+    )

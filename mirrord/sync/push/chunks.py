@@ -16,6 +16,7 @@ from mirrord.gitwire import pktline
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, in_batches
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, OversizedCommit
 from mirrord.model.mirror import Mirror
 from mirrord.model.refs import Refs, Snapshot, Update
@@ -37,7 +38,7 @@ class Answer(Struct):
     reasons: dict[bytes, str] = {}
     words: str = ""
     # For refusals that are not the target's verdict on the ref itself.
-    codes: dict[bytes, str] = {}
+    codes: dict[bytes, Code] = {}
     # Those that need one particular commit which the target will not take.
     blocked: set[bytes] = set()
     bytes_sent: int = 0
@@ -59,7 +60,7 @@ class _Blocked(Exception):
 
 
 class _Refused(Exception):
-    def __init__(self, code: str, reason: str) -> None:
+    def __init__(self, code: Code, reason: str) -> None:
         self.code, self.reason = code, reason
 
 
@@ -169,7 +170,7 @@ class ChunkedPusher:
             for update in updates:
                 if commit := brings.get(update.new or b""):
                     answer.reasons[update.name] = obstacles[commit].reason
-                    answer.codes[update.name] = "push_too_large"
+                    answer.codes[update.name] = Code.PUSH_TOO_LARGE
                     answer.blocked.add(update.name)
         return [update for update in updates if update.name not in answer.blocked]
 
@@ -233,9 +234,9 @@ class ChunkedPusher:
         report = await self._fit(updates, target, step, limit)
         for reason in report.refusals().values():
             if rejections.is_passing(reason):
-                raise _Refused("ref_locked", reason)
+                raise _Refused(Code.REF_LOCKED, reason)
             said = f"{reason}: {report.words}" if report.words else reason
-            raise _Refused("step_refused", f"it must go in steps, and one was refused: {said}")
+            raise _Refused(Code.STEP_REFUSED, f"it must go in steps, and one was refused: {said}")
         for tip in step.tips:
             target.add(tip)
         self._steps.add(frozenset(step.tips))
@@ -300,7 +301,7 @@ class ChunkedPusher:
         if not chunk.commits:
             if balk.report:
                 return balk.report
-            raise _Refused("push_too_large", balk.words)
+            raise _Refused(Code.PUSH_TOO_LARGE, balk.words)
         [commit] = chunk.tips
         verdict = "is too large" if balk.sure else "may be too large"
         reason = f"its commit {commit.decode()} ({size(chunk.size)}) {verdict}: {balk.words}"

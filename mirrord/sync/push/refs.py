@@ -8,6 +8,7 @@ from contextlib import suppress
 from mirrord.errors import ConnectionLost, Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Rejection
 from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.push import rejections
@@ -19,7 +20,7 @@ from mirrord.sync.push.request import TargetObjects
 from mirrord.sync.slot import Slot
 
 # Refusals that say nothing lasting about the target.
-_FORGOTTEN = ("ref_locked", "source_damaged")
+_FORGOTTEN = (Code.REF_LOCKED, Code.SOURCE_DAMAGED)
 # When a push has more refused refs than this, each keeps only the end of the target's words.
 _FEW, _SHORT_WORDS = 5, 200
 # From this size, a refused upload is not repeated before its retry is due.
@@ -137,10 +138,10 @@ class RefPusher:
         except SourceDamaged as damage:
             names = [update.name for update in group]
             reasons = dict.fromkeys(names, damage.problem.message)
-            answer = Answer(reasons, codes=dict.fromkeys(names, "source_damaged"))
+            answer = Answer(reasons, codes=dict.fromkeys(names, Code.SOURCE_DAMAGED))
         except Failure as failure:
             # An HTTP status, as from a filter in front of the target, refuses the upload too.
-            refused = failure.problem.code in ("target_error", "access_denied")
+            refused = failure.problem.code in (Code.TARGET_ERROR, Code.ACCESS_DENIED)
             for update in group if refused and self._slot.bytes_sent - before >= _COSTLY else ():
                 self._refuse(update, failure.problem.message, singled_out=False, costly=True)
             raise
@@ -152,8 +153,8 @@ class RefPusher:
         unsure = set(doubtful)
         for update in group:
             if reason := reasons.get(update.name):
-                code = answer.codes.get(update.name, "ref_rejected")
-                said = f"{reason}: {words}" if words and code == "ref_rejected" else reason
+                code = answer.codes.get(update.name, Code.REF_REJECTED)
+                said = f"{reason}: {words}" if words and code == Code.REF_REJECTED else reason
                 costly = answer.bytes_sent >= _COSTLY
                 self._refuse(update, said, code, singled_out=update not in unsure, costly=costly)
             else:
@@ -190,7 +191,7 @@ class RefPusher:
         self,
         update: Update,
         reason: str,
-        code: str = "ref_rejected",
+        code: Code = Code.REF_REJECTED,
         *,
         singled_out: bool = True,
         costly: bool = False,
@@ -199,16 +200,16 @@ class RefPusher:
         earlier = self._session.ledger.notes.refusals.get(step.update.name)
         singled_out = singled_out or bool(earlier and earlier.singled_out)
         if rejections.is_passing(reason):
-            code = "ref_locked"
+            code = Code.REF_LOCKED
         elif step.verdict == "rescue":
             code, reason = (
-                "rescue_refused",
+                Code.RESCUE_REFUSED,
                 f"it was changed on the target, and cannot be rescued: {reason}",
             )
         elif update.new is None and rejections.protects_default_branch(reason):
-            code = "default_branch"
-        elif code == "ref_rejected" and singled_out and rejections.protects_branch(reason):
-            code = "branch_protected"
+            code = Code.DEFAULT_BRANCH
+        elif code == Code.REF_REJECTED and singled_out and rejections.protects_branch(reason):
+            code = Code.BRANCH_PROTECTED
         self.refused[step.update.name] = Rejection(
             step.update, code, reason, self._now, singled_out, costly
         )

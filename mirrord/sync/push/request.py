@@ -12,6 +12,7 @@ from mirrord.errors import ConnectionLost, Failure, GatewayTrouble, LengthRequir
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.model.refs import Update
 from mirrord.policy.refs import rescue
 from mirrord.repo.objects import spool
@@ -28,7 +29,7 @@ _QUICK_ANSWER = 2.0
 # If git was silent for this long in the middle of a pack, the target may have tired of waiting.
 _PAUSE = 0.5
 # After any failure but these and a gateway's, the target is known not to have acted on the push.
-_MAY_HAVE_LANDED = ("timeout", "bad_response", "answer_too_large")
+_MAY_HAVE_LANDED = (Code.TIMEOUT, Code.BAD_RESPONSE, Code.ANSWER_TOO_LARGE)
 
 
 class OverLimit(Exception):

@@ -14,6 +14,7 @@ from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire.push import AGENT
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url, parse_http_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer
@@ -138,7 +139,7 @@ def follow(url: Url, redirect: httpcore2.Response) -> Url:
     try:
         return parse_http_url(urljoin(here, header(redirect, b"location").decode("latin-1")))
     except (BadInput, ValueError):
-        raise Failure("redirected", "the target redirects to an unusable address") from None
+        raise Failure(Code.REDIRECTED, "the target redirects to an unusable address") from None
 
 
 def header(response: httpcore2.Response, name: bytes) -> bytes:

@@ -18,6 +18,7 @@ from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader, redacted
 from mirrord.model.body import Body
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer
@@ -120,7 +121,7 @@ class HttpRemote:
                     return reader
                 await client.start_of(response)
                 path = self._redirected(path, client.header(response, b"location"))
-        raise Failure("redirected", "the target redirects in a circle", "Check the URL.")
+        raise Failure(Code.REDIRECTED, "the target redirects in a circle", "Check the URL.")
 
     async def _call(self, service: str, body: Body, reader: Reader) -> None:
         async with self._request(f"{self._path}/{service}", service, body) as response:
@@ -132,17 +133,17 @@ class HttpRemote:
             address = urljoin(here, location.decode("latin-1")).partition("?")[0]
             there = parse_url(address.removesuffix("/info/refs"))
         except (BadInput, ValueError):
-            raise Failure("redirected", "the target redirects to an unusable address") from None
+            raise Failure(Code.REDIRECTED, "the target redirects to an unusable address") from None
         shown = redacted(there.text.encode(), self._secrets)
         if there.origin != self._url.origin:
             raise Failure(
-                "redirected",
+                Code.REDIRECTED,
                 f"the target redirects to {shown}; the token is not sent to another host or port",
                 "If the repository has moved there: `mirrorctl set <id> --url URL --token-file F`.",
             )
         if not address.endswith("/info/refs"):
             raise Failure(
-                "redirected",
+                Code.REDIRECTED,
                 f"the target redirects to {shown}, which is not a repository",
                 "Check the URL and the token: this is often a sign-in page.",
             )

@@ -15,6 +15,7 @@ import httpcore2
 import trio
 
 from mirrord.errors import Failure
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url
 from mirrord.transport.dialer import Dialer
 
@@ -58,12 +59,12 @@ class GuardedBackend(httpcore2.AsyncNetworkBackend):
         except trio.BrokenResourceError as error:
             if isinstance(error.__cause__, ssl.SSLCertVerificationError):
                 raise Failure(
-                    "tls_untrusted",
+                    Code.TLS_UNTRUSTED,
                     f"the TLS certificate of {host} is not valid: {error.__cause__.verify_message}",
                     "For a private certificate authority, set ca_file.",
                 ) from None
             raise Failure(
-                "tls_failed",
+                Code.TLS_FAILED,
                 f"the TLS handshake with {self._url.authority} failed: {error.__cause__}",
                 "Check that this port serves HTTPS.",
             ) from None

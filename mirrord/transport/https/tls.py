@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mirrord.errors import BadInput
 from mirrord.files import read_small_file
+from mirrord.model.codes import Code
 from mirrord.text import readable
 
 _MAX_CA_FILE = 16 * 2**20
@@ -24,5 +25,5 @@ def tls_context(ca_file: Path | None) -> ssl.SSLContext:
             tls.load_verify_locations(ca_file)
         except OSError as error:
             cause = f"cannot load ca_file {readable(str(ca_file))}: {error.strerror}"
-            raise BadInput("bad_setting", cause, "It must hold PEM certificates.") from None
+            raise BadInput(Code.BAD_SETTING, cause, "It must hold PEM certificates.") from None
     return tls

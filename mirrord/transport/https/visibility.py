@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from mirrord.errors import ConnectionLost, Failure
 from mirrord.gitwire.reader import MAX_KEPT_WORDS, TargetError
 from mirrord.gitwire.symrefs import VersionReader
+from mirrord.model.codes import Code
 from mirrord.policy.net import forges
 from mirrord.policy.net.url import Url
 from mirrord.transport import errors
@@ -20,7 +21,7 @@ _REFS, _QUERY = "/info/refs", "?service=git-upload-pack"
 _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
-_CLOSED = ("auth_failed", "token_expired", "access_denied", "target_not_found")
+_CLOSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
 async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
@@ -50,7 +51,7 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
                     aclosing(client.Origin(there, dialer, tls))
                 )
             url = replace(there, path=path)
-    raise Failure("redirected", "the target redirects in a circle", "Check the URL.")
+    raise Failure(Code.REDIRECTED, "the target redirects in a circle", "Check the URL.")
 
 
 async def _is_from_git(response: httpcore2.Response) -> bool:

@@ -12,6 +12,7 @@ import asyncssh
 
 from mirrord.errors import ConnectionLost, CredentialRefused, Failure
 from mirrord.gitwire.reader import MAX_KEPT_WORDS
+from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url
 from mirrord.text import readable
 from mirrord.transport.dialer import Dialer
@@ -152,16 +153,16 @@ class Session(asyncssh.SSHClient):
             raise self._mismatch(url) from None
         except asyncssh.PermissionDenied:
             raise CredentialRefused(
-                "auth_failed",
+                Code.AUTH_FAILED,
                 f"{url.authority} refused the deploy key",
                 "Add it on the target again, with write access; `mirrorctl show <id>` prints it.",
             ) from None
 
     def _mismatch(self, url: Url) -> Failure:
         if not (self._pinned and self.host_key) or self._pinned == self.host_key:
-            return Failure("bad_host_key", f"{url.authority} did not prove a usable host key")
+            return Failure(Code.BAD_HOST_KEY, f"{url.authority} did not prove a usable host key")
         return Failure(
-            "host_key_mismatch",
+            Code.HOST_KEY_MISMATCH,
             f"the host key of {url.authority} has changed, so nothing was sent: "
             f"pinned {keys.fingerprint(self._pinned)}, offered {keys.fingerprint(self.host_key)}",
             "Someone may be in between. If the target's operator confirms the new key: "

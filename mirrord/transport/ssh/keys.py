@@ -5,6 +5,7 @@ import re
 import asyncssh
 
 from mirrord.errors import BadInput
+from mirrord.model.codes import Code
 from mirrord.model.mirror import KeyType
 
 # GitLab asks for at least 2048 bits, and CodeCommit takes at most 16384.
@@ -38,7 +39,7 @@ def normal_host_key(typed: str) -> str:
         return public_line(asyncssh.import_public_key(f"{kind} {data}"))
     except ValueError:
         raise BadInput(
-            "bad_host_key",
+            Code.BAD_HOST_KEY,
             "the host key must be exactly one public key, as 'TYPE BASE64'",
             "`ssh-keyscan -t ed25519 HOST` prints one. A fingerprint is not enough.",
         ) from None

@@ -1,0 +1,140 @@
+"""Every error code. Users see each as its name in lower case.
+
+Scripts match these codes and the database stores them, so none is ever renamed or removed.
+"""
+
+from enum import StrEnum, auto
+
+
+class Code(StrEnum):
+    # Reaching the target.
+    TARGET_NOT_ALLOWED = auto()
+    DNS_FAILED = auto()
+    CONNECT_FAILED = auto()
+    TIMEOUT = auto()
+    CONNECTION_LOST = auto()
+    TLS_UNTRUSTED = auto()
+    TLS_FAILED = auto()
+    HOST_KEY_MISMATCH = auto()
+    BAD_HOST_KEY = auto()
+    REDIRECTED = auto()
+    PROXY_UNREACHABLE = auto()
+    PROXY_AUTH_FAILED = auto()
+    PROXY_REFUSED = auto()
+
+    # The credential.
+    DEPLOY_KEY_PENDING = auto()
+    AUTH_FAILED = auto()
+    TOKEN_EXPIRED = auto()
+    ACCESS_DENIED = auto()
+    CREDENTIAL_PAUSED = auto()
+    NO_SECRET_KEY = auto()
+    WRONG_SECRET_KEY = auto()
+
+    # The target's answer.
+    TARGET_NOT_FOUND = auto()
+    TARGET_UNAVAILABLE = auto()
+    TARGET_ERROR = auto()
+    RATE_LIMITED = auto()
+    HASH_MISMATCH = auto()
+    BAD_RESPONSE = auto()
+    ANSWER_TOO_LARGE = auto()
+    VISIBILITY_UNKNOWN = auto()
+
+    # Single refs.
+    REF_REJECTED = auto()
+    BRANCH_PROTECTED = auto()
+    PUSH_TOO_LARGE = auto()
+    STEP_REFUSED = auto()
+    REF_LOCKED = auto()
+    DEFAULT_BRANCH = auto()
+    NAME_CONFLICT = auto()
+    NOT_REPLACED = auto()
+    ALIAS_ON_TARGET = auto()
+    DIVERGED = auto()
+    CONTESTED = auto()
+    RESCUE_REFUSED = auto()
+    TARGET_BUSY = auto()
+    TARGET_LAGGING = auto()
+    PUSH_UNANSWERED = auto()
+    DROPPED_HISTORY_KEPT = auto()
+
+    # LFS objects.
+    LFS_MISSING = auto()
+    LFS_CORRUPT = auto()
+    LFS_UNSUPPORTED = auto()
+    LFS_REFUSED = auto()
+    LFS_FAILED = auto()
+    LFS_NOT_ON_TARGET = auto()
+
+    # Holds.
+    FIRST_CONTACT = auto()
+    SOURCE_REPLACED = auto()
+    WOULD_PUBLISH = auto()
+    SOURCE_LOST_WORK = auto()
+    NO_BRANCH_LEFT = auto()
+    MASS_REMOVAL = auto()
+    PACKED_REFS_LOST = auto()
+
+    # The source.
+    SOURCE_MISSING = auto()
+    SOURCE_UNREADABLE = auto()
+    SOURCE_DAMAGED = auto()
+    SOURCE_STALLED = auto()
+    SOURCE_UNSUPPORTED = auto()
+    SOURCE_OWNER_CHANGED = auto()
+    SOURCE_NOT_OWN = auto()
+    SOURCE_NOT_PUBLIC = auto()
+
+    # The daemon.
+    DATABASE_ERROR = auto()
+    DATABASE_DAMAGED = auto()
+    TOO_MANY_OPEN_FILES = auto()
+    GIT_FAILED = auto()
+    SPOOL_FAILED = auto()
+    INTERNAL_ERROR = auto()
+
+    # What `doctor` and `health` find apart from any mirror.
+    ALERT_FAILED = auto()
+    HOOK_MISDIRECTED = auto()
+    HOOK_MISSING = auto()
+    HOOK_SILENT = auto()
+    MIRRORING_STOPPED = auto()
+    REKEY_UNFINISHED = auto()
+    RULE_REFUSED = auto()
+    SOCKET_CLOSED = auto()
+
+    # Why a command has failed.
+    ALREADY_RUNNING = auto()
+    BACKUP_FAILED = auto()
+    BAD_MESSAGE = auto()
+    BAD_PATTERN = auto()
+    BAD_SETTING = auto()
+    BAD_TOKEN = auto()
+    BAD_URL = auto()
+    BAD_USAGE = auto()
+    CANCELLED = auto()
+    CREDENTIAL_IN_USE = auto()
+    DAEMON_UNREACHABLE = auto()
+    DATABASE_TOO_NEW = auto()
+    DEMO_FAILED = auto()
+    DISABLED = auto()
+    HOOK_FAILED = auto()
+    INTERRUPTED = auto()
+    MESSAGE_TOO_LARGE = auto()
+    NO_ANSWER = auto()
+    NOT_ALLOWED = auto()
+    NOT_FOUND = auto()
+    NOT_HELD = auto()
+    NOT_INSTALLED = auto()
+    PLAN_CHANGED = auto()
+    REKEY_FAILED = auto()
+    RULED = auto()
+    TARGET_IN_USE = auto()
+    TOKEN_NEEDED = auto()
+    TOO_MANY_CONNECTIONS = auto()
+    VERSION_MISMATCH = auto()
+
+
+# A code, and its reason in words.
+Fault = tuple[Code, str]
