@@ -7,6 +7,9 @@ from enum import StrEnum, auto
 
 
 class Code(StrEnum):
+    # Of a planned change that nothing is wrong with.
+    NONE = ""
+
     # Reaching the target.
     TARGET_NOT_ALLOWED = auto()
     DNS_FAILED = auto()

@@ -53,7 +53,7 @@ class Step(Struct, frozen=True):
     # hold: needs approval. leave: stays behind. ignore: stays, and nothing is wrong.
     verdict: Literal["send", "rescue", "wait", "hold", "leave", "ignore"] = "send"
     reason: str = ""
-    code: Code | None = None
+    code: Code = Code.NONE
 
     @property
     def drops(self) -> bool:

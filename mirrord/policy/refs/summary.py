@@ -18,6 +18,7 @@ from mirrord.text import count, readable
 MAX_LISTED = 200
 
 _APPROVE = "see and allow it with `mirrorctl approve <id>`."
+_RETRY = "The upload is repeated at the next retry, or by `mirrorctl sync <id> --wait`."
 _NO_LFS = "To mirror the pointers alone: `mirrorctl set <id> --no-lfs`."
 _HOLDS = {
     Code.SOURCE_LOST_WORK: "the source no longer has commits that the target got from it",
@@ -33,7 +34,7 @@ _HINTS = {
     "or leave the ref out with `mirrorctl set <id> <excludes>`.",
     Code.PUSH_TOO_LARGE: "Raise the target's limit, then run `mirrorctl sync <id> --wait`; "
     "or rewrite the history without its largest files, as `git lfs migrate import` does.",
-    Code.STEP_REFUSED: "The target must let refs under refs/mirrord/tmp/ be made and deleted.",
+    Code.STEP_REFUSED: "The target must allow creating and deleting refs/mirrord/tmp/*.",
     Code.LFS_MISSING: "Put the object into the source's lfs/objects (`git lfs fetch --all` gets it "
     f"from a remote), or see the lfs_store setting. {_NO_LFS}",
     Code.LFS_CORRUPT: "Replace the object's file in the source with a good copy.",
@@ -110,7 +111,7 @@ def summarise(
     others = f" (and {len(behind) - 1:,} more)" if len(behind) > 1 else ""
     # `set` replaces the patterns, so a hint without the present ones would publish their refs.
     excludes = (f"--exclude {shlex.quote(readable(p))}" for p in (*mirror.options.exclude, "REF"))
-    hint = _HINTS[code].replace("<excludes>", " ".join(excludes))
+    hint = _HINTS.get(code, _RETRY).replace("<excludes>", " ".join(excludes))
     problem = Problem(code, f"{listed[0].ref}{others}: {listed[0].reason}", hint)
     arrived = any(map(inputs.scope.covers, inputs.target))
     return found("partial" if arrived else "error", problem, listed)

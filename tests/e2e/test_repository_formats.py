@@ -16,7 +16,7 @@ from tests.support.repos import ENV, Source, owned_by
 
 SHA256, REFTABLE = "--object-format=sha256", "--ref-format=reftable"
 # `.ci/newer-git` puts one there.
-NEWER = ENV | {"PATH": f"{Path(__file__).parents[1]}/.venv/git/bin:{ENV['PATH']}"}
+NEWER = ENV | {"PATH": f"{Path(__file__).parents[2]}/.venv/git/bin:{ENV['PATH']}"}
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.support.fleet import Fleet
 from tests.support.repos import Repo, Source, owned_by
 from tests.support.servers import TOKEN
 
-FIXTURES = sorted((Path(__file__).parent / "databases").glob("*.db"))
+FIXTURES = sorted((Path(__file__).parents[1] / "databases").glob("*.db"))
 
 
 def codes(daemon, status=1):

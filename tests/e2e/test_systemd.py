@@ -17,7 +17,7 @@ from tests.support.daemon import BIN, bound_by_file_modes
 from tests.support.repos import Source, owned_by
 from tests.support.servers import find_program
 
-UNITS = Path(__file__).parents[1] / "contrib/systemd"
+UNITS = Path(__file__).parents[2] / "contrib/systemd"
 SERVICE = (UNITS / "mirrord.service").read_text()
 
 

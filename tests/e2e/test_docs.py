@@ -6,7 +6,7 @@ from pathlib import Path
 from mirrord.cli.main import mirrorctl
 from mirrord.config import _READERS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/manual.md").read_text()
 
 
