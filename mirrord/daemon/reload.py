@@ -102,6 +102,8 @@ class Reloader:
                 settings = replace(new.settings, **{name: getattr(old, name) for name in later})
                 placements = await self._put_in_force(replace(new, settings=settings))
                 log.info("reloaded", changed=",".join(changed), needs_restart=",".join(later))
+        if not dry_run and any(rule.key_type == "rsa" for rule in new.settings.rules):
+            await self._rules.apply()
         file = readable(str(new.settings.file)) if new.settings.file else None
         return m.ReloadView(file, changed, later, tuple(placements))
 

@@ -26,6 +26,7 @@ from mirrord.store.database import Database
 _BATCH = 250
 _READERS = 4
 _AUDIT_TICKS = 200
+_RULES_WAIT = 3.0
 
 
 class Sweep:
@@ -53,7 +54,23 @@ class Sweep:
         self._reloaded = trio.Event()
 
     async def sweep_forever(self) -> None:
-        await self._repeat([self._rules.apply, self.sweep], lambda: self._settings.sweep_interval)
+        async with trio.open_nursery() as nursery:
+            applied = None
+            while True:
+                # The rules go first, so that a moved repository is not reported as missing. They
+                # may take long, as with RSA keys to make, so the sweep waits only for a moment.
+                if applied is None or applied.is_set():
+                    nursery.start_soon(self._apply_rules, applied := trio.Event())
+                with trio.move_on_after(_RULES_WAIT):
+                    await applied.wait()
+                with logging_failures():
+                    await self.sweep()
+                await self._sleep(lambda: self._settings.sweep_interval)
+
+    async def _apply_rules(self, done: trio.Event) -> None:
+        with logging_failures():
+            await self._rules.apply()
+        done.set()
 
     async def audit_forever(self) -> None:
         def tick() -> float:

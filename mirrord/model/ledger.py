@@ -114,6 +114,8 @@ class Notes(Struct, frozen=True):
     # The id of the source's folder. None: the first that shares history with the ledger.
     folder: str | None = None
     visibility: Visibility | None = None
+    # Symbolic refs that were found by their behaviour, each with the ref behind it.
+    symrefs: dict[bytes, bytes] = {}
 
 
 class Entry(Struct, frozen=True):
@@ -127,6 +129,7 @@ class Entry(Struct, frozen=True):
     possible_symrefs: dict[bytes, Literal[True] | None] = {}
     # The target had been filled, and was found empty.
     emptied: bool = False
+    pushed_at: float | None = None
 
 
 class Ledger(Struct):
@@ -142,6 +145,8 @@ class Ledger(Struct):
     open: dict[Update, OpenUpdate] = {}
     # Confirmed refs that mirrord did not create, and that have always shared another ref's id.
     possible_symrefs: dict[bytes, Literal[True]] = {}
+    # When the target last acknowledged a push.
+    pushed_at: float = 0
 
     def is_ordinary(self, name: bytes) -> bool:
         """Whether the ref is known not to have been symbolic when it was confirmed."""
@@ -160,6 +165,7 @@ class Ledger(Struct):
         _merge(self.former, entry.former)
         _merge(self.open, entry.open)
         _merge(self.possible_symrefs, entry.possible_symrefs)
+        self.pushed_at = entry.pushed_at or self.pushed_at
         self.notes = entry.notes or self.notes
 
 

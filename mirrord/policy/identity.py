@@ -1,5 +1,6 @@
 """Whether the repository at a mirror's path is the one that the mirror was made for."""
 
+from mirrord.model.codes import Code
 from mirrord.model.ledger import Ledger
 from mirrord.model.refs import BY_INODE_ALONE, Snapshot
 from mirrord.policy.refs.scope import Scope
@@ -20,7 +21,10 @@ def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | Non
     known = ledger.notes.folder
     if known == source.folder and is_lasting(known):
         return True
-    if known in (None, source.folder):
+    # A release that kept no folders saw a replaced source as one that had lost work.
+    hold = ledger.notes.hold
+    suspect = known is None and hold and any(c == Code.SOURCE_LOST_WORK for c, _ in hold.causes)
+    if known in (None, source.folder) and not suspect:
         return (
             True if not ledger.confirmed or ledger.confirmed.items() & source.refs.items() else None
         )

@@ -146,8 +146,9 @@ def _missing(shown: str) -> Failure:
     return Failure(
         Code.SOURCE_MISSING,
         f"the repository {shown} is missing",
-        "Mirroring resumes by itself when it is back. If it stays away for missing_grace, its "
-        "mirrors are removed; their targets are never touched.",
+        "Mirroring resumes by itself when it is back. If it has moved, say where to with "
+        "`mirrorctl move`. If it stays away for missing_grace, its mirrors are removed; "
+        "their targets are never touched.",
     )
 
 

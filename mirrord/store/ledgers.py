@@ -2,7 +2,8 @@
 
 import msgspec
 
-from mirrord.model.ledger import Entry, Ledger, Notes, OpenUpdate
+from mirrord.model.codes import Code
+from mirrord.model.ledger import Entry, Ledger, Notes, OpenUpdate, Visibility
 from mirrord.model.refs import Update
 from mirrord.store.database import Connection
 
@@ -17,6 +18,9 @@ def load(db: Connection, mirror_id: int) -> Ledger:
 
     sent = db.execute("SELECT * FROM open_update WHERE mirror_id = ?", key)
     unsure = db.execute("SELECT name FROM possible_symref WHERE mirror_id = ?", key)
+    [pushed_at] = db.execute(
+        "SELECT total(pushed_at) FROM push_mirror WHERE id = ?", key
+    ).fetchone()
     return Ledger(
         dict(confirmed),
         timed("sent_ref"),
@@ -27,6 +31,7 @@ def load(db: Connection, mirror_id: int) -> Ledger:
             for _, name, old, new, at, acked, repeated in sent
         },
         {name: True for (name,) in unsure},
+        pushed_at,
     )
 
 
@@ -70,6 +75,10 @@ def record(db: Connection, mirror_id: int, entry: Entry) -> None:
             else "DELETE FROM possible_symref WHERE mirror_id = ? AND name = ?",
             (mirror_id, name),
         )
+    if entry.pushed_at:
+        db.execute(
+            "UPDATE push_mirror SET pushed_at = ? WHERE id = ?", (entry.pushed_at, mirror_id)
+        )
     if entry.emptied:
         db.execute("UPDATE push_mirror SET emptied = 1 WHERE id = ?", (mirror_id,))
     if notes := entry.notes:
@@ -85,8 +94,17 @@ def set_folder(db: Connection, mirror_id: int, folder: str | None) -> None:
     record(db, mirror_id, Entry(notes=notes))
 
 
-def forget_target(db: Connection, mirror_id: int) -> None:
-    """Keeps only which folder the source is."""
+def forget_target(db: Connection, mirror_id: int, *, active: bool) -> None:
+    """For a new URL. Keeps what is known about the source."""
     for table in ("confirmed_ref", "sent_ref", "former_ref", "open_update", "possible_symref"):
         db.execute(f"DELETE FROM {table} WHERE mirror_id = ?", (mirror_id,))
-    record(db, mirror_id, Entry(notes=Notes(folder=load_notes(db, mirror_id).folder)))
+    old = load_notes(db, mirror_id)
+    known = old.visibility or Visibility()
+    # With no mirrored refs left to compare, a copy on a new disk could not be told from a stranger.
+    # So an active mirror that is not held for its source takes the folder that it finds next.
+    replaced = old.hold and Code.SOURCE_REPLACED in old.hold.codes
+    notes = Notes(
+        folder=None if active and not replaced else old.folder,
+        visibility=Visibility(was_marked=known.was_marked, by_rule=known.by_rule),
+    )
+    record(db, mirror_id, Entry(notes=notes))

@@ -70,6 +70,14 @@ def ruled_ids(db: Connection) -> list[int]:
     return [row[0] for row in db.execute("SELECT id FROM push_mirror WHERE rule IS NOT NULL")]
 
 
+def was_disabled_before_move(db: Connection, path: bytes, rule: str) -> bool:
+    """Whether the repository at this path has brought along a disabled mirror of this rule."""
+    query = f"""{_SELECT} WHERE r.path = CAST(? AS TEXT) AND rule = ? AND moved_from IS NOT NULL
+                ORDER BY m.id DESC LIMIT 1"""
+    row = db.execute(query, (path, rule)).fetchone()
+    return bool(row) and not _mirror(row).enabled
+
+
 def elsewhere_than(db: Connection, places: Mapping[str, bytes]) -> list[tuple[Mirror, bytes]]:
     """The mirrors of these folders that have another path than the folder has, each with that."""
     rows = db.execute(
@@ -157,7 +165,7 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
         ),
     )
     if new_target:
-        ledgers.forget_target(db, mirror.id)
+        ledgers.forget_target(db, mirror.id, active=mirror.active)
         db.execute(
             """UPDATE push_mirror SET last_success_at = NULL, last_result = NULL, last_error = NULL,
                    last_error_code = NULL, last_error_hint = NULL, refs_behind = NULL,

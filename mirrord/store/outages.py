@@ -9,6 +9,7 @@
 """
 
 from mirrord.errors import HOST_TROUBLE
+from mirrord.model.codes import Code
 from mirrord.model.outcome import Outcome
 from mirrord.store import queue
 from mirrord.store.database import Connection
@@ -21,13 +22,16 @@ def note_outcome(db: Connection, mirror_id: int, outcome: Outcome, now: float) -
         f"SELECT {HOST}, outage FROM push_mirror WHERE id = ?", (mirror_id,)
     ).fetchone()
     after = None
-    if outcome.problem and outcome.problem.code in HOST_TROUBLE:
+    if outcome.problem and outcome.problem.code in (*HOST_TROUBLE, Code.LFS_FAILED):
         after = "alone" if before in ("woken", "alone") else "stopped"
     if after != before:
         db.execute("UPDATE push_mirror SET outage = ? WHERE id = ?", (after, mirror_id))
-    # Only an attempt that has read the target knows its coverage.
-    if after or outcome.coverage is None:
+    if after:
         return []
+    # Only an attempt that has read the target knows its coverage. If this one has failed before
+    # that, for a reason of its own, the next mirror tries the host in its place.
+    if outcome.coverage is None:
+        return probe(db, now, host) if before in ("stopped", "alone") else []
     ended_an_outage = before in ("stopped", "alone")
     waiting = f"{HOST} = ? AND outage IS NOT NULL AND outage IN ('stopped', ?)"
     values = (host, "alone" if ended_an_outage else "stopped")
@@ -37,13 +41,14 @@ def note_outcome(db: Connection, mirror_id: int, outcome: Outcome, now: float) -
     return queue.request(db, ids, now)
 
 
-def probe(db: Connection, now: float) -> list[int]:
-    """Queue one mirror of each host that is down: the one that has waited longest."""
+def probe(db: Connection, now: float, host: str | None = None) -> list[int]:
+    """Queue one mirror of this host, or of each that is down: the one that has waited longest."""
+    on_host = f"AND {HOST} = :host" if host else ""
     rows = db.execute(
         f"""SELECT {HOST}, id FROM push_mirror m
-            WHERE outage IS NOT NULL AND enabled AND {QUIET_LEFT} = 0 AND NOT EXISTS (
+            WHERE outage IS NOT NULL {on_host} AND enabled AND {QUIET_LEFT} = 0 AND NOT EXISTS (
                 SELECT 1 FROM mirror_sync WHERE mirror_id = m.id AND state = 'PENDING' AND requests)
             ORDER BY outage = 'stopped', last_attempt_at DESC""",
-        {"now": now},
+        {"now": now, "host": host},
     )
     return queue.request(db, dict(rows).values(), now)

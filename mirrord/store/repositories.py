@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from mirrord.model.mirror import Repository
 from mirrord.model.refs import PublicMark, Snapshot
-from mirrord.store import queue
+from mirrord.store import ledgers, queue
 from mirrord.store.database import Connection
 
 
@@ -114,6 +114,8 @@ def record_change(
 
     `source` is None if it could not be read.
     """
+    if source:
+        _give_folder_to_idle_mirrors(db, repo_id, source)
     db.execute(
         """UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0,
                folder = coalesce(?, folder), public_mark = coalesce(?, public_mark) WHERE id = ?""",
@@ -121,6 +123,21 @@ def record_change(
     )
     rows = db.execute("SELECT id FROM push_mirror WHERE repository_id = ?", (repo_id,))
     return queue.request(db, [row[0] for row in rows if row[0] not in except_for], now)
+
+
+def _give_folder_to_idle_mirrors(db: Connection, repo_id: int, source: Snapshot) -> None:
+    """A mirror from a release that kept no folders learns its own at its next attempt. A disabled
+    one has no attempt, so it takes the folder of the first reading.
+    """
+    rows = db.execute(
+        """SELECT m.id FROM push_mirror m JOIN repository r ON r.id = repository_id
+           LEFT JOIN target_notes ON mirror_id = m.id
+           WHERE r.id = ? AND r.folder IS NULL AND NOT enabled AND source_folder IS NULL
+               AND ? LIKE r.inode || ' %'""",
+        (repo_id, source.folder),
+    )
+    for (mirror_id,) in rows.fetchall():
+        ledgers.set_folder(db, mirror_id, source.folder)
 
 
 def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]) -> None:

@@ -12,7 +12,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from mirrord.errors import LOGIN_REFUSED, CredentialRefused, Failure, StoreFailure
+from mirrord.errors import HOST_TROUBLE, LOGIN_REFUSED, CredentialRefused, Failure, StoreFailure
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import MAX_COMMANDS
 from mirrord.model.codes import Code, Fault
@@ -32,7 +32,7 @@ from mirrord.sync.ledger_writer import LedgerWriter
 from mirrord.sync.lfs import LfsUploads
 from mirrord.sync.planning import Planner, TargetSession
 from mirrord.sync.push.chunks import ChunkedPusher
-from mirrord.sync.push.refs import RefPusher
+from mirrord.sync.push.refs import COSTLY_BYTES, RefPusher
 from mirrord.sync.push.request import PackSender
 from mirrord.sync.push.tracker import PushTracker
 from mirrord.sync.slot import Slot
@@ -49,10 +49,11 @@ _MAY_BE_STALE = (
     Code.TARGET_NOT_FOUND,
     Code.BAD_RESPONSE,
 )
+_TARGETS_FAULT = (*_MAY_BE_STALE, Code.TARGET_UNAVAILABLE, Code.TIMEOUT, Code.ACCESS_DENIED)
 # Between readings of a target that lags: the first pause, which doubles, and the longest.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
-# For this long after a push, a reading that has gone back is doubted, and for how long it is.
-_REPLICAS_MAY_DIFFER, _DOUBT_LASTS = 60.0, 3.0
+# For this long after a push, a reading that has gone back is taken to be from a slower replica.
+_REPLICAS_MAY_DIFFER = 20.0
 
 
 class DaemonServices(Protocol):
@@ -111,9 +112,10 @@ class Attempt:
             # Retries and probes tell of a target that is down; a rereading need not.
             silent = rereading and not (self._logged_in or failure.retry_after)
             outcome = replace(outcome, nothing_new=silent and not outcome.credential_refused)
+            await self._note_failed_upload(failure)
         finally:
             await self._session.remote.rest()
-            await self._writer.record(Entry(open=self._tracker.changes()))
+            await self._writer.record(self._tracker.added_to(Entry()))
         changes = tuple(map(summary.describe, self._pusher.accepted))
         broke_off = outcome.coverage is None or (
             outcome.problem and outcome.problem.code == Code.LFS_FAILED
@@ -130,6 +132,18 @@ class Attempt:
             progressed=progressed,
             reread_in=None if outcome.credential_refused else reread_in,
         )
+
+    async def _note_failed_upload(self, failure: Failure) -> None:
+        """Pushes and probes must not repeat a large upload that the target keeps failing."""
+        if self._slot.bytes_sent >= COSTLY_BYTES:
+            if failure.problem.code in _TARGETS_FAULT and not self._headway + self._lfs.uploaded:
+                self._pusher.reject_last_push(failure.problem)
+                await self._writer.note(refusals=self._pusher.lasting_refusals)
+        elif not self._logged_in and failure.problem.code in HOST_TROUBLE:
+            # The target is down, so an earlier failure of that kind said nothing about the upload.
+            earlier = self._writer.notes.refusals.items()
+            kept = {name: r for name, r in earlier if r.code not in HOST_TROUBLE}
+            await self._writer.note(refusals=kept)
 
     @property
     def _headway(self) -> int:
@@ -153,7 +167,7 @@ class Attempt:
             only_rereading = rounds == 0 and self._params.rereading
             landed = only_rereading and open_updates.has_landed_since(earlier, seen.refs, confirmed)
             if before:
-                self._session.symrefs.learn_from_deletions(self._pusher.accepted, before, seen.refs)
+                await self._learn_symrefs(before, seen)
             seen, plan, inputs = await self._plan(source, seen)
             steps, before = plan.next_round(inputs), inputs
             if only_rereading and not landed:
@@ -178,6 +192,15 @@ class Attempt:
                 await self._writer.note(refusals=self._pusher.lasting_refusals)
         return await self._conclude(plan, inputs, seen)
 
+    async def _learn_symrefs(self, before: PlanInputs, seen: Advertisement) -> None:
+        symrefs = self._session.symrefs
+        followers = symrefs.learn_from_round(self._pusher.accepted, before, seen.refs)
+        if not before.reveals_symrefs:
+            # Their new values are mirrord's own work, and need no rescue.
+            sent = {(name, seen.refs[name]): before.now for name in followers if name in seen.refs}
+            notes = replace(self._writer.notes, symrefs=symrefs.known)
+            await self._writer.record(Entry(sent={**sent}, notes=notes))
+
     async def _note_source(self, source: Snapshot) -> None:
         """Before the target is asked anything, so that an outage cannot delay an adoption."""
         if await self._planner.is_same_source(source):
@@ -193,8 +216,8 @@ class Attempt:
         self, source: Snapshot, seen: Advertisement
     ) -> tuple[Advertisement, Plan, PlanInputs]:
         """Plan from this reading, or a later one if it is in doubt, and record what it shows."""
-        session, tracker, now = self._session, self._tracker, trio.current_time()
-        doubt_ends = now + _DOUBT_LASTS * (now - session.pushed_at < _REPLICAS_MAY_DIFFER)
+        tracker, since_push = self._tracker, self._params.clock() - self._session.ledger.pushed_at
+        doubt_ends = trio.current_time() + _REPLICAS_MAY_DIFFER - abs(since_push)
         while True:
             if await self._visibility.ask_if_due(source, seen.refs):
                 await self._writer.note(visibility=self._planner.visibility)
@@ -207,7 +230,7 @@ class Attempt:
             if trio.current_time() >= doubt_ends or not ledger.has_gone_back(
                 entry, inputs, tracker.pushed
             ):
-                await self._writer.record(replace(self._lfs.vet(entry), open=tracker.changes()))
+                await self._writer.record(tracker.added_to(self._lfs.vet(entry)))
                 return seen, plan, inputs
             await self._pause(_LONGEST_PAUSE / 2)
             seen = await self._read_caught_up()

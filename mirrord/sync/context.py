@@ -13,6 +13,7 @@ class AttemptParams(Struct, frozen=True):
     retest_after: float
     max_push_size: int
     stall_timeout: float
+    outage_probe: float
     first_try: bool
     # A person asked for this attempt, so even what is costly to test is tested again.
     asked: bool

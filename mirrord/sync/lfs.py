@@ -5,6 +5,7 @@ down as a fault before the refs go, and stands until a pass over all of history 
 An object counts as on the target only once the LFS server offers it for download.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import aclosing, suppress
 from functools import partial
@@ -89,6 +90,7 @@ class LfsUploads:
         self._retest_after = params.retest_after
         self._enabled = enabled
         self._asked = params.asked
+        self._outage_probe = params.outage_probe
         # Trouble that may pass holds the refs back once. After that they go ahead.
         self._may_hold_back = params.first_try
         self._preceded: set[bytes] = set()
@@ -122,6 +124,9 @@ class LfsUploads:
             await self._writer.note(lfs=None)
         elif ledger.notes.lfs is None and not ledger.confirmed:
             await self._writer.note(lfs=LfsCheck(self._now))
+        elif self._asked and ledger.notes.lfs and ledger.notes.lfs.in_use:
+            # A person wants all of history checked. That stays due if this attempt fails.
+            await self._writer.note(lfs=replace(ledger.notes.lfs, at=0))
 
     async def precede(self, wants: Set[bytes], covered: Set[bytes]) -> None:
         """`covered` are tips whose objects have been seen to."""
@@ -171,11 +176,12 @@ class LfsUploads:
             and any(tip in check.skipped and covers(n) for n, tip in confirmed.items())
         ):
             return True
-        if self._asked and check.in_use:
-            return True
         age = abs(self._now - check.at)
         if check.faults.keys() - self._faults.keys():
-            return history_dropped or age >= self._retest_after
+            # A server that could not be reached is tried again by each probe of the outage.
+            outage = any(code == Code.LFS_FAILED for code, _ in check.faults.values())
+            due_after = min(self._retest_after, self._outage_probe / 2 if outage else math.inf)
+            return history_dropped or not check.at or age >= due_after
         return check.in_use and age >= _RECHECK_AFTER
 
     async def _send(self, found: dict[Pointer, bytes], *, sent_before: bool = False) -> None:

@@ -1,6 +1,5 @@
 """Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -36,8 +35,6 @@ class TargetSession(Struct):
     answers_quickly: bool = True
     # Whether a pack must be complete before it is sent, as opposed to streamed from git.
     needs_finished_packs: bool = False
-    # When the target last answered a push, in trio's time.
-    pushed_at: float = -math.inf
 
 
 class Planner:

@@ -1,8 +1,9 @@
-"""An attempt's place among the others: its share of the limits, its pace, and its progress."""
+"""An attempt's slot: its place within the concurrency limits, its rate limit, and its progress."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Literal
 
 import trio
@@ -12,83 +13,91 @@ from mirrord.model.outcome import Progress
 from mirrord.policy.push.rate_limit import RateLimit
 
 
-class NeedsLongSlot(Exception):
-    """The attempt takes long, and must queue again for a seat that allows it."""
+class SlotKind(IntEnum):
+    """Each kind has a lower limit than the one before, and counts towards that one's too."""
+
+    SHORT = 0
+    # A first sync, a large pack, or a mirror whose last attempt failed.
+    LONG = 1
+    # The target has been silent for long.
+    STALLED = 2
+
+
+class NeedsOtherSlot(Exception):
+    """No slot of the kind that the attempt needs is free. It ends, and must queue for one."""
+
+    def __init__(self, kind: SlotKind) -> None:
+        self.kind = kind
 
 
 class Slot:
     def __init__(
         self,
-        pace: RateLimit,
-        limits: Sequence[trio.Semaphore],
-        limits_if_long: Sequence[trio.Semaphore],
-        *,
-        long: bool,
+        rate_limit: RateLimit,
+        limits: Mapping[SlotKind, Sequence[trio.Semaphore]],
+        kind: SlotKind,
     ) -> None:
         self.progress = Progress()
         self.bytes_sent = 0
-        self._transfer_began = 0.0
-        self._pace = pace
-        self._limits = limits
-        self._limits_if_long = limits_if_long
-        self._long = long
-        self._taken: list[trio.Semaphore] = []
-        self._taken_at = 0.0
         # The limit that it waits for.
         self.awaited: trio.Semaphore | None = None
+        self._rate_limit = rate_limit
+        self._limits = limits
+        self._kind = kind
+        self._taken: list[trio.Semaphore] = []
+        self._transfer_began = 0.0
+        self._active_at = 0.0
         self._eviction = trio.CancelScope()
 
     async def take(self) -> None:
-        for limit in [*(self._limits_if_long if self._long else ()), *self._limits]:
-            self.awaited = limit
-            await limit.acquire()
-            self._taken.append(limit)
-        self.awaited, self._taken_at = None, trio.current_time()
+        # The lowest limit comes first, so that waiting for it blocks no other kind of attempt.
+        for kind in reversed(range(self._kind + 1)):
+            for limit in self._limits[SlotKind(kind)]:
+                self.awaited = limit
+                await limit.acquire()
+                self._taken.append(limit)
+        self.awaited, self._active_at = None, trio.current_time()
 
     def leave(self) -> None:
         while self._taken:
             self._taken.pop().release()
 
     def run_long(self) -> None:
-        if self._long:
-            return
-        if not all(limit.value for limit in self._limits_if_long):
-            raise NeedsLongSlot
-        for limit in self._limits_if_long:
-            limit.acquire_nowait()
-            self._taken.append(limit)
-        self._long = True
+        """Call before a large transfer. Raises NeedsOtherSlot."""
+        if not self._become(SlotKind.LONG):
+            raise NeedsOtherSlot(SlotKind.LONG)
 
-    @property
-    def everyday_seconds(self) -> float:
-        """For how long it has had one of the seats that are kept for short attempts."""
-        everyday = self._taken and not self._long and not self.awaited
-        return trio.current_time() - self._taken_at if everyday else 0
-
-    def make_room(self, wanted: Counter[trio.Semaphore]) -> None:
-        """Become a long attempt, or else end for one of the mirrors that `wanted` counts."""
-        with suppress(NeedsLongSlot):
-            self.run_long()
+    def make_room_if_stalled(self, after: float, waiting: Counter[trio.Semaphore]) -> None:
+        """If nothing was sent for `after` seconds, count as stalled. If no such slot is free, end
+        for one of the attempts that `waiting` counts by the limit that they wait for.
+        """
+        if self.progress.phase == "packing":
+            self._active_at = trio.current_time()
+        stalled = self._taken and not self.awaited and trio.current_time() - self._active_at > after
+        if not stalled or self._become(SlotKind.STALLED):
             return
-        if contested := next((limit for limit in self._limits if wanted[limit]), None):
-            wanted[contested] -= 1
+        if contested := next((limit for limit in self._taken if waiting[limit]), None):
+            waiting[contested] -= 1
             self._eviction.cancel()
 
     @contextmanager
     def evictable(self) -> Iterator[None]:
-        """Raises NoRoomToRunLong if `make_room` has cancelled the block."""
+        """Raises NeedsOtherSlot if `make_room_if_stalled` has cancelled the block."""
         with self._eviction:
             yield
         if self._eviction.cancelled_caught:
-            raise NeedsLongSlot
+            raise NeedsOtherSlot(SlotKind.STALLED)
 
     def begin_transfer(self, phase: Literal["sending", "lfs"]) -> None:
         self.progress.phase, self.progress.bytes_sent = phase, 0
-        self._transfer_began = trio.current_time()
+        self._transfer_began = self._active_at = trio.current_time()
 
     def counted(self, body: Body) -> Body:
+        """The same body, which adds to the progress as it is read."""
+
         def count(piece: bytes) -> bytes:
-            progress, seconds = self.progress, trio.current_time() - self._transfer_began
+            progress, self._active_at = self.progress, trio.current_time()
+            seconds = self._active_at - self._transfer_began
             self.bytes_sent += len(piece)
             progress.bytes_sent += len(piece)
             progress.bytes_per_second = int(progress.bytes_sent / max(0.5, seconds))
@@ -102,15 +111,28 @@ class Slot:
 
     @property
     def may_push(self) -> bool:
-        return not self._pace.delay(trio.current_time())
+        """Whether pushes_per_minute allows a push now."""
+        return not self._rate_limit.delay(trio.current_time())
 
     def count_push(self) -> None:
-        self._pace.count_push(trio.current_time())
+        self._rate_limit.count_push(trio.current_time())
 
     async def wait_for_pace(self) -> None:
-        """Others can have the seat meanwhile."""
+        """Wait until pushes_per_minute allows a push. Others can have the slot meanwhile."""
         self.leave()
         self.progress.phase = "pacing"
-        await trio.sleep(self._pace.delay(trio.current_time()))
+        await trio.sleep(self._rate_limit.delay(trio.current_time()))
         await self.take()
         self.progress.phase = "comparing"
+
+    def _become(self, kind: SlotKind) -> bool:
+        """Take a slot of that kind without waiting. Returns whether there was one."""
+        kinds = (SlotKind(higher) for higher in range(self._kind + 1, kind + 1))
+        needed = [limit for higher in kinds for limit in self._limits[higher]]
+        if not all(limit.value for limit in needed):
+            return False
+        for limit in needed:
+            limit.acquire_nowait()
+            self._taken.append(limit)
+        self._kind = max(self._kind, kind)
+        return True

@@ -3,7 +3,7 @@ behind it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mirrord.gitwire.symrefs import named_in_refusal
 from mirrord.model.refs import BRANCHES, Refs, Step, Update
@@ -23,11 +23,16 @@ def reveals_symrefs(capabilities: Iterable[bytes]) -> bool:
 class TargetSymrefs:
     """Lasts as long as the kept connection."""
 
-    def __init__(self) -> None:
-        self._behind: dict[bytes, bytes] = {}
+    def __init__(self, known: Mapping[bytes, bytes]) -> None:
+        self._behind = dict(known)
         self._ordinary: set[bytes] = set()
         # Names asked about in this attempt, and whether the target answered.
         self._asked: dict[bytes, bool] = {}
+
+    @property
+    def known(self) -> dict[bytes, bytes]:
+        """Each symbolic ref, with the ref behind it."""
+        return dict(self._behind)
 
     def begin_attempt(self) -> None:
         self._asked = {}
@@ -93,14 +98,31 @@ class TargetSymrefs:
             )
         ]
 
-    def learn_from_deletions(
-        self, accepted: Iterable[Update], inputs: PlanInputs, after: Refs
-    ) -> None:
-        """A mirrored ref that has vanished with a deleted one was the ref behind it."""
-        deleted = {u.name: u.old for u in accepted if u.new is None and u.name in inputs.target}
-        gone = inputs.target.keys() - after.keys() - deleted.keys() if deleted else ()
-        twins = {inputs.target[name]: name for name in gone if name in inputs.source.refs}
-        self._behind.update({name: twins[old] for name, old in deleted.items() if old in twins})
+    def learn_from_round(
+        self, accepted: Iterable[Update], before: PlanInputs, after: Refs
+    ) -> list[bytes]:
+        """Notice refs that have changed along with a pushed one, and return their names.
+
+        Such a pair is one ref under two names. A target that can name its symbolic refs shows this
+        only after a deletion.
+        """
+        target, source = before.target, before.source
+        pushed = {
+            (u.old, u.new): u.name
+            for u in accepted
+            if u.old and target.get(u.name) == u.old and not (u.new and before.reveals_symrefs)
+        }
+        names, followers = {update.name for update in accepted}, []
+        for name, old in target.items() if pushed else ():
+            leader = pushed.get((old, after.get(name)))
+            if leader is None or name in names or (name not in after and name not in source.refs):
+                continue
+            followers.append(name)
+            if name not in after or name == source.default_branch:
+                self._behind[leader] = name
+            else:
+                self._behind[name] = leader
+        return followers
 
     def learn_from(self, words: str, pushed: Iterable[Update]) -> bool:
         """Whether the target's refusal named an alias that was not known."""

@@ -36,28 +36,35 @@ class VisibilityCheck:
         )
 
     async def ask_if_due(self, source: Snapshot, target: Refs) -> bool:
-        """Whether it has asked. Raises a Failure if nothing may be sent without an answer."""
+        """Returns whether it has asked. Raises a Failure if nothing may go without an answer."""
         planner, ledger = self._planner, self._session.ledger
-        is_new = not ledger.notes.contacted or not any(name in ledger.confirmed for name in target)
+        # A target that has none of mirrord's values may have been deleted and made again.
+        is_new = not ledger.notes.contacted or not any(ledger.owns(*ref) for ref in target.items())
         if planner.visibility or not (is_new or self.is_due(source)):
             return False
         known, replaced = planner.known_visibility(source), not await planner.is_same_source(source)
-        matters, public = (
-            planner.needs_private_target(source, replaced=replaced),
-            known.target_public,
-        )
+        matters = planner.needs_private_target(source, replaced=replaced)
+        public = known.target_public
+        asked_for: tuple[float, str] = self._audited_at, source.mark
         try:
             with trio.move_on_after(math.inf if matters else _TIMEOUT):
                 public = await self._session.remote.is_public()
         except Failure as failure:
-            if matters and is_new:
-                raise Failure(
-                    Code.VISIBILITY_UNKNOWN,
-                    "the source may be private, and the target does not say whether it is public, "
-                    f"so nothing was sent: {failure.problem.message}",
-                    "mirrord asks over HTTPS, with no credential. If the source may be published, "
-                    "give the mirror `--publish`, or its rule `publish = true`.",
-                    retry_after=failure.retry_after,
-                ) from None
-        planner.visibility = visibility.with_answer(known, public, (self._audited_at, source.mark))
+            if matters:
+                # Only an answer that was given for this target and this mark still stands.
+                if is_new or replaced or not known.asked_for or known.asked_for[1] != source.mark:
+                    raise _unknown(failure) from None
+                asked_for = known.asked_for
+        planner.visibility = visibility.with_answer(known, public, asked_for)
         return True
+
+
+def _unknown(failure: Failure) -> Failure:
+    return Failure(
+        Code.VISIBILITY_UNKNOWN,
+        "the source may be private, and the target does not say whether it is public, "
+        f"so nothing was sent: {failure.problem.message}",
+        "mirrord asks over HTTPS, with no credential. If the source may be published, "
+        "give the mirror `--publish`, or its rule `publish = true`.",
+        retry_after=failure.retry_after,
+    )

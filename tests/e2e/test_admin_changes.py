@@ -36,6 +36,17 @@ def test_a_mended_token_and_a_new_skip_take_effect_together(fleet, folder, way):
     assert (secret.target.refs(), list(wip.target.refs())) == ({}, ["refs/heads/main"])
 
 
+def test_mirrors_stop_when_their_rules_root_is_mistyped(fleet, folder):
+    secret = fleet.repo("secret")
+    (folder / "token").write_text("a-stale-token")
+    daemon = fleet.write(OWN_TOKEN, credential=None).daemon.start()
+    daemon.wait(lambda: [view["state"] for view in fleet.views()] == ["retrying"])
+    (folder / "token").write_text(TOKEN)
+    fleet.root = folder / "mistyped"
+    fleet.write(f'{OWN_TOKEN}skip = ["secret"]', credential=None).daemon.ctl("reload")
+    assert ([view["retired"] for view in fleet.views()], secret.target.refs()) == ([True], {})
+
+
 def test_a_drop_that_hangs_holds_up_no_change(daemon, source, https, folder):
     stuck, other = (daemon.add(source, https).settled() for _ in range(2))
     stuck.target.commit("theirs")
@@ -68,12 +79,13 @@ def test_a_change_that_is_refused_interrupts_no_push(mirror, source, folder):
 
 def test_the_daemon_serves_and_stops_while_a_rule_makes_rsa_keys(new_daemon, ssh, source, folder):
     fleet = Fleet(new_daemon(), ssh, folder)
-    daemon = fleet.write('match = ["none"]', credential=None).daemon.start()
+    sweep = 'sweep_interval = "100ms"'
+    daemon = fleet.write('match = ["none"]', sweep, credential=None).daemon.start()
     by_hand = daemon.add(source, ssh).settled()
     for number in range(2000):
         os.makedirs(fleet.root / f"app{number}.git/objects")
         (fleet.root / f"app{number}.git/HEAD").touch()
-    fleet.write('key_type = "rsa"', credential=None)
+    fleet.write('key_type = "rsa"', sweep, credential=None)
     threads = f"/proc/{daemon.process.pid}/stat"
 
     def cpu_ticks():
@@ -84,6 +96,8 @@ def test_the_daemon_serves_and_stops_while_a_rule_makes_rsa_keys(new_daemon, ssh
     with subprocess.Popen([BIN / "mirrorctl", "reload"], env=daemon.env) as reloading:
         daemon.wait(lambda: cpu_ticks() > idle + 3 * os.sysconf("SC_CLK_TCK"))
         assert len(fleet.views()) == 1
+        source.commit()
+        by_hand.settled()
         assert by_hand.daemon.json("set", by_hand.id, "--new-key", "--key-type", "rsa")
         by_hand.ctl("disable")
         assert reloading.poll() is None

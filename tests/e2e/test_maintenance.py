@@ -201,7 +201,9 @@ def as_stored_by_schema_2(database):
 def test_an_upgrade_holds_only_what_is_private_or_replaced(new_daemon, https, folder):
     fleet = Fleet(new_daemon(), https, folder)
     app, copied, private, replaced = repos = [fleet.repo(name) for name in "acpr"]
-    fleet.start().settled(*repos)
+    off = fleet.repo("off")
+    fleet.start().settled(*repos, off)
+    off.ctl("disable")
     fleet.daemon.stop()
     as_stored_by_schema_2(fleet.daemon.folder / "state/mirrord.db")
     https.public |= {repo.target.path.name for repo in (app, copied, private)}
@@ -213,6 +215,11 @@ def test_an_upgrade_holds_only_what_is_private_or_replaced(new_daemon, https, fo
         Repo(repo.source.path).commit()
     fleet.daemon.start()
     assert [code(repo.sync()) for repo in repos] == [None, None, "would_publish", "source_replaced"]
+    fleet.daemon.wait(lambda: off.view()["source_public"] is not None)
+    shutil.copytree(off.source.path.rename(folder / "original"), off.source)
+    off.source.commit("fork")
+    off.ctl("enable")
+    assert code(off.sync()) == "source_replaced"
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)

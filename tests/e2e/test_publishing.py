@@ -144,6 +144,36 @@ def test_a_target_that_will_not_tell_gets_nothing_that_may_be_private(fleet, htt
     assert app.target.refs() == {}
 
 
+@pytest.mark.parametrize("answer", [(503,), (429,), (403, b"API rate limit exceeded\n")])
+def test_no_answer_after_a_lost_mark_is_not_taken_for_private(daemon, source, https, answer):
+    (source.path / MARK).touch()
+    mirror = daemon.add(source, https).settled()
+    before = mirror.target.refs()
+    https.fault = lambda request: not request.headers["Authorization"] and request.answer(*answer)
+    (source.path / MARK).unlink()
+    source.commit()
+    assert (code(mirror.sync()), mirror.target.refs()) == ("visibility_unknown", before)
+
+
+def test_a_target_that_was_made_again_with_a_readme_is_asked_again(fleet, https):
+    app = fleet.repo("app")
+    fleet.start().settled(app)
+    fleet.daemon.ctl("hook", "install", app.source)
+    shutil.rmtree(app.target)
+    readme = Repo(app.target.path).commit()
+    https.public.add("app.git")
+    app.source.push_commit()
+    assert (held(fleet, app), app.target.refs()) == ("would_publish", {"refs/heads/main": readme})
+
+
+def test_a_new_url_does_not_forget_that_the_mark_was_lost(daemon, source, https):
+    (source.path / MARK).touch()
+    mirror = daemon.add(source, https).settled()
+    (source.path / MARK).unlink()
+    mirror.ctl("set", "--url", https.url(target := public_repo(https)))
+    assert (code(mirror.sync()), target.refs()) == ("would_publish", {})
+
+
 def test_public_only_follows_the_mark(new_daemon, ssh, folder):
     fleet = Fleet(new_daemon(), ssh, folder)
     app, private, other = (fleet.repo(name) for name in ("app", "private", "other"))

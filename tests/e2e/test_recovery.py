@@ -1,8 +1,12 @@
 """Getting back in sync after outages, refusals and hangs."""
 
 import random
+import shutil
+
+import pytest
 
 from mirrord.control import messages
+from tests.support import lfs
 from tests.support.daemon import behind, code
 from tests.support.repos import Source
 
@@ -62,6 +66,61 @@ def test_pushes_on_top_do_not_repeat_a_large_refused_upload(mirror, source):
     assert mirror.sync()["state"] == "synced"
 
 
+@pytest.mark.parametrize("status", [403, 500, 503])
+def test_neither_pushes_nor_probes_repeat_a_large_upload_that_fails(
+    new_daemon, source, https, status
+):
+    mirror = new_daemon(outage_probe="100ms").start().add(source, https).settled()
+    https.fault = lambda request: (
+        request.path.endswith("/git-receive-pack")
+        and request.read_body()
+        and request.answer(status)
+    )
+    source.push_commit(files={"noise": random.Random(1).randbytes(2**21)})
+    mirror.daemon.wait(lambda: mirror.view()["error"])
+    failed = len(mirror.history())
+    for more in (1, 2):
+        source.push_commit()
+        mirror.daemon.wait(lambda least=failed + more: len(mirror.history()) >= least)
+    assert {attempt["bytes_sent"] for attempt in mirror.history()[:-failed]} == {0}
+
+
+def test_a_probe_passes_over_mirrors_that_cannot_try_the_host(new_daemon, https, folder):
+    daemon = new_daemon(max_attempts=1).start()
+    *gone, last = (daemon.add(Source(folder / f"{n}.git"), https).settled() for n in range(4))
+    https.fault = unavailable
+    for mirror in (*gone, last):
+        mirror.sync()
+    https.fault = None
+    for mirror in gone:
+        shutil.rmtree(mirror.source)
+    gone[0].sync()
+    last.until("synced")
+
+
+def test_a_probe_ends_an_outage_of_the_lfs_server(new_daemon, source, https):
+    api = lfs.BatchApi(https)
+    mirror = new_daemon(max_attempts=1, outage_probe="200ms").start().add(source, https).settled()
+    api.fault = unavailable
+    lfs.commit_objects(source, b"content")
+    assert [code(mirror.sync()) for _ in range(2)] == ["lfs_failed"] * 2
+    api.fault = None
+    mirror.settled()
+    assert api.holds(b"content")
+
+
+def test_lost_lfs_objects_are_sent_even_if_the_requested_sync_fails(new_daemon, source, https):
+    api = lfs.BatchApi(https)
+    lfs.commit_objects(source, b"content")
+    mirror = new_daemon(outage_probe="200ms").start().add(source, https).settled()
+    api.objects.clear()
+    https.fault = unavailable
+    mirror.sync()
+    https.fault = api.serve
+    mirror.settled()
+    assert api.holds(b"content")
+
+
 def test_dropping_the_refused_commit_is_mirrored_at_once(mirror, source):
     before = source.tip()
     hook = mirror.target.hook("pre-receive", "exit 1")
@@ -88,6 +147,7 @@ def test_hung_pushes_leave_a_seat_and_a_waiting_mirror_says_why(new_daemon, sour
     daemon.wait(lambda: "concurrency_per_host" in (healthy.view()["waiting_for"] or ""))
     assert "waits for other attempts" in daemon.ctl("status").stdout
     healthy.settled()
+    daemon.add(other, https).settled()
     (folder / "go").touch()
     daemon.ask(messages.Sync(None))
     for mirror in hung:

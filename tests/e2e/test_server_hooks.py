@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from tests.conftest import require
+from tests.e2e.test_hook import RECORD
 from tests.support.repos import ENV, Repo, Source
 from tests.support.servers import find_program
-from tests.e2e.test_hook import RECORD
 
 DISPATCHER = 'data=$(cat); for part in hooks/post-receive.d/*; do echo "$data" | "$part"; done'
 

@@ -245,6 +245,34 @@ def test_move_still_makes_an_ordinary_mirror_after_the_daemon_has_followed(fleet
     assert (view["id"], view["rule"], view["enabled"]) == (app.id, None, True)
 
 
+def test_a_rename_does_not_undo_disable(fleet):
+    app = fleet.repo("app")
+    fleet.start().settled(app)
+    app.ctl("disable")
+    renamed = app.source.path.rename(fleet.root / "renamed.git")
+    fleet.daemon.ctl("reload")
+    assert [(view["retired"], view["enabled"]) for view in fleet.of(renamed)] == [
+        (True, False),
+        (False, False),
+    ]
+
+
+def test_move_takes_a_copy_while_a_new_repository_has_the_old_path(mirror, source, folder):
+    mirror.source = Source(shutil.copytree(source, folder / "copy.git"))
+    shutil.rmtree(source)
+    Repo(source.path).commit("private")
+    assert code(mirror.sync()) == "source_replaced"
+    mirror.daemon.ctl("move", source, mirror.source)
+    mirror.settled()
+
+
+def test_a_new_disk_and_a_new_url_at_once_need_no_approval(mirror, source, https, folder):
+    copy_in_place(source, folder / "old-disk.git")
+    mirror.target = https.new_repo()
+    mirror.ctl("set", "--url", https.url(mirror.target))
+    mirror.settled()
+
+
 def test_a_repository_with_a_hidden_name_is_mirrored(fleet):
     repos = [fleet.repo(".github"), fleet.repo("eng/.profile"), fleet.repo(".archive/old")]
     trashed = fleet.repo(".trash/secret")

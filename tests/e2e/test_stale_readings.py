@@ -48,12 +48,15 @@ def test_a_push_that_is_withdrawn_at_once_is_withdrawn_on_the_target(
     mirror.settled()
 
 
-def test_a_second_replica_that_is_further_behind_proves_nothing(mirror, source, https):
+def test_a_second_replica_that_is_further_behind_proves_nothing(new_daemon, source, https):
+    mirror = new_daemon().start().add(source, https).settled()
     before, replica = source.tip(), Replica(https)
     source.commit()
     mirror.sync()
+    mirror.daemon.stop()
     source.set({"main": before})
-    replica.lag_again(2)
+    replica.lag_again(10)
+    mirror.daemon.start()
     assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", before)
 
 
@@ -100,6 +103,16 @@ def test_a_late_push_that_undoes_a_change_is_corrected(new_daemon, source, https
     late.land()
     landed = len(mirror.history())
     mirror.daemon.wait(lambda: len(mirror.history()) > landed and mirror.target.refs() == before)
+
+
+def test_a_server_error_after_the_upload_leaves_its_fate_open(mirror, source, https):
+    before = source.tip()
+    https.fault = lambda request: request.command == "POST" and request.answer(503)
+    source.commit()
+    mirror.sync()
+    https.fault = None
+    source.set({"main": before})
+    assert code(mirror.sync()) == "push_unanswered"
 
 
 def test_a_push_that_never_lands_is_forgotten_after_stall_timeout(new_daemon, source, https):

@@ -71,6 +71,20 @@ def test_an_alias_that_the_target_does_not_name_is_left_alone(daemon, source, si
     assert (seen(), mirror.target.tip("master")) == ([MAIN, MAIN], source.tip())
 
 
+@pytest.mark.parametrize("advancing", ["main", "master"])
+def test_a_mirrored_branch_that_becomes_such_an_alias_is_learnt_for_good(
+    new_daemon, source, silent_server, advancing
+):
+    source.set({"master": source.tip()})
+    mirror = new_daemon().start().add(source, silent_server).settled()
+    mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
+    source.commit(advancing)
+    assert (code(mirror.sync()), mirror.target.tip()) == ("alias_on_target", source.tip())
+    mirror.daemon.restart()
+    seen = watch_hooks(mirror.target)
+    assert (code(mirror.sync()), seen(), mirror.target.rescued()) == ("alias_on_target", [], [])
+
+
 def test_a_twin_on_such_a_target_goes_once_it_has_not_moved_along(daemon, source, silent_server):
     target, commit = silent_server.new_repo(), source.tip()
     source.set({"merged": commit})

@@ -11,6 +11,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
+from mirrord.model.ledger import Entry
 from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
 from mirrord.policy.refs.scope import Scope
@@ -38,10 +39,8 @@ class Moves:
     async def move(self, peer: Peer, old: bytes, new: bytes, url_by: UrlByRule) -> list[int]:
         """On a person's word. It also works once the daemon has followed that move by itself."""
         found = await permissions.find_own(peer, new)
-        occupied = await blocking.on_own_thread(lambda: find_git_dir(old)) not in (
-            None,
-            found.repo.path,
-        )
+        at_old = await blocking.on_own_thread(lambda: _folder_at(old))
+        occupied = at_old not in (None, found.folder)
         await Source(found.repo).read()
         ids = []
         for path in (old, found.repo.path):
@@ -55,11 +54,12 @@ class Moves:
                 if mirror is None or old not in (mirror.repo.path, mirror.moved_from):
                     continue
                 permissions.load_to_change(edit.db, peer, mirror_id)
-                if ledgers.load_notes(edit.db, mirror_id).folder != found.folder:
-                    if occupied:
+                if (folder := ledgers.load_notes(edit.db, mirror_id).folder) != found.folder:
+                    if occupied and folder in (None, at_old):
                         continue
                     # It has moved to another file system. It must still share history.
-                    ledgers.set_folder(edit.db, mirror_id, None)
+                    notes = replace(ledgers.load_notes(edit.db, mirror_id), folder=None, hold=None)
+                    edit.record(mirror, Entry(notes=notes))
                 edit.update(mirror, _after_move(edit, mirror, found, url_by))
                 moved.append(mirror_id)
             if ids and occupied and not moved:
@@ -138,6 +138,11 @@ class Moves:
         for mirror, found in await self._edits.commit(write, then=self._count) if moves else ():
             old, new = readable(mirror.repo.path), readable(found.repo.path)
             log.info("repository_moved", mirror=mirror.id, old=old, new=new)
+
+
+def _folder_at(path: bytes) -> str | None:
+    git_dir = find_git_dir(path)
+    return folder_id_at(git_dir) if git_dir else None
 
 
 def _may_join(edit: Edit, found: Found) -> bool:

@@ -11,7 +11,7 @@ from mirrord.daemon.admin import named_credentials
 from mirrord.daemon.admin.edits import Edit
 from mirrord.daemon.admin.mirror_options import validate
 from mirrord.errors import Failure
-from mirrord.model.mirror import Mirror, Rule
+from mirrord.model.mirror import Mirror, Repository, Rule
 from mirrord.model.outcome import Problem
 from mirrord.policy import identity
 from mirrord.policy.net.url import parse_url
@@ -100,10 +100,14 @@ class RuleEdit:
         checked = validate(given, old, named, edit.new_ssh_key)
         if old is None:
             assert found
-            mirror = edit.add(
-                found,
-                lambda number, repo: replace(checked.build(number, repo, edit.key), rule=rule.name),
-            )
+            # Renaming a repository must not undo `mirrorctl disable`.
+            enabled = not mirrors.was_disabled_before_move(edit.db, placement.repo, rule.name)
+
+            def build(mirror_id: int, repo: Repository) -> Mirror:
+                built = checked.build(mirror_id, repo, edit.key)
+                return replace(built, rule=rule.name, enabled=enabled)
+
+            mirror = edit.add(found, build)
             return replace(placement, mirror=mirror)
         new = checked.build(old.id, old.repo, edit.key, old)
         new = replace(new, rule=rule.name, retired=False)

@@ -98,7 +98,8 @@ class RuleReconciler:
     ) -> list[Placement]:
         """The new rules, their tokens, their mirrors and `then` take effect at one moment.
 
-        Without `deep`, only the mirrors that exist are looked at.
+        Only new mirrors that need an RSA key are left to the next `apply`. Without `deep`, only the
+        mirrors that exist are looked at.
         """
         scan = await self._scanner.scan(new, deep=deep)
         while True:
@@ -155,6 +156,11 @@ class RuleReconciler:
         commits, moves = self._edits.commits, self._moves.commits
         planned = await self._plan(ruleset, scan)
         due = [p for p in planned if p.action in _EVENTS]
+        # Making RSA keys takes long, so all that needs none is committed first.
+        rsa_rules = {rule.name for rule in ruleset if rule.key_type == "rsa"}
+        prompt = [p for p in due if p.mirror or p.rule not in rsa_rules]
+        postponed = bool(prompt or then) and len(prompt) < len(due)
+        due = prompt if postponed else due
         arriving = {p.repo for p in due if not p.mirror or p.mirror.repo.path != p.repo}
         found = await blocking.on_own_thread(
             lambda: {path: identify_folder(path) for path in arriving}
@@ -182,10 +188,14 @@ class RuleReconciler:
             raise Outdated
         else:
             self._roots = scan.roots
-        calm = deep and not self._tokens and all(p.action in _SETTLED for p in planned)
+        calm = (
+            deep and not (postponed or self._tokens) and all(p.action in _SETTLED for p in planned)
+        )
         self._settled = (scan, commits) if calm else None
         if deep:
             self._note_refusals([view(p) for p in planned if p.action == "refuse"])
+        if postponed and not then:
+            raise Outdated
         return planned
 
     async def _follow_moves(self, ruleset: Sequence[Rule], scan: Scan) -> None:
@@ -212,15 +222,10 @@ class RuleReconciler:
         planned = await trio.to_thread.run_sync(
             rules.plan, ruleset, scan.roots, scan.repos, scan.marks, existing, kinds
         )
-        # The real path of a root that is away is unknown, so nothing can be said to lie outside.
-        away = {p.rule: p.repo + b"/" for p in scan.unreadable if p.repo == scan.roots[p.rule]}
-        sure = (
-            p for p in planned if p.action != "retire" or p.repo.startswith(away.get(p.rule, b""))
-        )
         known = {mirror.repo.path for mirror in existing} | {p.repo for p in planned}
         unfollowed = (link for link, real in scan.links.items() if real not in known)
         unsearched = sorted((*scan.unreadable, *unfollowed), key=lambda p: (p.rule, p.repo))
-        return [*unsearched, *sure]
+        return [*unsearched, *planned]
 
     def _note_refusals(self, refusals: list[m.PlacementView]) -> None:
         known = set(self.refusals or ())

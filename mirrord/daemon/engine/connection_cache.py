@@ -92,7 +92,9 @@ class ConnectionCache:
         if self._open[host] > self._per_host:
             for idle in [i for i, kept in self._kept.items() if kept.host == host][:1]:
                 await self.drop(idle)
-        session = TargetSession(self._remotes.remote(mirror, secret), ledger, TargetSymrefs())
+        session = TargetSession(
+            self._remotes.remote(mirror, secret), ledger, TargetSymrefs(ledger.notes.symrefs)
+        )
         return _Kept(session, host, 0, self._generation)
 
     async def _keep(self, mirror_id: int, kept: _Kept) -> None:

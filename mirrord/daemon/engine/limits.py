@@ -1,9 +1,13 @@
-"""Decides when an attempt may run, within the bounds on concurrency.
+"""Decides when an attempt may run, within `concurrency` and `concurrency_per_host`.
 
-Attempts that may take long (first syncs, large packs, mirrors in trouble) get only three quarters
-of the seats, on each host and overall. The rest are there for everyday pushes. An everyday push
-that hangs becomes a long attempt too; if those have no room, it must give its seat to a mirror
-that waits.
+Both limits are shared in the same way, so that slow attempts cannot take every slot:
+
+    short     everyday pushes may use all slots
+    long      first syncs, large packs and mirrors in trouble may use three quarters
+    stalled   attempts whose target has gone silent may use half
+
+A stalled attempt for which that half has no room goes on until another attempt waits for its slot.
+Then it is cancelled, and queues for a stalled slot.
 """
 
 from collections import Counter
@@ -16,17 +20,19 @@ import trio
 from mirrord.config import Settings
 from mirrord.policy.net.url import Url
 from mirrord.policy.push.rate_limit import RateLimit, rate_for
-from mirrord.sync.slot import Slot
+from mirrord.sync.slot import Slot, SlotKind
 
 # An everyday push takes a second or two.
-OVERDUE_AFTER = 10.0
+STALLED_AFTER = 10.0
 _CHECK_INTERVAL = 1.0
+_QUARTERS = {SlotKind.SHORT: 4, SlotKind.LONG: 3, SlotKind.STALLED: 2}
 
 
 class _Limit:
     def __init__(self, slots: int) -> None:
-        self.any = trio.Semaphore(slots)
-        self.long = trio.Semaphore(max(1, slots * 3 // 4))
+        self.shares = {
+            kind: trio.Semaphore(max(1, slots * n // 4)) for kind, n in _QUARTERS.items()
+        }
 
 
 class ConcurrencyLimits:
@@ -50,12 +56,13 @@ class ConcurrencyLimits:
             self._paces = {}
 
     @asynccontextmanager
-    async def slot(self, mirror_id: int | None, url: Url, *, long: bool) -> AsyncIterator[Slot]:
+    async def slot(self, mirror_id: int | None, url: Url, kind: SlotKind) -> AsyncIterator[Slot]:
         """First come, first served. `mirror_id` is None for work that is not a sync."""
         host = self._hosts.setdefault(url.authority, _Limit(self._settings.concurrency_per_host))
         rate = rate_for(url.host, self._settings.pushes_per_minute)
         pace = self._paces.setdefault(url.identity, RateLimit(rate)) if rate else RateLimit(0)
-        slot = Slot(pace, [host.any, self._overall.any], [host.long, self._overall.long], long=long)
+        limits = {kind: [host.shares[kind], self._overall.shares[kind]] for kind in SlotKind}
+        slot = Slot(pace, limits, kind)
         if mirror_id is not None:
             self._slots[mirror_id] = slot, url.authority, host
             self._in_use.set()
@@ -73,7 +80,7 @@ class ConcurrencyLimits:
         slot, authority, host = self._slots[mirror_id]
         if slot.awaited is None:
             return None
-        if slot.awaited in (host.any, host.long):
+        if slot.awaited in host.shares.values():
             return f"other attempts to {authority} to end (concurrency_per_host)"
         return "other attempts to end (concurrency)"
 
@@ -85,7 +92,6 @@ class ConcurrencyLimits:
             slots = [slot for slot, _, _ in self._slots.values()]
             wanted = Counter(slot.awaited for slot in slots if slot.awaited)
             for slot in slots:
-                if slot.everyday_seconds > OVERDUE_AFTER:
-                    slot.make_room(wanted)
+                slot.make_room_if_stalled(STALLED_AFTER, wanted)
             if not slots:
                 self._in_use = trio.Event()

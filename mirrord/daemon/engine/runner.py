@@ -26,7 +26,7 @@ from mirrord.store.database import Database
 from mirrord.sync import inspect
 from mirrord.sync.attempt import Attempt, before_login, failed
 from mirrord.sync.context import AttemptParams
-from mirrord.sync.slot import NeedsLongSlot
+from mirrord.sync.slot import NeedsOtherSlot, SlotKind
 
 log = structlog.get_logger()
 
@@ -69,7 +69,7 @@ class Runner:
                 outcome = await self._attempt(mirror, request, permit, shares_source)
                 permit.failed(outcome.problem)
             return outcome
-        except (StoreFailure, NeedsLongSlot):
+        except (StoreFailure, NeedsOtherSlot):
             raise
         except Failure as failure:
             if failure.problem.code != Code.CREDENTIAL_PAUSED:
@@ -84,7 +84,7 @@ class Runner:
     async def compare(self, mirror: Mirror, asked_at: float) -> inspect.Comparison:
         tracked = self._watcher.track(mirror.repo)
         async with (
-            self._limits.slot(None, parse_url(mirror.url), long=True),
+            self._limits.slot(None, parse_url(mirror.url), SlotKind.LONG),
             self._breakers.permit(mirror, asked_at, self._probe_interval) as permit,
             self._connections.using(mirror, temporary=True) as session,
         ):
@@ -126,6 +126,7 @@ class Runner:
                 retest_after=0 if thorough else request.backoff,
                 max_push_size=self._settings.max_push_size,
                 stall_timeout=self._settings.stall_timeout,
+                outage_probe=self._settings.outage_probe,
                 first_try=request.first_try,
                 asked=request.asked,
                 rereading=request.rereading,

@@ -24,7 +24,7 @@ from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import Decision, RetryPolicy
 from mirrord.store import attempts, queue, views
 from mirrord.store.database import Database
-from mirrord.sync.slot import NeedsLongSlot, Slot
+from mirrord.sync.slot import NeedsOtherSlot, Slot, SlotKind
 from mirrord.text import count
 
 log = structlog.get_logger()
@@ -67,7 +67,7 @@ class _MirrorTask:
         # Set once it has made an attempt, or found none due.
         self.served = trio.Event()
         self.scope = trio.CancelScope()
-        self.needs_long_slot = False
+        self.least_slot = SlotKind.SHORT
 
 
 class Scheduler:
@@ -233,16 +233,17 @@ class Scheduler:
                 await task.woken.wait()
                 return True
         # Pushes that come while it waits share this attempt, so the job is read again after.
-        queued_at, long = trio.current_time(), task.needs_long_slot or not job.routine
+        queued_at = trio.current_time()
+        kind = max(task.least_slot, SlotKind.SHORT if job.routine else SlotKind.LONG)
         try:
-            async with self.limits.slot(mirror_id, parse_url(job.url), long=long) as slot:
+            async with self.limits.slot(mirror_id, parse_url(job.url), kind) as slot:
                 if trio.current_time() - queued_at > _NO_WAIT:
                     waiters = list(self._waiters.get(mirror_id, ()))
                     job = await self._db.run(queue.next_job, mirror_id, self.clock()) or job
                 await self._run(job, slot, waiters, retry_at)
-            task.needs_long_slot = False
-        except NeedsLongSlot:
-            task.needs_long_slot = True
+            task.least_slot = SlotKind.SHORT
+        except NeedsOtherSlot as needed:
+            task.least_slot = needed.kind
         return True
 
     async def _run(

@@ -24,6 +24,8 @@ CREATE INDEX push_mirror_by_outage
 
 -- The path that its repository had before it last moved.
 ALTER TABLE push_mirror ADD COLUMN moved_from BLOB;
+-- When its target last acknowledged a push.
+ALTER TABLE push_mirror ADD COLUMN pushed_at REAL;
 -- Its target was found empty, and that has had no alert yet.
 ALTER TABLE push_mirror ADD COLUMN emptied INTEGER NOT NULL DEFAULT 0;
 
@@ -54,4 +56,7 @@ INSERT INTO possible_symref
 SELECT mirror_id, name FROM (
     SELECT mirror_id, name, count(*) OVER (PARTITION BY mirror_id, object_id) AS alike
     FROM confirmed_ref
-) WHERE alike > 1;
+) WHERE alike > 1
+-- The log of attempts still shows some of the refs that mirrord created.
+EXCEPT SELECT mirror_id, CAST(json_extract(value, '$.ref') AS BLOB)
+FROM sync_attempt, json_each(changes) WHERE json_extract(value, '$.old') IS NULL;

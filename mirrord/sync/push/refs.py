@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mirrord.errors import ConnectionLost, Failure, SourceDamaged
+from mirrord.errors import ConnectionLost, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
 from mirrord.model.codes import Code
 from mirrord.model.ledger import Rejection
+from mirrord.model.outcome import Problem
 from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.push import rejections
 from mirrord.policy.refs import rescue
@@ -24,7 +25,7 @@ _FORGOTTEN = (Code.REF_LOCKED, Code.SOURCE_DAMAGED)
 # When a push has more refused refs than this, each keeps only the end of the target's words.
 _FEW, _SHORT_WORDS = 5, 200
 # From this size, a refused upload is not repeated before its retry is due.
-_COSTLY = 2**20
+COSTLY_BYTES = 2**20
 
 
 class _PlanOutdated(Exception):
@@ -49,6 +50,7 @@ class RefPusher:
         self._slot = slot
         self._now = now
         self._words = ""
+        self._last_push: Sequence[Update] = ()
         self._extra_pushes = 0
         self._refused_bytes = 0
         self._unanswered: dict[Update, ConnectionLost] = {}
@@ -63,9 +65,18 @@ class RefPusher:
         arrived = {update.name for update in self.accepted}
         return {name: r for name, r in earlier.items() if name not in arrived} | lasting
 
+    def reject_last_push(self, problem: Problem) -> None:
+        """Count the failure that has ended the attempt against the updates of its last push."""
+        for update in self._last_push:
+            if update.new and update not in self.accepted and update.name not in self.refused:
+                self.refused[update.name] = Rejection(
+                    update, problem.code, problem.message, self._now, False, costly=True
+                )
+
     async def try_unseen(self, steps: Sequence[Step], remembered: Advertisement) -> None:
         """One push with no reading before it. What it does not deliver is planned again."""
         updates, target = [step.update for step in steps], self._target_objects(remembered)
+        self._last_push = updates
         with suppress(SourceDamaged):
             answer = await self._chunks.push(updates, target, from_memory=True)
             self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
@@ -139,12 +150,6 @@ class RefPusher:
             names = [update.name for update in group]
             reasons = dict.fromkeys(names, damage.problem.message)
             answer = Answer(reasons, codes=dict.fromkeys(names, Code.SOURCE_DAMAGED))
-        except Failure as failure:
-            # An HTTP status, as from a filter in front of the target, refuses the upload too.
-            refused = failure.problem.code in (Code.TARGET_ERROR, Code.ACCESS_DENIED)
-            for update in group if refused and self._slot.bytes_sent - before >= _COSTLY else ():
-                self._refuse(update, failure.problem.message, singled_out=False, costly=True)
-            raise
         reasons, self._words = answer.reasons, answer.words
         doubtful = rejections.in_doubt([u for u in group if u.name not in answer.blocked], reasons)
         if doubtful:
@@ -155,7 +160,7 @@ class RefPusher:
             if reason := reasons.get(update.name):
                 code = answer.codes.get(update.name, Code.REF_REJECTED)
                 said = f"{reason}: {words}" if words and code == Code.REF_REJECTED else reason
-                costly = answer.bytes_sent >= _COSTLY
+                costly = answer.bytes_sent >= COSTLY_BYTES
                 self._refuse(update, said, code, singled_out=update not in unsure, costly=costly)
             else:
                 self.refused.pop(self._steps[update].update.name, None)
@@ -168,6 +173,7 @@ class RefPusher:
         symrefs, seen = self._session.symrefs, self._target.seen
         drops = [update for update in group if update.old and self._steps[update].drops]
         pushed = [*group, *symrefs.no_op_updates(drops, group, self._inputs)]
+        self._last_push = group
         earlier, self._unseen_push = self._unseen_push, None
         climbed = self._chunks.climbed
         try:

@@ -29,7 +29,7 @@ _QUICK_ANSWER = 2.0
 # If git was silent for this long in the middle of a pack, the target may have tired of waiting.
 _PAUSE = 0.5
 # After any failure but these and a gateway's, the target is known not to have acted on the push.
-_MAY_HAVE_LANDED = (Code.TIMEOUT, Code.BAD_RESPONSE, Code.ANSWER_TOO_LARGE)
+_MAY_HAVE_LANDED = (Code.TIMEOUT, Code.TARGET_UNAVAILABLE, Code.BAD_RESPONSE, Code.ANSWER_TOO_LARGE)
 
 
 class OverLimit(Exception):
@@ -178,7 +178,6 @@ class PackSender:
             self.size = request.length or self._slot.progress.bytes_sent
             if report.complete:
                 self.tracker.note_push(updates, report.refusals())
-                self._session.pushed_at = trio.current_time()
             elif whole and not turned_down:
                 self.tracker.note_push(updates, None)
         self._session.answers_quickly = (

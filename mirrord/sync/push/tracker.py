@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from mirrord.model.ledger import Ledger, OpenUpdate
+from mirrord.model.ledger import Entry, Ledger, OpenUpdate
 from mirrord.model.refs import Refs, Update
 from mirrord.policy.refs import open_updates
 from mirrord.sync.context import AttemptParams
@@ -14,7 +14,7 @@ _LAG_WAIT = 10.0
 
 
 class PushTracker:
-    """Lasts for one attempt. The ledger learns what it knows through `changes`."""
+    """Lasts for one attempt. The ledger learns what it knows through `added_to`."""
 
     def __init__(self, ledger: Ledger, params: AttemptParams) -> None:
         self._ledger = ledger
@@ -27,6 +27,7 @@ class PushTracker:
         }
         # The refs that this attempt has sent.
         self.pushed: set[bytes] = set()
+        self._acknowledged_at = ledger.pushed_at
 
     def announce(self, updates: Iterable[Update]) -> dict[Update, OpenUpdate | None]:
         """What the ledger must hold before these are sent, in case the daemon dies meanwhile."""
@@ -39,15 +40,19 @@ class PushTracker:
             if update.old != update.new and update.name not in (refused or ()):
                 self.open[update] = OpenUpdate(now, answered, self._may_land(update))
                 self.pushed.add(update.name)
+                self._acknowledged_at = now if answered else self._acknowledged_at
 
     def note_reading(self, target: Refs) -> None:
         now = self._clock()
         self.open = open_updates.still_open(self.open, target, self._ledger, now, self._timeout)
 
-    def changes(self) -> dict[Update, OpenUpdate | None]:
+    def added_to(self, entry: Entry) -> Entry:
+        """The entry, with what the ledger does not know yet."""
         stored = self._ledger.open
         changed = {update: sent for update, sent in self.open.items() if stored.get(update) != sent}
-        return {**dict.fromkeys(stored.keys() - self.open.keys()), **changed}
+        closed = dict.fromkeys(stored.keys() - self.open.keys())
+        news = self._acknowledged_at if self._acknowledged_at != self._ledger.pushed_at else None
+        return replace(entry, open={**closed, **changed}, pushed_at=news)
 
     @property
     def may_catch_up(self) -> bool:

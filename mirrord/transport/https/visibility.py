@@ -21,6 +21,7 @@ _REFS, _QUERY = "/info/refs", "?service=git-upload-pack"
 _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"rate.?limit|too many", re.IGNORECASE)
 _CLOSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
@@ -57,6 +58,8 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
 async def _is_from_git(response: httpcore2.Response) -> bool:
     if response.status != 200:
         refusal = await client.refusal(response, ())
+        if _RATE_LIMIT.search(refusal.problem.message):
+            raise refusal  # GitHub says so with status 403, also of a public repository
         # Azure DevOps sends its sign-in page with status 203.
         if refusal.problem.code in _CLOSED or (response.status < 300 and client.is_html(response)):
             return False
