@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from mirrord.control import messages
 from tests.support import servers
 from tests.support.daemon import Daemon
 from tests.support.relay import Relay
-from tests.support.repos import Source
+from tests.support.repos import NEWER, REFTABLE, Source
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -141,6 +142,20 @@ def source(folder):
     repo = Source(folder / "source.git")
     repo.commit()
     return repo
+
+
+@pytest.fixture
+def tabled(folder):
+    """Makes a source that keeps its refs in reftables. Takes further options of `git init`."""
+    probe = ["git", "init", "-q", "--template=", REFTABLE, folder / "probe"]
+    require(subprocess.run(probe, env=NEWER, check=False).returncode == 0, "git 2.45")
+
+    def make(*options):
+        made = Source(folder / "tabled.git", REFTABLE, *options, env=NEWER)
+        made.commit()
+        return made
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """The daemon keeps within its own limits, and tells the truth about its own troubles."""
 
 import contextlib
-import errno
 import os
 import re
 import resource
@@ -13,13 +12,9 @@ import sys
 import threading
 
 import pytest
-import structlog
 
 from mirrord.control import framing, messages
 from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
-from mirrord.daemon.logs import logging_failures, logging_to_stderr
-from mirrord.errors import Failure, internal_error
-from mirrord.repo.git.process import start_git
 from tests.support.daemon import code
 from tests.support.fleet import Fleet
 from tests.support.repos import Source
@@ -189,61 +184,3 @@ def test_a_daemon_that_has_run_out_of_files_says_so_and_recovers(new_daemon, sou
         assert b"result" in unaccepted.recv(1000)
     https.fault = None
     assert code(mirror.until("synced")) is None
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        "start_git(['version'], {}, patience=30)",
-        "dialer.dial(parse_url('https://127.0.0.1:PORT/app.git'))",
-        "dialer.dial(parse_url('https://localhost:PORT/app.git'))",
-    ],
-)
-def test_a_lack_of_files_is_blamed_on_neither_git_nor_the_target(new_daemon, https, work):
-    script = f"""if True:
-        import resource, trio
-        from mirrord.config import load_settings
-        from mirrord.errors import Failure
-        from mirrord.policy.url import parse_url
-        from mirrord.repo.process import start_git
-        from mirrord.transport.dialer import Dialer
-
-        async def main(dialer):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
-            try:
-                async with {work.replace("PORT", str(https.port))}:
-                    pass
-            except Failure as failure:
-                print(failure.problem.code)
-
-        trio.run(main, Dialer(load_settings()))"""
-    said = subprocess.check_output([sys.executable, "-c", script], env=new_daemon().env, text=True)
-    assert said == "too_many_open_files\n"
-
-
-async def test_nor_is_gits_own_lack_blamed_on_the_source(source):
-    tight = "alias.tight=!exec prlimit --nofile=4 git repack"
-    async with start_git(["-c", tight, "tight"], {"GIT_DIR": str(source.path)}, patience=30) as git:
-        await git.read_all()
-        with pytest.raises(Failure, match="limit of open files"):
-            await git.status()
-
-
-def test_nor_is_it_called_a_bug(capfd):
-    lack = ExceptionGroup("", [OSError(errno.ENFILE, "")])
-    assert "fs.file-max" in internal_error(lack).problem.hint
-    with contextlib.ExitStack() as stack:
-        stack.callback(structlog.configure, **structlog.get_config())
-        with logging_to_stderr("text"), logging_failures():
-            raise lack
-    [line] = capfd.readouterr().err.splitlines()
-    assert "too_many_open_files" in line
-
-
-@pytest.mark.parametrize("lines", [0, 1, 50_000])
-async def test_git_gets_input_of_any_size_on_any_python(source, monkeypatch, lines):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    args, env = ["cat-file", "--batch-check=%(objectname)"], {"GIT_DIR": str(source.path)}
-    ids = f"{source.tip()}\n".encode() * lines
-    async with start_git(args, env, patience=30, stdin=ids) as git:
-        assert (await git.read_all(), await git.status()) == (ids, 0)

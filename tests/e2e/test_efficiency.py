@@ -2,10 +2,8 @@
 
 import os
 import pty
-import random
 import subprocess
 import threading
-import time
 
 import pytest
 import trio
@@ -14,13 +12,12 @@ from mirrord.cli.client import Client
 from mirrord.config import load_settings
 from mirrord.daemon.app import open_daemon
 from mirrord.policy.push import rate_limit
-from mirrord.repo import stat_cache
 from mirrord.repo.git import object_commands
 from mirrord.repo.objects import in_process, spool
 from mirrord.repo.refs import files
 from tests.support.daemon import BIN, code
-from tests.support.repos import Source
-from tests.support.waiting import wait_for
+from tests.support.repos import Source, noise
+from tests.support.spies import counting
 
 PUSH, READ = ("POST", "git-receive-pack"), ("GET", "refs?service=git-receive-pack")
 
@@ -29,16 +26,6 @@ def requests_since(https):
     seen = [(method, path.rpartition("/")[2]) for method, path, _ in https.requests]
     https.requests.clear()
     return seen
-
-
-def noise(mebibytes):
-    return {"noise": random.Random(mebibytes).randbytes(mebibytes * 2**20)}
-
-
-def counting(monkeypatch, owner, name):
-    calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
-    return calls
 
 
 def test_an_everyday_push_goes_out_first_and_is_confirmed_after(mirror, source, https):
@@ -138,25 +125,6 @@ def test_a_stuck_mirror_does_not_hold_up_a_pack_that_it_shares(daemon, source, h
     free.settled()
     https.fault = None
     stuck.settled()
-
-
-def test_a_reading_opens_only_the_files_that_changed(source, monkeypatch):
-    old = source.tip()
-    source.set({f"refs/tags/packed{n}": old for n in range(200)})
-    source.git("pack-refs")
-    source.set({f"refs/{kind}/n{n}": old for kind in ("heads", "notes") for n in range(200)})
-    git_dir = os.open(source, os.O_RDONLY)
-    monkeypatch.setattr(stat_cache, "_SETTLING_NS", 20_000_000)
-    wait_for(lambda: time.time_ns() > (source.path / "refs/notes").stat().st_ctime_ns + 10**8)
-    first = files.RefFiles(git_dir, follow_links=True)
-    first.read(())
-    source.commit("n7")
-    source.set({"n8": None})
-    opened = counting(monkeypatch, files, "read_file")
-    snapshot = files.RefFiles(git_dir, first.memory, follow_links=True).read(())
-    os.close(git_dir)
-    assert {name.decode(): value.decode() for name, value in snapshot.refs.items()} == source.refs()
-    assert {call[1] for call in opened} - {"packed-refs"} == {"n7", "HEAD"}
 
 
 def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source, https, new_relay):

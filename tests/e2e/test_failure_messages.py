@@ -2,7 +2,6 @@
 
 import pytest
 
-from mirrord.transport import errors
 from tests.support.daemon import code
 from tests.support.repos import Source
 
@@ -39,28 +38,3 @@ def test_a_protected_branch_is_named(mirror, source, words):
     mirror.target.hook("pre-receive", f"echo '{words}'; exit 1")
     source.commit()
     assert code(mirror.sync()) == "branch_protected"
-
-
-@pytest.mark.parametrize(
-    ("words", "expected"),
-    [
-        (
-            "ERROR: The key you are authenticating with has been marked as read only.",
-            "access_denied",
-        ),
-        ("This deploy key does not have write access to this project.", "access_denied"),
-        ("Gitea: Deploy Key: 1:key is not authorized to write to acme/app.", "access_denied"),
-        ("ERROR: Repository not found.", "target_not_found"),
-        ("Gitea: Push to create is not enabled for organizations.", "target_not_found"),
-        ("TF401019: The Git repository does not exist or you lack permissions", "target_not_found"),
-    ],
-)
-def test_a_forges_words_over_ssh_give_the_code(words, expected):
-    assert errors.from_ssh(words).problem.code == expected
-
-
-def test_a_token_that_may_be_wrong_in_any_way_is_not_called_expired():
-    words = (
-        "HTTP Basic: Access denied. The token was either incorrect, expired, or improperly scoped"
-    )
-    assert errors.from_http(401, words, "").problem.code == "auth_failed"

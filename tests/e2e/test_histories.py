@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from mirrord.repo.objects.in_process import InProcessReader
 from tests.support.repos import Repo
 
 
@@ -80,14 +79,6 @@ def test_the_target_follows_a_random_history(daemon, source, server, seed):
         assert mirror.sync()["state"] == "synced"
         assert target.refs() == source.refs()
     target.fsck()
-
-
-def test_a_small_pack_holds_only_what_is_new(source):
-    old = source.commit(files={"a/b/c": b"1", "a/other": b"2", "top": b"3"})
-    new = source.commit(files={"a/b/c": b"changed"})
-    pack = InProcessReader(bytes(source.path / "objects")).pack([new.encode()], {old.encode()})
-    # The commit, three trees and the file.
-    assert int.from_bytes(pack[8:12]) == 5
 
 
 def test_replace_refs_and_grafts_do_not_change_what_is_sent(mirror, source):

@@ -7,18 +7,8 @@ import shutil
 import socket
 import stat
 import subprocess
-import sys
-import threading
-import time
 from pathlib import Path
 
-import pytest
-import trio
-
-from mirrord.errors import Failure
-from mirrord.model.mirror import Repository
-from mirrord.repo import blocking, stat_cache
-from mirrord.repo import source as source_module
 from tests.support.daemon import BIN, code
 from tests.support.repos import Source
 from tests.support.servers import TOKEN, USERNAME
@@ -104,16 +94,6 @@ def test_the_sweep_finds_what_no_hook_reported(new_daemon, source, https):
     mirror.settled()
     source.set({"deep/er/branch": None})
     mirror.settled()
-
-
-def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(source):
-    source.commit("a/b")
-    path, folders = os.fsencode(source), [b"refs/", b"refs/heads/", b"refs/heads/a/"]
-    assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
-    taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10)
-    assert stat_cache.is_unchanged(path, taken)
-    while stat_cache.is_unchanged(path, taken):  # until the file system's clock ticks
-        source.commit("a/b")
 
 
 def test_an_unchanged_source_does_not_revive_a_dead_letter(new_daemon, source, https, folder):
@@ -223,13 +203,6 @@ def test_the_demo_mirrors_a_clone_and_cleans_up(source, folder):
     assert (source.refs(), list(scratch.iterdir())) == (before, [])
 
 
-def test_mirrorctl_loads_no_heavy_library():
-    loaded = subprocess.check_output(
-        [sys.executable, "-c", "import sys, mirrord.cli.main; print(*sys.modules)"], text=True
-    )
-    assert not {"trio", "pygit2", "asyncssh", "cryptography"} & set(loaded.split())
-
-
 def test_restarts_do_not_use_up_the_grace(new_daemon, source, https):
     daemon = new_daemon(missing_grace="2h").start()
     mirror = daemon.add(source, https).settled()
@@ -248,27 +221,6 @@ def test_a_repository_that_moved_and_left_a_link_keeps_its_hook(new_daemon, sour
     daemon.wait(lambda: daemon.run("status", source).returncode == 0)
     source.push_commit()
     mirror.settled()
-
-
-async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkeypatch):
-    release, entered, opener = threading.Event(), [], os.open
-
-    def hang(path, *args, **kwargs):
-        if path == bytes(source.path) and not release.is_set():
-            entered.append(path)
-            release.wait()
-        return opener(path, *args, **kwargs)
-
-    reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
-    monkeypatch.setattr(os, "open", hang)
-    monkeypatch.setattr(blocking, "TIMEOUT", 0.3)
-    for _ in range(50):
-        with pytest.raises(Failure, match="stalled"):
-            await reader.read()
-    assert (len(entered), trio.to_thread.current_default_thread_limiter().borrowed_tokens) == (1, 0)
-    monkeypatch.undo()
-    release.set()
-    assert (await reader.read()).snapshot.refs
 
 
 def test_run_can_be_interrupted_at_the_prompt_for_a_token(new_daemon, source):

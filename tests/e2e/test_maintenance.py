@@ -16,12 +16,10 @@ from mirrord.control import messages
 from mirrord.store import credentials, ledgers, mirrors
 from mirrord.store.database import Database, migrations
 from mirrord.vault import Vault
-from tests.support.daemon import SECRET_KEY, bound_by_file_modes, code
+from tests.support.daemon import RELEASED_DATABASES, SECRET_KEY, bound_by_file_modes, code
 from tests.support.fleet import Fleet
 from tests.support.repos import Repo, Source, owned_by
 from tests.support.servers import TOKEN
-
-FIXTURES = sorted((Path(__file__).parents[1] / "databases").glob("*.db"))
 
 
 def codes(daemon, status=1):
@@ -177,11 +175,6 @@ def test_no_restore_loses_work_on_a_target(new_daemon, source, https, ssh, folde
         assert len(mirror.target.rescued()) == (2 if "and" in restored else 0)
 
 
-def test_the_newest_fixture_has_todays_schema():
-    with closing(sqlite3.connect(f"file:{FIXTURES[-1]}?immutable=1", uri=True)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (len(migrations()),)
-
-
 def as_stored_by_schema_2(database):
     """Rewrites the database with only the columns and notes that 0.2.0 had."""
     today = database.rename(database.with_name("today.db"))
@@ -222,7 +215,7 @@ def test_an_upgrade_holds_only_what_is_private_or_replaced(new_daemon, https, fo
     assert code(off.sync()) == "source_replaced"
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("fixture", RELEASED_DATABASES, ids=lambda path: path.stem)
 def test_a_released_database_opens_whole(new_daemon, folder, fixture):
     expected = json.loads(fixture.with_suffix(".json").read_text())
     daemon = new_daemon(config=os.devnull, deny_hosts="*")

@@ -7,7 +7,6 @@ import trio
 
 from mirrord.config import load_settings
 from mirrord.errors import Failure
-from mirrord.policy.net.proxy import Proxy, parse_proxy
 from mirrord.policy.net.url import parse_url
 from mirrord.transport.dialer import Dialer, system_connect
 from mirrord.transport.https.git import HttpRemote
@@ -125,26 +124,3 @@ def test_ipv6_targets_are_mirrored(
         url = server.url(target, new_relay(server.port, "::1").port).replace("127.0.0.1", "[::1]")
         daemon.add(source, server, target=target, url=url).settled()
     assert bool(proxy.tunnels()) == proxied
-
-
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ("http://Proxy.test:3128/", Proxy("proxy.test", 3128, b"")),
-        ("proxy.test:3128", Proxy("proxy.test", 3128, b"")),
-        ("http://[::1]", Proxy("::1", 80, b"")),
-        ("http://me:p%40ss@proxy.test:1", Proxy("proxy.test", 1, b"me:p@ss")),
-        (r"http://CORP\me:p@ss/#@proxy.test:1", Proxy("proxy.test", 1, rb"CORP\me:p@ss/#")),
-    ],
-)
-def test_a_proxy_reads_as_people_type_it(typed, expected):
-    assert parse_proxy(typed) == expected
-
-
-@pytest.mark.parametrize(
-    "typed", ["socks5://me:secret@proxy.test:1", "http://me:secret@", "a:99999"]
-)
-def test_a_wrong_one_is_refused_and_not_repeated(typed):
-    with pytest.raises(Failure, match="must be an HTTP proxy") as refusal:
-        dialer({}, proxy=typed)
-    assert "secret" not in str(refusal.value)

@@ -1,23 +1,13 @@
 """Looking at a target changes nothing there, and reports only what the target has said."""
 
-import errno
 import shutil
-import subprocess
 from contextlib import aclosing
 
 import pytest
 
 from mirrord.config import load_settings
-from mirrord.errors import Failure, ProtocolViolation
-from mirrord.gitwire import gitolite
-from mirrord.gitwire.advertisement import AdvertisementReader
-from mirrord.gitwire.pktline import FLUSH, encode
-from mirrord.gitwire.push import ReportReader
-from mirrord.gitwire.symrefs import SymrefReader
-from mirrord.model.refs import Update
-from mirrord.policy.net.forges import https_address
+from mirrord.errors import Failure
 from mirrord.policy.net.url import parse_url
-from mirrord.transport.dialer import Dialer
 from mirrord.transport.https.git import HttpRemote
 from mirrord.transport.https.tls import tls_context
 from mirrord.transport.remotes import Remotes
@@ -25,15 +15,10 @@ from mirrord.transport.ssh import keys
 from mirrord.transport.ssh.asyncio_bridge import Bridge
 from mirrord.transport.ssh.git import SshRemote
 from tests.support.daemon import code
-from tests.support.servers import TOKEN, USERNAME, Gitolite, PythonHttps
+from tests.support.servers import LOOPBACK_SETTINGS, TOKEN, USERNAME, Gitolite, PythonHttps
 
 SMART = {"Content-Type": "application/x-git-upload-pack-advertisement"}
 HTML = {"Content-Type": "text/html; charset=utf-8"}
-SETTINGS = {
-    "MIRRORD_CONFIG": "/dev/null",
-    "MIRRORD_OWN_HOSTS": "self.test",
-    "MIRRORD_ALLOW_NETWORKS": "127.0.0.1/32",
-}
 
 
 class WildGitolite(Gitolite):
@@ -47,7 +32,7 @@ class WildGitolite(Gitolite):
 @pytest.fixture
 def network(authority):
     made = Remotes()
-    made.apply(load_settings(env=SETTINGS), tls_context(authority.ca_file))
+    made.apply(load_settings(env=LOOPBACK_SETTINGS), tls_context(authority.ca_file))
     yield made
     made.close()
 
@@ -132,42 +117,6 @@ async def test_a_target_that_has_moved_is_asked_at_its_new_address(
     assert await network.is_public(url) is True
 
 
-@pytest.mark.parametrize(
-    ("ssh_url", "expected"),
-    [
-        ("git@github.com:acme/app.git", "https://github.com/acme/app.git"),
-        ("ssh://git@altssh.gitlab.com:443/a/b/c.git", "https://gitlab.com/a/b/c.git"),
-        ("git@git.sr.ht:~me/app", "https://git.sr.ht/~me/app"),
-        ("git@ssh.dev.azure.com:v3/o/My%20P/r", "https://dev.azure.com/o/My%20P/_git/r"),
-        ("git@ssh.dev.azure.com:other", None),
-        ("git@github.com.example.org:acme/app.git", None),
-    ],
-)
-def test_a_well_known_forges_ssh_url_has_an_https_address(ssh_url, expected):
-    assert https_address(parse_url(ssh_url)) == (expected and parse_url(expected))
-
-
-async def test_an_ssh_target_is_asked_over_https_and_only_on_a_well_known_forge():
-    asked = []
-
-    async def resolve(host):
-        asked.append(host)
-        return ["127.0.0.1"]
-
-    async def refuse(address, port):
-        asked.append(port)
-        raise OSError(errno.ECONNREFUSED, "refused")
-
-    dialer = Dialer(load_settings(env=SETTINGS), resolve, refuse)
-    results = [
-        await result_of(
-            SshRemote(parse_url(url), b"", None, dialer, None, tls_context(None)).is_public()
-        )
-        for url in ("git@git.test:a/b", "git@ssh.github.com:a/b")
-    ]
-    assert (results, asked) == ([None, "connect_failed"], ["github.com", 443])
-
-
 async def test_a_missing_target_is_told_from_one_that_exists(any_server, connect):
     url = any_server.url(any_server.new_repo())
     async with connect(any_server, url) as remote:
@@ -192,13 +141,6 @@ async def test_asking_gitolite_creates_no_wild_repository(new_server, connect):
     async with connect(server, base + "wilder") as remote:
         assert await result_of(remote.check_exists()) == "access_denied"
     assert not (server.root / "wilder.git").exists()
-
-
-@pytest.mark.parametrize("path", ["a; echo b", "/$(echo a)", "/--help", "'a\"", "é"])
-def test_a_name_stays_text_in_the_info_command(path):
-    script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
-    printed = subprocess.check_output(["sh", "-c", script], text=True)
-    assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
 
 
 def create_on_access(https):
@@ -271,34 +213,3 @@ def test_rescued_refs_count_as_dropped_only_once_they_are_gone(mirror):
     mirror.sync()
     mirror.target.hook("post-receive", "while read old _ ref; do git update-ref $ref $old; done")
     assert "still shows" in mirror.ctl("rescued", "--drop", status=1).stderr
-
-
-def packets(*lines):
-    return b"".join(map(encode, lines)) + FLUSH
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        [],
-        [b"version 1\n"],
-        [b"version 12\n", b"a" * 40 + b" refs/heads/main"],
-        [b"a" * 40 + b" refs/heads/main\0object-format=blake3"],
-        [b"a" * 40 + b" refs/heads/main", b"b" * 40 + b" refs/heads/main"],
-    ],
-)
-def test_an_odd_advertisement_is_not_taken_for_a_list_of_refs(lines):
-    with pytest.raises(ProtocolViolation):
-        AdvertisementReader().feed(packets(*lines))
-
-
-def test_a_failed_unpack_is_not_undone_by_a_later_line():
-    report = ReportReader([Update(b"refs/heads/main", None, b"a" * 40)], frozenset())
-    report.feed(packets(b"unpack disk full", b"unpack ok", b"ok refs/heads/main"))
-    assert list(report.refusals()) == [b"refs/heads/main"]
-
-
-def test_an_odd_line_does_not_clear_a_ref_of_being_an_alias():
-    listing, value = SymrefReader([b"a", b"b", b"c"]), b"1" * 40
-    listing.feed(packets(b"hidden a", value + b" b symref-target:", value + b" c\n"))
-    assert listing.found == {b"c": None}

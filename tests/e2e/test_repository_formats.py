@@ -1,35 +1,12 @@
 """Sources that use SHA-256 or reftables."""
 
 import os
-import random
-import subprocess
-import threading
-from pathlib import Path
 
 import pytest
 
-from mirrord.repo.refs.reftable import Reftables
-from tests.conftest import require
 from tests.support import lfs
 from tests.support.daemon import code
-from tests.support.repos import ENV, Source, owned_by
-
-SHA256, REFTABLE = "--object-format=sha256", "--ref-format=reftable"
-# `.ci/newer-git` puts one there.
-NEWER = ENV | {"PATH": f"{Path(__file__).parents[2]}/.venv/git/bin:{ENV['PATH']}"}
-
-
-@pytest.fixture
-def tabled(folder):
-    probe = ["git", "init", "-q", "--template=", REFTABLE, folder / "probe"]
-    require(subprocess.run(probe, env=NEWER, check=False).returncode == 0, "git 2.45")
-
-    def make(*options):
-        made = Source(folder / "tabled.git", REFTABLE, *options, env=NEWER)
-        made.commit()
-        return made
-
-    return make
+from tests.support.repos import NEWER, REFTABLE, SHA256, Source, owned_by
 
 
 @pytest.fixture
@@ -37,18 +14,6 @@ def newer_daemon(new_daemon):
     daemon = new_daemon()
     daemon.env["PATH"] = NEWER["PATH"]
     return daemon.start()
-
-
-def read(repo):
-    git_dir = os.open(repo, os.O_RDONLY)
-    try:
-        return Reftables(git_dir, follow_links=False).read(())
-    finally:
-        os.close(git_dir)
-
-
-def as_text(refs):
-    return {name.decode(): value.decode() for name, value in refs.items()}
 
 
 def go_through_every_change(mirror):
@@ -122,37 +87,6 @@ def test_a_source_too_new_for_git_says_so(mirror, source, config):
     view = mirror.sync()
     assert code(view) == "source_unsupported"
     assert "too new for the installed git" in view["error"]["message"]
-
-
-@pytest.mark.parametrize("options", [(), (SHA256,)])
-@pytest.mark.parametrize("block_size", ["256", "4096"])
-def test_reftables_read_as_git_reads_them(tabled, options, block_size):
-    source, dice = tabled(*options), random.Random(5)
-    source.git("config", "reftable.blockSize", block_size)
-    source.git("config", "core.logAllRefUpdates", "always")
-    source.git("tag", "-a", "-m", "peeled", "v1", "main")
-    source.git("symbolic-ref", "refs/heads/alias", "refs/heads/dangling")
-    values = [source.commit() for _ in range(3)] + [source.tip("refs/tags/v1"), None]
-    for count in (3000, 1, 5, 300, 2, 40, 1):
-        source.set(
-            {f"refs/tags/é/{dice.randrange(4000)}": dice.choice(values) for _ in range(count)}
-        )
-        snapshot = read(source)
-        assert (as_text(snapshot.refs), snapshot.damage) == (source.refs(), {})
-    source.git("reflog", "expire", "--expire=all", "refs/heads/main")
-    snapshot = read(source)
-    assert (as_text(snapshot.refs), snapshot.default_branch) == (source.refs(), b"refs/heads/main")
-    assert snapshot.symbolic == {b"refs/heads/alias"}
-
-
-def test_no_reading_is_fooled_while_git_compacts(tabled):
-    source = tabled()
-    steady = {f"refs/tags/t{number}": source.tip() for number in range(300)}
-    source.set(steady)
-    writer = threading.Thread(target=lambda: [source.commit() for _ in range(40)])
-    writer.start()
-    while writer.is_alive():
-        assert steady.items() <= as_text(read(source).refs).items()
 
 
 DAMAGE = {

@@ -1,12 +1,9 @@
 """An owner cannot make the daemon run anything, or read another user's repository."""
 
 import shutil
-from contextlib import ExitStack
 
 import pytest
 
-from mirrord.errors import Failure
-from mirrord.repo.git import sandbox
 from tests.support.daemon import as_user, code
 from tests.support.repos import Repo, owned_by
 from tests.support.servers import TOKEN
@@ -129,16 +126,6 @@ def test_alternates_of_the_same_owner_work(daemon, source, https, folder):
     fork.commit(parents=[source.tip()])
     owned_by(ANN, source)
     daemon.add(owned_by(ANN, fork), https, prefix=as_user(ANN)).settled().target.fsck()
-
-
-def test_a_kernel_without_landlock_gets_a_search_for_links(source, folder, monkeypatch):
-    monkeypatch.setattr(sandbox, "has_landlock", lambda: False)
-    objects, owner = bytes(source.path / "objects"), source.path.stat().st_uid
-    with ExitStack() as closing:
-        assert len(sandbox.open_object_stores(objects, owner, closing)) == 1
-        (source.path / "objects/pack/elsewhere.pack").symlink_to(folder)
-        with pytest.raises(Failure, match=r"elsewhere\.pack"):
-            sandbox.open_object_stores(objects, owner, closing)
 
 
 def test_nothing_in_a_sources_config_is_run(new_daemon, source, https, folder):

@@ -1,39 +1,12 @@
-import base64
-import hashlib
 import stat
 import subprocess
-import sys
 
-import pytest
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-from mirrord.errors import Failure
-from mirrord.vault import Vault
 from tests.support.daemon import SECRET_KEY, code
 from tests.support.servers import LOGIN, TOKEN
 
 
 def all_bytes(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
-
-
-async def test_the_sealed_form_is_as_documented(folder):
-    vault = await Vault("key", folder / "unused").read_key()
-    sealed = vault.seal(b"secret", "row 1")
-    raw = base64.b64decode(sealed.removeprefix("enc1:"), validate=True)
-    assert (
-        AESGCM(hashlib.sha256(b"key").digest()).decrypt(raw[:12], raw[12:], b"row 1") == b"secret"
-    )
-    assert vault.seal(b"secret", "row 1") != sealed
-    for spoiled, row in ((sealed, "row 2"), (sealed[:-8], "row 1"), ("enc1:", "row 1")):
-        with pytest.raises(Failure, match="cannot decrypt"):
-            vault.open(spoiled, row)
-
-
-async def test_a_key_file_and_the_variable_give_the_same_key(folder):
-    (folder / "key").write_bytes(b"\xef\xbb\xbfkey\r\n")
-    sealed = (await Vault("key", folder).read_key()).seal(b"x", "")
-    assert (await Vault(None, folder / "key").read_key()).open(sealed, "") == b"x"
 
 
 def test_without_a_key_nothing_is_added_until_init(new_daemon, source, ssh):
@@ -112,24 +85,3 @@ def test_no_secret_reaches_output_files_or_children(new_daemon, source, https, s
     everything = all_bytes(daemon.folder) + all_bytes(source.path) + printed.encode()
     for secret in (TOKEN, LOGIN, SECRET_KEY, "PRIVATE KEY"):
         assert secret.encode() not in everything
-
-
-@pytest.mark.parametrize("log_format", ["text", "json"])
-def test_a_traceback_shows_no_local_variables(log_format):
-    program = """
-import sys, structlog
-from mirrord.daemon.logs import logging_to_stderr
-def fail(token): raise ValueError("oops")
-with logging_to_stderr(sys.argv[1]):
-    try: fail(sys.stdin.read())
-    except ValueError: structlog.get_logger().exception("internal_error")
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", program, log_format],
-        input="hunter2",
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "ValueError: oops" in done.stderr
-    assert "hunter2" not in done.stderr

@@ -7,12 +7,6 @@ import shutil
 
 import pytest
 
-from mirrord.model.ledger import Ledger, Notes
-from mirrord.model.mirror import Options
-from mirrord.model.refs import BY_INODE_ALONE, Snapshot
-from mirrord.policy.identity import is_same_source
-from mirrord.policy.refs.scope import Scope
-from mirrord.repo import identity
 from tests.support.daemon import code
 from tests.support.fleet import Fleet
 from tests.support.repos import Repo, Source
@@ -26,29 +20,6 @@ def fleet(new_daemon, https, folder):
 def copy_in_place(source, aside):
     source.path.rename(aside)
     shutil.copytree(aside, source.path, symlinks=True)
-
-
-@pytest.mark.parametrize("birth_time", [True, False])
-def test_a_folders_id_survives_a_move_and_nothing_else(folder, monkeypatch, birth_time):
-    if not birth_time:
-        monkeypatch.setattr(identity, "_birth_time", lambda folder: None)
-    first = Repo(folder / "a.git")
-    known = identity.folder_id_at(bytes(first.path))
-    moved = first.path.rename(folder / "b.git")
-    assert identity.folder_id_at(bytes(moved)) == known
-    assert identity.folder_id_at(bytes(shutil.copytree(moved, folder / "c.git"))) != known
-    shutil.rmtree(moved)
-    assert identity.folder_id_at(bytes(Repo(moved).path)) != known
-
-
-def test_where_only_the_inode_is_known_history_decides():
-    weak, main = f"7 {BY_INODE_ALONE}", b"refs/heads/main"
-    ledger = Ledger({main: b"a" * 40}, notes=Notes(folder=weak))
-    verdicts = [
-        is_same_source(ledger, source, Scope(Options(), source))
-        for source in (Snapshot({main: tip * 40}, folder=weak) for tip in (b"a", b"b"))
-    ]
-    assert verdicts == [True, None]
 
 
 @pytest.mark.parametrize("successor", ["new", "fork", "empty"])

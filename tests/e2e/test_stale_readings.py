@@ -3,7 +3,6 @@
 import pytest
 
 from mirrord.gitwire.pktline import FLUSH, encode
-from mirrord.policy.refs.open_updates import next_rereading
 from tests.support.daemon import behind, code
 from tests.support.replica import LateLanding, Replica
 from tests.support.repos import Source
@@ -142,14 +141,6 @@ def test_a_push_that_was_being_sent_when_the_daemon_died_is_watched(new_daemon, 
         lambda: any(c["old"] == withdrawn for a in mirror.history() for c in a["changes"])
     )
     mirror.settled()
-
-
-def test_rereadings_come_soon_and_then_more_slowly():
-    age, waits = 0, []
-    while (wait := next_rereading([age], 600)) is not None:
-        waits.append(round(wait))
-        age += wait
-    assert waits == [1, 1, 2, 4, 8, 16, 32, 64, 128, 256, 88]
 
 
 def test_an_empty_source_is_not_in_sync_with_a_missing_target(daemon, https, folder):

@@ -6,49 +6,15 @@ import re
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from mirrord.config import SYSTEM_CONFIG, SYSTEM_SOCKET
 from tests.conftest import require
 from tests.support import lfs
 from tests.support.daemon import BIN, bound_by_file_modes
 from tests.support.repos import Source, owned_by
 from tests.support.servers import find_program
-
-UNITS = Path(__file__).parents[2] / "contrib/systemd"
-SERVICE = (UNITS / "mirrord.service").read_text()
-
-
-def systemd(*command):
-    require(find_program(command[0]), command[0])
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def test_the_units_verify_cleanly(folder):
-    # verify wants the programs to be installed.
-    (folder / "mirrord.service").write_text(re.sub(r"(?m)^(Exec\w+=)", rf"\1{BIN}/", SERVICE))
-    (folder / "mirrord.socket").write_text((UNITS / "mirrord.socket").read_text())
-    done = systemd("systemd-analyze", "verify", *folder.iterdir())
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
-
-
-def test_the_services_exposure_is_at_most_one_and_a_half():
-    done = systemd(
-        "systemd-analyze", "security", "--offline=true", "--threshold=15", UNITS / "mirrord.service"
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_the_units_name_the_places_that_the_programs_use(folder, root):
-    assert f"ListenStream={SYSTEM_SOCKET}\n" in (UNITS / "mirrord.socket").read_text()
-    assert f"LoadCredential=secret_key:{SYSTEM_CONFIG}/secret.key\n" in SERVICE
-    (folder / "etc").mkdir()
-    assert (
-        systemd("systemd-sysusers", f"--root={folder}", UNITS / "mirrord.sysusers").returncode == 0
-    )
-    assert re.search(r"(?m)^git:x:\d+:mirrord$", (folder / "etc/group").read_text())
+from tests.support.systemd import SERVICE, systemd
 
 
 def test_a_push_starts_the_daemon_and_the_socket_outlasts_it(new_daemon, source, https):

@@ -18,6 +18,8 @@ from tests.support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
 SECRET_KEY = "the-tests-own-secret-key"
+# A database from each release, oldest first.
+RELEASED_DATABASES = sorted((Path(__file__).parents[1] / "databases").glob("*.db"))
 
 
 def as_user(uid, groups=()):

@@ -14,6 +14,9 @@ ENV = {
     "GIT_COMMITTER_NAME": "Test",
     "GIT_COMMITTER_EMAIL": "test@example.org",
 }
+SHA256, REFTABLE = "--object-format=sha256", "--ref-format=reftable"
+# An environment that prefers the git that `.ci/newer-git` builds, which knows reftables.
+NEWER = ENV | {"PATH": f"{Path(__file__).parents[2]}/.venv/git/bin:{ENV['PATH']}"}
 _serial = itertools.count()
 
 
@@ -127,3 +130,7 @@ class Source(Repo):
 def owned_by(uid, repo):
     subprocess.run(["chown", "-Rh", f"{uid}:{uid}", repo], check=True)
     return repo
+
+
+def noise(mebibytes):
+    return {"noise": random.Random(mebibytes).randbytes(mebibytes * 2**20)}

@@ -26,6 +26,12 @@ from tests.support.waiting import wait_for
 USERNAME = "robot"
 TOKEN = 's3cr3t/to;ke"n@with:odd%chars'
 LOGIN = base64.b64encode(f"{USERNAME}:{TOKEN}".encode()).decode()
+# Settings, as variables, under which the guard lets mirrord reach these servers.
+LOOPBACK_SETTINGS = {
+    "MIRRORD_CONFIG": os.devnull,
+    "MIRRORD_OWN_HOSTS": "self.test",
+    "MIRRORD_ALLOW_NETWORKS": "127.0.0.1/32",
+}
 
 
 def find_program(name):

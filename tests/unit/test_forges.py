@@ -1,0 +1,90 @@
+"""What mirrord knows of particular forges: their URLs, commands and error texts.
+
+The error texts were not checked against the forges themselves.
+"""
+
+import errno
+import subprocess
+
+import pytest
+
+from mirrord.config import load_settings
+from mirrord.errors import Failure
+from mirrord.gitwire import gitolite
+from mirrord.policy.net.forges import https_address
+from mirrord.policy.net.url import parse_url
+from mirrord.transport import errors
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https.tls import tls_context
+from mirrord.transport.ssh.git import SshRemote
+from tests.support.servers import LOOPBACK_SETTINGS
+
+
+@pytest.mark.parametrize(
+    ("ssh_url", "expected"),
+    [
+        ("git@github.com:acme/app.git", "https://github.com/acme/app.git"),
+        ("ssh://git@altssh.gitlab.com:443/a/b/c.git", "https://gitlab.com/a/b/c.git"),
+        ("git@git.sr.ht:~me/app", "https://git.sr.ht/~me/app"),
+        ("git@ssh.dev.azure.com:v3/o/My%20P/r", "https://dev.azure.com/o/My%20P/_git/r"),
+        ("git@ssh.dev.azure.com:other", None),
+        ("git@github.com.example.org:acme/app.git", None),
+    ],
+)
+def test_a_well_known_forges_ssh_url_has_an_https_address(ssh_url, expected):
+    assert https_address(parse_url(ssh_url)) == (expected and parse_url(expected))
+
+
+async def test_an_ssh_target_is_asked_over_https_and_only_on_a_well_known_forge():
+    asked = []
+
+    async def resolve(host):
+        asked.append(host)
+        return ["127.0.0.1"]
+
+    async def refuse(address, port):
+        asked.append(port)
+        raise OSError(errno.ECONNREFUSED, "refused")
+
+    dialer = Dialer(load_settings(env=LOOPBACK_SETTINGS), resolve, refuse)
+
+    async def is_public(url):
+        remote = SshRemote(parse_url(url), b"", None, dialer, None, tls_context(None))
+        return await remote.is_public()
+
+    assert await is_public("git@git.test:a/b") is None
+    with pytest.raises(Failure) as failure:
+        await is_public("git@ssh.github.com:a/b")
+    assert (failure.value.problem.code, asked) == ("connect_failed", ["github.com", 443])
+
+
+@pytest.mark.parametrize("path", ["a; echo b", "/$(echo a)", "/--help", "'a\"", "é"])
+def test_a_name_stays_text_in_the_info_command(path):
+    script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
+    printed = subprocess.check_output(["sh", "-c", script], text=True)
+    assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (
+            "ERROR: The key you are authenticating with has been marked as read only.",
+            "access_denied",
+        ),
+        ("This deploy key does not have write access to this project.", "access_denied"),
+        ("Gitea: Deploy Key: 1:key is not authorized to write to acme/app.", "access_denied"),
+        ("ERROR: Repository not found.", "target_not_found"),
+        ("Gitea: Push to create is not enabled for organizations.", "target_not_found"),
+        ("TF401019: The Git repository does not exist or you lack permissions", "target_not_found"),
+    ],
+)
+def test_a_forges_words_over_ssh_give_the_code(words, expected):
+    assert errors.from_ssh(words).problem.code == expected
+
+
+def test_a_token_that_may_be_wrong_in_any_way_is_not_called_expired():
+    words = (
+        "HTTP Basic: Access denied. The token was either incorrect, expired, or improperly scoped"
+    )
+    assert errors.from_http(401, words, "").problem.code == "auth_failed"

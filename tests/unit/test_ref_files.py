@@ -1,0 +1,66 @@
+"""Reading a source's ref files, and noticing that they have changed."""
+
+import os
+import threading
+import time
+
+import pytest
+import trio
+
+from mirrord.errors import Failure
+from mirrord.model.mirror import Repository
+from mirrord.repo import blocking, stat_cache
+from mirrord.repo import source as source_module
+from mirrord.repo.refs import files
+from tests.support.spies import counting
+from tests.support.waiting import wait_for
+
+
+def test_a_reading_opens_only_the_files_that_changed(source, monkeypatch):
+    old = source.tip()
+    source.set({f"refs/tags/packed{n}": old for n in range(200)})
+    source.git("pack-refs")
+    source.set({f"refs/{kind}/n{n}": old for kind in ("heads", "notes") for n in range(200)})
+    git_dir = os.open(source, os.O_RDONLY)
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", 20_000_000)
+    wait_for(lambda: time.time_ns() > (source.path / "refs/notes").stat().st_ctime_ns + 10**8)
+    first = files.RefFiles(git_dir, follow_links=True)
+    first.read(())
+    source.commit("n7")
+    source.set({"n8": None})
+    opened = counting(monkeypatch, files, "read_file")
+    snapshot = files.RefFiles(git_dir, first.memory, follow_links=True).read(())
+    os.close(git_dir)
+    assert {name.decode(): value.decode() for name, value in snapshot.refs.items()} == source.refs()
+    assert {call[1] for call in opened} - {"packed-refs"} == {"n7", "HEAD"}
+
+
+def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(source):
+    source.commit("a/b")
+    path, folders = os.fsencode(source), [b"refs/", b"refs/heads/", b"refs/heads/a/"]
+    assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
+    taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10)
+    assert stat_cache.is_unchanged(path, taken)
+    while stat_cache.is_unchanged(path, taken):  # until the file system's clock ticks
+        source.commit("a/b")
+
+
+async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkeypatch):
+    release, entered, opener = threading.Event(), [], os.open
+
+    def hang(path, *args, **kwargs):
+        if path == bytes(source.path) and not release.is_set():
+            entered.append(path)
+            release.wait()
+        return opener(path, *args, **kwargs)
+
+    reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
+    monkeypatch.setattr(os, "open", hang)
+    monkeypatch.setattr(blocking, "TIMEOUT", 0.3)
+    for _ in range(50):
+        with pytest.raises(Failure, match="stalled"):
+            await reader.read()
+    assert (len(entered), trio.to_thread.current_default_thread_limiter().borrowed_tokens) == (1, 0)
+    monkeypatch.undo()
+    release.set()
+    assert (await reader.read()).snapshot.refs
