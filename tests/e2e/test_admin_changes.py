@@ -14,11 +14,6 @@ from tests.support.servers import TOKEN, USERNAME
 OWN_TOKEN = f'username = "{USERNAME}"\ntoken_file = "token"\n'
 
 
-@pytest.fixture
-def fleet(new_daemon, https, folder):
-    return Fleet(new_daemon(), https, folder)
-
-
 @pytest.mark.parametrize("way", ["reload", "restart"])
 def test_a_mended_token_and_a_new_skip_take_effect_together(fleet, folder, way):
     app, secret, wip = (fleet.repo(name) for name in ("app", "secret", "wip"))

@@ -1,4 +1,4 @@
-"""kill -9, cut connections, a full disk and a database from the future."""
+"""kill -9, cut connections and a full disk."""
 
 import contextlib
 import os
@@ -90,22 +90,3 @@ def test_a_full_disk_loses_nothing_and_is_not_called_synced(
     assert "database" in mirror.ctl("sync", status=1).stderr
     filler.unlink()
     mirror.settled()
-
-
-def test_a_database_from_a_newer_version_is_refused_untouched(new_daemon):
-    daemon = new_daemon().start()
-    daemon.stop()
-    daemon.sql("PRAGMA user_version = 999")
-    database = daemon.folder / "state/mirrord.db"
-    before = database.read_bytes()
-    assert "newer mirrord" in daemon.ctl("run", program="mirrord", status=1).stderr
-    assert database.read_bytes() == before
-
-
-def test_a_file_that_is_no_database_is_refused_untouched(new_daemon):
-    daemon = new_daemon()
-    database = daemon.folder / "state/mirrord.db"
-    database.parent.mkdir()
-    database.write_bytes(b"something else" * 100)
-    assert "not a database" in daemon.ctl("run", program="mirrord", status=1).stderr
-    assert database.read_bytes() == b"something else" * 100

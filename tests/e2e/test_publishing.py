@@ -13,11 +13,6 @@ from tests.support.servers import TOKEN, USERNAME
 MARK = "git-daemon-export-ok"
 
 
-@pytest.fixture
-def fleet(new_daemon, https, folder):
-    return Fleet(new_daemon(), https, folder)
-
-
 def on_gitea(source):
     (source.path / "hooks/post-receive.d").mkdir(parents=True)
     (source.path / "hooks/post-receive.d/gitea").touch()

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from mirrord.control import messages
 from tests.support import lfs
 from tests.support.daemon import behind, code
 from tests.support.repos import Source
@@ -130,25 +129,3 @@ def test_dropping_the_refused_commit_is_mirrored_at_once(mirror, source):
     source.set({"main": before})
     source.push_commit()
     mirror.settled()
-
-
-def test_hung_pushes_leave_a_seat_and_a_waiting_mirror_says_why(new_daemon, source, https, folder):
-    daemon, other = new_daemon(concurrency_per_host=4).start(), Source(folder / "other.git")
-    other.commit()
-    hung = [daemon.add(source, https).settled() for _ in range(4)]
-    healthy = daemon.add(other, https).settled()
-    for mirror in hung:
-        mirror.target.hook(
-            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.1; done"
-        )
-    source.push_commit()
-    daemon.wait(lambda: all((mirror.target.path / "entered").exists() for mirror in hung))
-    other.push_commit()
-    daemon.wait(lambda: "concurrency_per_host" in (healthy.view()["waiting_for"] or ""))
-    assert "waits for other attempts" in daemon.ctl("status").stdout
-    healthy.settled()
-    daemon.add(other, https).settled()
-    (folder / "go").touch()
-    daemon.ask(messages.Sync(None))
-    for mirror in hung:
-        mirror.settled()

@@ -8,13 +8,7 @@ import shutil
 import pytest
 
 from tests.support.daemon import code
-from tests.support.fleet import Fleet
 from tests.support.repos import Repo, Source
-
-
-@pytest.fixture
-def fleet(new_daemon, https, folder):
-    return Fleet(new_daemon(), https, folder)
 
 
 def copy_in_place(source, aside):

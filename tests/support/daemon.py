@@ -182,3 +182,7 @@ def code(view):
 
 def behind(view):
     return {entry["ref"]: entry["reason"] for entry in view["refs_behind"]}
+
+
+def doctor_codes(daemon, status=1):
+    return sorted(finding["code"] for finding in daemon.json("doctor", status=status))

@@ -1,56 +1,47 @@
-"""The daemon keeps within its own limits, and tells the truth about its own troubles."""
+"""The database's files: their shape, and what the daemon does when they are damaged."""
 
-import contextlib
 import os
 import re
-import resource
-import select
 import shutil
-import socket
+import stat
 import subprocess
 import sys
-import threading
 
 import pytest
 
-from mirrord.control import framing, messages
-from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
-from tests.support.daemon import code
-from tests.support.fleet import Fleet
-from tests.support.repos import Source
+from mirrord.control import messages
+from tests.support.servers import USERNAME
 
 
-def send(daemon, request):
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(30)
-    connection.connect(str(daemon.socket))
-    connection.sendall(framing.frame(request))
-    return connection
-
-
-def with_file_limit(files):
-    return ["prlimit", f"--nofile={files}:{files}"]
-
-
-@pytest.mark.parametrize("prefix", [(), with_file_limit(128)], ids=["usual", "few files"])
-def test_waiting_requests_crowd_out_no_hook_or_command(new_daemon, source, https, ssh, prefix):
-    daemon, release = new_daemon(prefix=prefix).start(), threading.Event()
-    other = Source(source.path.with_name("other.git"))
-    other.commit()
-    stuck, free = daemon.add(other, https).settled(), daemon.add(source, ssh).settled()
-    https.fault = lambda request: release.wait() and None
-    with contextlib.ExitStack() as stack:
-        stack.callback(release.set)
-        waiting = [
-            stack.enter_context(send(daemon, messages.Sync(stuck.id, wait=True)))
-            for _ in range(MAX_CONNECTIONS_PER_USER + 5)
-        ]
-        refused = daemon.wait(lambda: select.select(waiting, [], [], 0)[0])
-        assert b"too_many_connections" in refused[0].recv(1000)
-        source.push_commit()
-        free.settled()
-        release.set()
-        assert b"synced" in waiting[0].recv(10_000)
+def test_the_database_is_private_and_has_the_documented_shape(mirror):
+    daemon = mirror.daemon
+    files = list((daemon.folder / "state").glob("mirrord.db*"))
+    assert [stat.S_IMODE(file.stat().st_mode) for file in files] == [0o600] * 3
+    assert stat.S_IMODE(daemon.socket.stat().st_mode) == 0o660
+    assert daemon.sql("PRAGMA journal_mode") == [("wal",)]
+    assert daemon.sql(
+        """SELECT m.id, remote_url, auth_type, username, substr(encrypted_secret, 1, 5), public_key,
+                  host_key, enabled, last_attempt_at <= last_success_at, m.last_error,
+                  state, attempts, next_attempt_at, s.last_error
+           FROM push_mirror m JOIN mirror_sync s ON mirror_id = m.id LIMIT 1"""
+    ) == [
+        (
+            mirror.id,
+            mirror.view()["url"],
+            "token",
+            USERNAME,
+            "enc1:",
+            None,
+            None,
+            1,
+            1,
+            None,
+            "SYNCED",
+            1,
+            None,
+            None,
+        )
+    ]
 
 
 def cut_in_half(daemon, file):
@@ -156,31 +147,20 @@ def test_a_crash_while_the_database_is_created_is_no_damage(new_daemon, written)
     daemon.start().ctl("doctor")
 
 
-def test_150_mirrors_sync_within_128_open_files(new_daemon, https, folder):
-    fleet = Fleet(new_daemon(prefix=with_file_limit(128)), https, folder)
-    daemon, repos = fleet.daemon, [fleet.repo(f"app{number}") for number in range(150)]
-    fleet.start().settled(*repos)
-    for repo in repos:
-        repo.source.grow(1, 100_000)  # too large to be packed without starting git
-    for repo in repos:
-        send(daemon, messages.Notify(bytes(repo.source.path))).close()
-    fleet.settled(*repos)
-    daemon.ctl("verify", "--all")
-    assert "concurrency_lowered" in daemon.log()
-    assert not re.search("sync_retrying|too_many_open|Too many open", daemon.log())
+def test_a_database_from_a_newer_version_is_refused_untouched(new_daemon):
+    daemon = new_daemon().start()
+    daemon.stop()
+    daemon.sql("PRAGMA user_version = 999")
+    database = daemon.folder / "state/mirrord.db"
+    before = database.read_bytes()
+    assert "newer mirrord" in daemon.ctl("run", program="mirrord", status=1).stderr
+    assert database.read_bytes() == before
 
 
-def test_a_daemon_that_has_run_out_of_files_says_so_and_recovers(new_daemon, source, https):
-    daemon = new_daemon(retry_base="50ms", max_attempts=10_000, retry_cap="50ms").start()
-    https.fault = lambda request: request.answer(503)
-    mirror = daemon.add(source, https)
-    mirror.until("retrying")
-    usual = resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
-    daemon.wait(lambda: "code=too_many_open_files" in daemon.log())
-    with send(daemon, messages.Status()) as unaccepted:
-        daemon.wait(lambda: re.search(r"error *\] too_many_open_files", daemon.log()))
-        resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, usual)
-        assert b"result" in unaccepted.recv(1000)
-    https.fault = None
-    assert code(mirror.until("synced")) is None
+def test_a_file_that_is_no_database_is_refused_untouched(new_daemon):
+    daemon = new_daemon()
+    database = daemon.folder / "state/mirrord.db"
+    database.parent.mkdir()
+    database.write_bytes(b"something else" * 100)
+    assert "not a database" in daemon.ctl("run", program="mirrord", status=1).stderr
+    assert database.read_bytes() == b"something else" * 100

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support.fleet import Fleet
+
+
+@pytest.fixture
+def fleet(new_daemon, https, folder):
+    """A fleet with no repositories, whose daemon has not started."""
+    return Fleet(new_daemon(), https, folder)
+
+
+@pytest.fixture
+def keyed(new_daemon, folder, source, https, ssh):
+    """A running daemon with a key file and three secrets: two mirrors' and a named credential."""
+    daemon = new_daemon(secret_key="", secret_key_file=folder / "keys/secret.key")
+    daemon.ctl("init", program="mirrord")
+    daemon.start().ctl("credential", "set", "spare", "--ssh")
+    daemon.mirrors = [daemon.add(source, server).settled() for server in (https, ssh)]
+    daemon.key_file = folder / "keys/secret.key"
+    return daemon

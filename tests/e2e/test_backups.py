@@ -1,0 +1,47 @@
+"""`mirrorctl backup`, and restoring a database or a source from a backup."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.servers import TOKEN
+
+
+def test_a_backup_is_private_says_what_it_lacks_and_replaces_only_a_backup(keyed, folder):
+    for _ in range(2):
+        assert "secret key is not in it" in keyed.ctl("backup", folder / "copy.db").stdout
+    assert (folder / "copy.db").stat().st_mode & 0o777 == 0o600
+    content = (folder / "copy.db").read_bytes()
+    assert keyed.key_file.read_bytes().strip() not in content
+    assert TOKEN.encode() not in content
+    with closing(sqlite3.connect(folder / "copy.db")) as copy:
+        assert copy.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    for precious in (keyed.key_file, keyed.folder / "state/mirrord.db"):
+        keyed.ctl("backup", precious, status=2)
+    assert [path.name for path in folder.glob("*copy*")] == ["copy.db"]
+
+
+@pytest.mark.parametrize("restored", ["repository", "database", "repository and database"])
+def test_no_restore_loses_work_on_a_target(new_daemon, source, https, ssh, folder, restored):
+    daemon = new_daemon().start()
+    both = [daemon.add(source, server).settled() for server in (https, ssh)]
+    daemon.ctl("backup", folder / "night.db")
+    shutil.copytree(source, folder / "night.git")
+    today = {source.push_commit(), source.push_commit("topic")}
+    for mirror in both:
+        mirror.settled()
+    daemon.stop()
+    if "repository" in restored:
+        shutil.rmtree(source)
+        (folder / "night.git").rename(source)
+    if "database" in restored:
+        shutil.rmtree(daemon.folder / "state")
+        (daemon.folder / "state").mkdir()
+        shutil.copy(folder / "night.db", daemon.folder / "state/mirrord.db")
+    daemon.start()
+    for mirror in both:
+        mirror.until("held" if restored == "repository" else "synced")
+        assert today <= set(mirror.target.git("rev-list", "--all").split())
+        assert len(mirror.target.rescued()) == (2 if "and" in restored else 0)

@@ -1,0 +1,59 @@
+"""Which changes of a source start a sync, and how the daemon learns of them."""
+
+import subprocess
+
+from tests.support.repos import Source
+
+
+def test_one_push_reaches_every_enabled_mirror(daemon, source, https, ssh):
+    first, second, off = (daemon.add(source, s).settled() for s in (https, ssh, https))
+    off.ctl("disable")
+    before = source.tip()
+    source.push_commit()
+    first.settled()
+    second.settled()
+    assert (off.view()["state"], off.target.tip()) == ("disabled", before)
+    assert "disabled" in off.ctl("sync", status=1).stderr
+    off.ctl("enable")
+    off.settled()
+
+
+def test_a_state_that_one_mirror_saw_reaches_the_others(daemon, source, https):
+    first, second = (daemon.add(source, https, "--no-hook").settled() for _ in range(2))
+    source.commit()
+    first.sync()
+    second.settled()
+
+
+def test_the_sweep_finds_what_no_hook_reported(new_daemon, source, https):
+    source.commit("deep/er/branch")
+    daemon = new_daemon(sweep_interval="50ms").start()
+    mirror = daemon.add(source, https, "--no-hook").settled()
+    daemon.wait(lambda: daemon.sql("SELECT stamp FROM repository") != [(None,)])
+    source.commit("deep/er/branch")
+    mirror.settled()
+    source.set({"deep/er/branch": None})
+    mirror.settled()
+
+
+def test_an_unchanged_source_does_not_revive_a_dead_letter(new_daemon, source, https, folder):
+    daemon = new_daemon(sweep_interval="50ms", retry_base="10ms", max_attempts=3).start()
+    dead = daemon.add(source, https)
+    dead.settled().target.hook("pre-receive", "exit 1")
+    source.commit()
+    assert dead.until("failed")["attempts"] == 3
+    daemon.wait(lambda: "[warning  ] sync_failed" in daemon.log())
+    attempts = len(dead.history())
+
+    daemon.restart()
+    source.git("pack-refs", "--all")
+    subprocess.run(source.path / "hooks/post-receive", cwd=source, check=True)
+    witness = daemon.add(Source(folder / "witness.git"), https, "--no-hook")
+    for _ in range(3):
+        witness.source.commit()
+        witness.settled()
+    assert (dead.view()["state"], len(dead.history())) == ("failed", attempts)
+
+    (dead.target.path / "hooks/pre-receive").unlink()
+    source.push_commit()
+    dead.settled()

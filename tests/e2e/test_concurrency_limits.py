@@ -1,0 +1,90 @@
+"""`concurrency`, `concurrency_per_host` and `pushes_per_minute`."""
+
+import trio
+
+from mirrord.config import load_settings
+from mirrord.control import messages
+from mirrord.daemon.app import open_daemon
+from mirrord.policy.push import rate_limit
+from tests.support.repos import Source, noise
+
+
+def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source, https, new_relay):
+    daemon, relay = new_daemon(concurrency_per_host=3).start(), new_relay(https.port)
+    for _ in range(8):
+        target = https.new_repo()
+        daemon.add(source, https, target=target, url=https.url(target, relay.port))
+    source.commit()
+    daemon.ctl("sync", source, "--wait")
+    daemon.wait(lambda: relay.open_connections == 3)
+
+
+def test_large_pushes_leave_a_seat_for_a_small_one(new_daemon, source, https, folder):
+    daemon = new_daemon(concurrency=2).start()
+    large = [daemon.add(source, https).settled() for _ in range(3)]
+    small = daemon.add(Source(folder / "small.git"), https).settled()
+    for mirror in large:
+        mirror.target.hook(
+            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.02; done"
+        )
+    source.push_commit(files=noise(2))
+    daemon.wait(lambda: any((mirror.target.path / "entered").exists() for mirror in large))
+    small.source.push_commit()
+    small.settled()
+    assert sorted(mirror.view()["state"] for mirror in large) == ["pending", "pending", "running"]
+    (folder / "go").touch()
+    for mirror in large:
+        assert {attempt["result"] for attempt in mirror.settled().history()} == {"synced"}
+
+
+async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it_is(
+    new_daemon, source, https, folder, monkeypatch
+):
+    daemon, minute_passed = new_daemon(pushes_per_minute="127.*=1", concurrency=1), trio.Event()
+    sleep = trio.sleep
+
+    async def virtual_minute(seconds):
+        if not 30 < seconds <= rate_limit.WINDOW:
+            return await sleep(seconds)
+        await minute_passed.wait()
+        return monkeypatch.setattr(rate_limit, "WINDOW", 0)
+
+    def scenario():
+        source.commit("secret")
+        paced = daemon.add(source, https)
+        daemon.wait(lambda: "pushes_per_minute" in paced.ctl("status").stdout)
+        assert list(paced.target.refs()) == ["refs/heads/main"]
+        other = Source(folder / "other.git")
+        other.commit()
+        daemon.add(other, https).settled()
+        source.git("config", "transfer.hideRefs", "refs/heads/secret")
+        commit = source.commit()
+        trio.from_thread.run_sync(minute_passed.set)
+        paced.until("synced")
+        assert paced.target.refs() == {"refs/heads/main": commit}
+
+    monkeypatch.setattr(trio, "sleep", virtual_minute)
+    async with open_daemon(load_settings(env=daemon.env), "key"):
+        await trio.to_thread.run_sync(scenario)
+
+
+def test_hung_pushes_leave_a_seat_and_a_waiting_mirror_says_why(new_daemon, source, https, folder):
+    daemon, other = new_daemon(concurrency_per_host=4).start(), Source(folder / "other.git")
+    other.commit()
+    hung = [daemon.add(source, https).settled() for _ in range(4)]
+    healthy = daemon.add(other, https).settled()
+    for mirror in hung:
+        mirror.target.hook(
+            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.1; done"
+        )
+    source.push_commit()
+    daemon.wait(lambda: all((mirror.target.path / "entered").exists() for mirror in hung))
+    other.push_commit()
+    daemon.wait(lambda: "concurrency_per_host" in (healthy.view()["waiting_for"] or ""))
+    assert "waits for other attempts" in daemon.ctl("status").stdout
+    healthy.settled()
+    daemon.add(other, https).settled()
+    (folder / "go").touch()
+    daemon.ask(messages.Sync(None))
+    for mirror in hung:
+        mirror.settled()

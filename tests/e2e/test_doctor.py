@@ -1,0 +1,39 @@
+"""`mirrorctl doctor`."""
+
+from tests.support.daemon import (
+    bound_by_file_modes,
+    doctor_codes,
+)
+from tests.support.repos import Source, owned_by
+
+
+def test_doctor_finds_the_usual_mistakes_and_pushes_nothing(new_daemon, source, https, ssh, folder):
+    daemon = new_daemon(prefix=bound_by_file_modes()).start()
+    well = daemon.add(source, https).settled()
+    assert "No mistakes" in daemon.ctl("doctor").stdout
+    unhooked, closed = (Source(folder / name) for name in ("unhooked.git", "closed.git"))
+    daemon.add(unhooked, https, "--no-hook").settled()
+    daemon.add(closed, https).settled()
+    daemon.json("add", unhooked, ssh.url(ssh.new_repo()), "--no-hook")
+    daemon.add(unhooked, https, "--no-hook", url="https://127.0.0.1:1/nobody.git")
+    closed.path.chmod(0)
+    source.commit()
+    https.requests.clear()
+    expected = ["connect_failed", "deploy_key_pending", "hook_missing", "source_unreadable"]
+    assert [found for found in doctor_codes(daemon) if found in expected] == expected
+    assert daemon.ctl("doctor", status=1).stdout.count("To mend:") >= 4
+    assert "POST" not in {method for method, _, _ in https.requests}
+    assert well.target.tip() != source.tip()
+    closed.path.chmod(0o755)
+
+
+def test_doctor_finds_a_missing_key_with_the_daemon_or_without(new_daemon):
+    daemon = new_daemon(secret_key="")
+    assert "daemon_unreachable" in doctor_codes(daemon, 5)
+    assert doctor_codes(daemon.start()) == ["no_secret_key"]
+
+
+def test_doctor_finds_a_socket_that_the_owner_cannot_reach(new_daemon, source, https, root):
+    daemon = new_daemon().start()
+    daemon.add(owned_by(4001, source), https).until("synced")
+    assert doctor_codes(daemon) == ["socket_closed"]

@@ -1,0 +1,71 @@
+"""The fast path: a push that is planned from the target's cached refs, with no reading first.
+
+These tests count requests. bench/ measures the time.
+"""
+
+from tests.support.daemon import code
+
+PUSH, READ = ("POST", "git-receive-pack"), ("GET", "refs?service=git-receive-pack")
+
+
+def requests_since(https):
+    seen = [(method, path.rpartition("/")[2]) for method, path, _ in https.requests]
+    https.requests.clear()
+    return seen
+
+
+def test_an_everyday_push_goes_out_first_and_is_confirmed_after(mirror, source, https):
+    requests_since(https)
+    source.push_commit()
+    mirror.settled()
+    assert requests_since(https) == [PUSH, READ]
+
+
+def test_so_does_the_first_push_after_a_restart(new_daemon, source, https):
+    mirror = new_daemon().start().add(source, https).settled()
+    mirror.daemon.restart()
+    requests_since(https)
+    source.push_commit()
+    mirror.settled()
+    assert requests_since(https) == [PUSH, READ]
+
+
+def test_a_push_from_memory_never_goes_through_an_alias(new_daemon, source, https):
+    target = https.new_repo()
+    before = source.tip()
+    source.git("push", "-q", target, "main:trunk")
+    target.git("symbolic-ref", "refs/heads/main", "refs/heads/trunk")
+    mirror = new_daemon().start().add(source, https, "--only", "refs/heads/main", target=target)
+    mirror.until("synced")
+    mirror.daemon.restart()
+    source.commit()
+    assert (code(mirror.sync()), target.tip("trunk")) == ("alias_on_target", before)
+
+
+def test_a_drop_is_never_sent_from_memory(mirror, source, https):
+    source.commit("old")
+    mirror.sync()
+    source.set({"old": None})
+    source.commit()
+    requests_since(https)
+    mirror.sync()
+    seen = requests_since(https)
+    assert seen.index(READ) < seen.index(PUSH)
+
+
+def test_a_stale_memory_costs_only_another_round(mirror, source):
+    base = source.commit("base")
+    mirror.sync()
+    mirror.target.set({"base": None})
+    mirror.target.git("prune", "--expire=now")
+    source.commit("next", parents=[base])
+    assert (mirror.sync()["state"], mirror.target.refs()) == ("synced", source.refs())
+    mirror.target.fsck()
+
+
+def test_retry_after_on_a_push_from_memory_ends_the_attempt(mirror, source, https):
+    https.fault = lambda request: request.answer(408, headers={"Retry-After": "600"})
+    requests_since(https)
+    source.push_commit()
+    mirror.until("retrying")
+    assert requests_since(https) == [PUSH]

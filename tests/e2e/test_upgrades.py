@@ -1,0 +1,87 @@
+"""The daemon starts on the databases of earlier releases."""
+
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+import trio
+
+from mirrord.store import credentials, ledgers, mirrors
+from mirrord.store.database import Database, migrations
+from mirrord.vault import Vault
+from tests.support.daemon import (
+    RELEASED_DATABASES,
+    SECRET_KEY,
+    code,
+)
+from tests.support.fleet import Fleet
+from tests.support.repos import Repo
+from tests.support.servers import TOKEN
+
+
+def as_stored_by_schema_2(database):
+    """Rewrites the database with only the columns and notes that 0.2.0 had."""
+    today = database.rename(database.with_name("today.db"))
+    with closing(sqlite3.connect(database, isolation_level=None)) as db:
+        db.executescript(f"{';'.join(migrations()[:2])}; PRAGMA user_version = 2")
+        db.execute("ATTACH ? AS today", [str(today)])
+        for table in ("repository", "credential", "push_mirror", "confirmed_ref", "target_notes"):
+            names = ",".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"INSERT INTO main.{table} SELECT {names} FROM today.{table}")
+        for mirror_id, notes in db.execute("SELECT * FROM main.target_notes").fetchall():
+            old = msgspec.msgpack.decode(notes)
+            del old["folder"], old["visibility"]
+            query = "UPDATE main.target_notes SET notes = ? WHERE mirror_id = ?"
+            db.execute(query, (msgspec.msgpack.encode(old), mirror_id))
+
+
+def test_an_upgrade_holds_only_what_is_private_or_replaced(new_daemon, https, folder):
+    fleet = Fleet(new_daemon(), https, folder)
+    app, copied, private, replaced = repos = [fleet.repo(name) for name in "acpr"]
+    off = fleet.repo("off")
+    fleet.start().settled(*repos, off)
+    off.ctl("disable")
+    fleet.daemon.stop()
+    as_stored_by_schema_2(fleet.daemon.folder / "state/mirrord.db")
+    https.public |= {repo.target.path.name for repo in (app, copied, private)}
+    shutil.copytree(copied.source.path.rename(folder / "old-disk"), copied.source)
+    (private.source.path / "hooks/post-receive.d").mkdir(parents=True)
+    (private.source.path / "hooks/post-receive.d/gitea").touch()
+    shutil.rmtree(replaced.source)
+    for repo in repos:
+        Repo(repo.source.path).commit()
+    fleet.daemon.start()
+    assert [code(repo.sync()) for repo in repos] == [None, None, "would_publish", "source_replaced"]
+    fleet.daemon.wait(lambda: off.view()["source_public"] is not None)
+    shutil.copytree(off.source.path.rename(folder / "original"), off.source)
+    off.source.commit("fork")
+    off.ctl("enable")
+    assert code(off.sync()) == "source_replaced"
+
+
+@pytest.mark.parametrize("fixture", RELEASED_DATABASES, ids=lambda path: path.stem)
+def test_a_released_database_opens_whole(new_daemon, folder, fixture):
+    expected = json.loads(fixture.with_suffix(".json").read_text())
+    daemon = new_daemon(config=os.devnull, deny_hosts="*")
+    (daemon.folder / "state").mkdir()
+    with closing(Database(Path(shutil.copy(fixture, daemon.folder / "state/mirrord.db")))) as db:
+        key, stored = (
+            trio.run(Vault(SECRET_KEY, folder).read_key),
+            trio.run(db.run, mirrors.load_all),
+        )
+        named = trio.run(db.run, credentials.load_all)
+        secrets = [key.credential_of(holder) for holder in (*stored, *named.values())]
+        kept = [trio.run(db.run, ledgers.load, mirror.id) for mirror in reversed(stored)]
+    assert all(secret == TOKEN.encode() or b"PRIVATE KEY" in secret for secret in secrets)
+    assert [len(ledger.confirmed) for ledger in kept] == expected["confirmed"]
+    assert [bool(ledger.notes.hold) for ledger in kept] == expected["held"]
+    daemon.start()
+    for before, now in zip(expected["mirrors"], daemon.json("status"), strict=True):
+        assert before.pop("options").items() <= now["options"].items()
+        assert before.items() <= now.items()
+        assert daemon.json("log", now["id"])
