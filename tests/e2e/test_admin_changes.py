@@ -42,7 +42,7 @@ def test_mirrors_stop_when_their_rules_root_is_mistyped(fleet, folder):
     assert ([view["retired"] for view in fleet.views()], secret.target.refs()) == ([True], {})
 
 
-def test_a_drop_that_hangs_holds_up_no_change(daemon, source, https, folder):
+def test_a_hung_drop_of_rescued_refs_delays_no_change_to_a_mirror(daemon, source, https, folder):
     stuck, other = (daemon.add(source, https).settled() for _ in range(2))
     stuck.target.commit("theirs")
     stuck.sync()
@@ -118,7 +118,7 @@ def test_a_retired_mirror_that_was_set_resumes_with_its_rule(fleet):
     assert (view["rule"], view["options"]["lfs"]) == ("all", True)
 
 
-def test_a_secret_key_file_that_is_a_pipe_holds_up_nothing(new_daemon, source, https, folder):
+def test_a_secret_key_file_that_is_a_pipe_blocks_nothing(new_daemon, source, https, folder):
     daemon = new_daemon(secret_key="", secret_key_file=folder / "key")
     (folder / "key").write_text("a-key")
     mirror = daemon.start().add(source, https).settled()

@@ -95,7 +95,7 @@ def test_a_credential_or_host_key_that_worked_alerts_at_once(alerting, inbox, so
     assert "host key" in inbox.expect(daemon, "failing", "recovered", "failing")["text"]
 
 
-def test_none_is_lost_to_a_broken_channel_or_a_crash(alerting, inbox, source, https):
+def test_no_alert_is_lost_to_a_broken_channel_or_a_crash(alerting, inbox, source, https):
     daemon = alerting(max_attempts=1).start()
     mirror = daemon.add(source, https).settled()
     inbox.closed.touch()
@@ -139,7 +139,7 @@ def test_a_repository_that_a_rule_cannot_mirror_alerts(alerting, inbox, https, f
     inbox.expect(fleet.daemon, "failing", "recovered")
 
 
-def test_the_webhook_gets_the_same_and_no_secret_is_shown(
+def test_the_webhook_gets_the_alert_as_json_and_no_secret_is_shown(
     new_daemon, source, https, new_server, authority
 ):
     receiver, got = new_server(PythonHttps, authority), []

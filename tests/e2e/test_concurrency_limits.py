@@ -19,7 +19,7 @@ def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source
     daemon.wait(lambda: relay.open_connections == 3)
 
 
-def test_large_pushes_leave_a_seat_for_a_small_one(new_daemon, source, https, folder):
+def test_large_pushes_leave_a_slot_for_a_small_push(new_daemon, source, https, folder):
     daemon = new_daemon(concurrency=2).start()
     large = [daemon.add(source, https).settled() for _ in range(3)]
     small = daemon.add(Source(folder / "small.git"), https).settled()
@@ -37,7 +37,7 @@ def test_large_pushes_leave_a_seat_for_a_small_one(new_daemon, source, https, fo
         assert {attempt["result"] for attempt in mirror.settled().history()} == {"synced"}
 
 
-async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it_is(
+async def test_a_rate_limited_attempt_frees_its_slot_and_then_sends_the_current_source(
     new_daemon, source, https, folder, monkeypatch
 ):
     daemon, minute_passed = new_daemon(pushes_per_minute="127.*=1", concurrency=1), trio.Event()
@@ -51,24 +51,24 @@ async def test_a_paced_attempt_gives_up_its_seat_and_then_sends_the_source_as_it
 
     def scenario():
         source.commit("secret")
-        paced = daemon.add(source, https)
-        daemon.wait(lambda: "pushes_per_minute" in paced.ctl("status").stdout)
-        assert list(paced.target.refs()) == ["refs/heads/main"]
+        limited = daemon.add(source, https)
+        daemon.wait(lambda: "pushes_per_minute" in limited.ctl("status").stdout)
+        assert list(limited.target.refs()) == ["refs/heads/main"]
         other = Source(folder / "other.git")
         other.commit()
         daemon.add(other, https).settled()
         source.git("config", "transfer.hideRefs", "refs/heads/secret")
         commit = source.commit()
         trio.from_thread.run_sync(minute_passed.set)
-        paced.until("synced")
-        assert paced.target.refs() == {"refs/heads/main": commit}
+        limited.until("synced")
+        assert limited.target.refs() == {"refs/heads/main": commit}
 
     monkeypatch.setattr(trio, "sleep", virtual_minute)
     async with open_daemon(load_settings(env=daemon.env), "key"):
         await trio.to_thread.run_sync(scenario)
 
 
-def test_hung_pushes_leave_a_seat_and_a_waiting_mirror_says_why(new_daemon, source, https, folder):
+def test_hung_pushes_leave_a_slot_and_a_waiting_mirror_says_why(new_daemon, source, https, folder):
     daemon, other = new_daemon(concurrency_per_host=4).start(), Source(folder / "other.git")
     other.commit()
     hung = [daemon.add(source, https).settled() for _ in range(4)]

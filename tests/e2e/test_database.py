@@ -122,7 +122,7 @@ def test_health_alone_notices_a_database_that_has_shrunk(stored, damage):
     assert daemon.json("health", status=3)["concerns"][0]["code"] == "database_damaged"
 
 
-def test_a_log_without_its_database_is_no_fresh_start(new_daemon, source, https):
+def test_a_write_ahead_log_without_its_database_counts_as_damage(new_daemon, source, https):
     daemon = new_daemon().start()
     daemon.add(source, https).settled()
     daemon.kill()

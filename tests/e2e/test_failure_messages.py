@@ -6,7 +6,7 @@ from tests.support.daemon import code
 from tests.support.repos import Source
 
 
-def test_gitolites_refusals_are_told_apart(daemon, source, shared_server, folder):
+def test_gitolites_errors_are_told_apart(daemon, source, shared_server, folder):
     gitolite = shared_server("gitolite")
     guarded = daemon.add(source, gitolite, target=gitolite.new_repo("guarded.git")).settled()
     source.amend()
@@ -27,14 +27,14 @@ def test_an_expired_token_is_named(mirror, https):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "text",
     [
         "GH006: Protected branch update failed for refs/heads/main.",
         "GitLab: You are not allowed to push code to protected branches on this project.",
         "TF402455: Pushes to this branch are not permitted",
     ],
 )
-def test_a_protected_branch_is_named(mirror, source, words):
-    mirror.target.hook("pre-receive", f"echo '{words}'; exit 1")
+def test_a_protected_branch_is_named(mirror, source, text):
+    mirror.target.hook("pre-receive", f"echo '{text}'; exit 1")
     source.commit()
     assert code(mirror.sync()) == "branch_protected"

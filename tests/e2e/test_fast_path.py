@@ -21,7 +21,7 @@ def test_an_everyday_push_goes_out_first_and_is_confirmed_after(mirror, source, 
     assert requests_since(https) == [PUSH, READ]
 
 
-def test_so_does_the_first_push_after_a_restart(new_daemon, source, https):
+def test_the_first_push_after_a_restart_takes_the_fast_path(new_daemon, source, https):
     mirror = new_daemon().start().add(source, https).settled()
     mirror.daemon.restart()
     requests_since(https)
@@ -30,7 +30,7 @@ def test_so_does_the_first_push_after_a_restart(new_daemon, source, https):
     assert requests_since(https) == [PUSH, READ]
 
 
-def test_a_push_from_memory_never_goes_through_an_alias(new_daemon, source, https):
+def test_the_fast_path_never_pushes_through_a_symref(new_daemon, source, https):
     target = https.new_repo()
     before = source.tip()
     source.git("push", "-q", target, "main:trunk")
@@ -42,7 +42,7 @@ def test_a_push_from_memory_never_goes_through_an_alias(new_daemon, source, http
     assert (code(mirror.sync()), target.tip("trunk")) == ("alias_on_target", before)
 
 
-def test_a_drop_is_never_sent_from_memory(mirror, source, https):
+def test_a_deletion_never_takes_the_fast_path(mirror, source, https):
     source.commit("old")
     mirror.sync()
     source.set({"old": None})
@@ -53,7 +53,7 @@ def test_a_drop_is_never_sent_from_memory(mirror, source, https):
     assert seen.index(READ) < seen.index(PUSH)
 
 
-def test_a_stale_memory_costs_only_another_round(mirror, source):
+def test_stale_cached_refs_cost_only_another_round(mirror, source):
     base = source.commit("base")
     mirror.sync()
     mirror.target.set({"base": None})
@@ -63,7 +63,7 @@ def test_a_stale_memory_costs_only_another_round(mirror, source):
     mirror.target.fsck()
 
 
-def test_retry_after_on_a_push_from_memory_ends_the_attempt(mirror, source, https):
+def test_retry_after_on_the_fast_path_ends_the_attempt(mirror, source, https):
     https.fault = lambda request: request.answer(408, headers={"Retry-After": "600"})
     requests_since(https)
     source.push_commit()

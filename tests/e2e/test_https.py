@@ -69,14 +69,16 @@ def test_a_redirect_to_another_port_is_explained_and_not_followed(mirror, https,
         ((503, b""), "target_unavailable"),
     ],
 )
-def test_each_answer_has_its_code(mirror, https, answer, expected):
+def test_each_http_error_has_its_code(mirror, https, answer, expected):
     https.fault = lambda request: request.answer(*answer)
     view = mirror.sync()
     assert (view["state"], code(view)) == ("retrying", expected)
 
 
 @pytest.mark.parametrize("hangs_up", [True, False])
-def test_a_refusal_that_comes_before_the_upload_ends_is_heard(mirror, source, https, hangs_up):
+def test_an_http_error_that_comes_before_the_upload_ends_is_reported(
+    mirror, source, https, hangs_up
+):
     finished = threading.Event()
 
     def refuse_unread(request):

@@ -54,7 +54,7 @@ async def test_mirrors_of_one_source_share_the_reading_and_the_pack(
     assert counts == {"small": (1, 1, 0), "large": (1, 1, 1)}.get(size, (1, 6, 6))
 
 
-def test_a_stuck_mirror_does_not_hold_up_a_pack_that_it_shares(daemon, source, https):
+def test_a_stuck_mirror_does_not_delay_a_pack_that_it_shares(daemon, source, https):
     stuck, free = (daemon.add(source, https).settled() for _ in range(2))
     https.fault = lambda request: (
         request.command == "POST"

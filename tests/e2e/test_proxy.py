@@ -46,7 +46,9 @@ async def outcome(dialer, url):
     return "connected"
 
 
-def test_git_lfs_and_ssh_all_go_through_it(new_daemon, source, https, proxy, new_server, authority):
+def test_git_lfs_and_ssh_all_go_through_the_proxy(
+    new_daemon, source, https, proxy, new_server, authority
+):
     storage, api = new_server(PythonHttps, authority), lfs.BatchApi(https)
     held, api.storage = lfs.BatchApi(storage), f"https://127.0.0.1:{storage.port}"
     sshd = new_server(lfs.LfsOverSsh)
@@ -59,7 +61,7 @@ def test_git_lfs_and_ssh_all_go_through_it(new_daemon, source, https, proxy, new
     assert proxy.tunnels().count(f"127.0.0.1:{https.port}") == len({r[2] for r in https.requests})
 
 
-def test_each_failure_is_named_and_the_password_is_not(
+def test_each_proxy_failure_is_named_and_the_password_is_not_shown(
     new_daemon, source, https, new_server, proxy
 ):
     daemon = new_daemon(proxy=address(proxy, "wrong-password")).start()
@@ -76,7 +78,7 @@ def test_each_failure_is_named_and_the_password_is_not(
 
 
 @pytest.mark.parametrize("exception", ["git.test", ".test", "*.test", "127.0.0.1", "127.0.0.0/8"])
-async def test_an_exception_goes_direct(proxy, https, exception):
+async def test_a_host_in_no_proxy_is_dialled_directly(proxy, https, exception):
     direct = dialer({"git.test": ["127.0.0.1"]}, proxy=address(proxy), no_proxy=exception)
     assert await outcome(direct, f"https://git.test:{https.port}/a") == "connected"
     assert proxy.tunnels() == []

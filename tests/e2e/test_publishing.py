@@ -49,7 +49,7 @@ def test_a_rule_publishes_only_what_is_marked_or_approved(fleet, https):
 
 
 @pytest.mark.parametrize("way", ["publish", "private target"])
-def test_the_hold_lifts_with_its_cause(fleet, https, way):
+def test_the_hold_on_publishing_lifts_with_its_cause(fleet, https, way):
     app = fleet.repo("app")
     https.public.add("app.git")
     assert held(fleet.start(), app) == "would_publish"
@@ -61,7 +61,7 @@ def test_the_hold_lifts_with_its_cause(fleet, https, way):
     app.settled()
 
 
-def test_leaving_its_rule_approves_nothing(fleet, https):
+def test_a_mirror_that_leaves_its_rule_stays_held(fleet, https):
     app = fleet.repo("app")
     https.public.add("app.git")
     assert held(fleet.start(), app) == "would_publish"
@@ -150,7 +150,7 @@ def test_no_answer_after_a_lost_mark_is_not_taken_for_private(daemon, source, ht
     assert (code(mirror.sync()), mirror.target.refs()) == ("visibility_unknown", before)
 
 
-def test_a_target_that_was_made_again_with_a_readme_is_asked_again(fleet, https):
+def test_a_target_that_was_made_again_with_a_readme_is_checked_for_being_public(fleet, https):
     app = fleet.repo("app")
     fleet.start().settled(app)
     fleet.daemon.ctl("hook", "install", app.source)
@@ -192,7 +192,7 @@ def test_public_only_follows_the_mark(new_daemon, ssh, folder):
     app.settled()
 
 
-def test_a_look_resumes_no_other_mirror(new_daemon, ssh, folder):
+def test_a_read_only_command_resumes_no_paused_mirror(new_daemon, ssh, folder):
     fleet = Fleet(new_daemon(), ssh, folder)
     repos = [fleet.repo(f"app{number}") for number in range(3)]
     daemon = fleet.write().daemon.start()

@@ -66,7 +66,7 @@ def open_to_all(request):
     return request.answer(*request.run_git(request.read_body()))
 
 
-async def test_a_target_is_asked_with_no_credential_on_the_kept_connection(https, connect):
+async def test_visibility_is_checked_with_no_credential_on_the_kept_connection(https, connect):
     logins = []
     async with connect(https, https.url(https.new_repo())) as remote:
         await remote.advertise()
@@ -186,15 +186,15 @@ def test_a_target_that_serves_no_fetches_is_verified_once_it_has_been_synced(dae
 
 @pytest.mark.parametrize("pruned", [False, True])
 def test_verify_finds_dropped_history_under_temporary_refs(new_daemon, source, https, pruned):
-    def fail_after_a_step(request):
-        stepped = any(name.startswith("refs/mirrord/tmp/") for name in mirror.target.refs())
-        if stepped and request.command == "POST":
+    def fail_after_a_chunk(request):
+        has_chunk = any(name.startswith("refs/mirrord/tmp/") for name in mirror.target.refs())
+        if has_chunk and request.command == "POST":
             request.read_body()
             return request.answer(503)
         return False
 
     mirror = new_daemon(max_push_size="500kB").start().add(source, https).settled()
-    https.fault, before = fail_after_a_step, source.tip()
+    https.fault, before = fail_after_a_chunk, source.tip()
     source.grow(4, 300_000)
     assert code(mirror.sync()) == "target_unavailable"
     https.fault = None

@@ -50,7 +50,7 @@ def test_an_idle_neighbours_sync_wakes_a_dead_letter(new_daemon, source, https, 
     dead.settled()
 
 
-def test_pushes_on_top_do_not_repeat_a_large_refused_upload(mirror, source):
+def test_pushes_on_top_do_not_repeat_a_large_rejected_upload(mirror, source):
     hook = mirror.target.hook("pre-receive", "exit 1")
     source.push_commit(files={"noise": random.Random(1).randbytes(2**21)})
     mirror.until("partial")
@@ -120,7 +120,7 @@ def test_lost_lfs_objects_are_sent_even_if_the_requested_sync_fails(new_daemon, 
     assert api.holds(b"content")
 
 
-def test_dropping_the_refused_commit_is_mirrored_at_once(mirror, source):
+def test_dropping_the_rejected_commit_is_mirrored_at_once(mirror, source):
     before = source.tip()
     hook = mirror.target.hook("pre-receive", "exit 1")
     source.push_commit(files={"noise": random.Random(1).randbytes(2**21)})

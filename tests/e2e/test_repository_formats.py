@@ -48,7 +48,7 @@ def test_a_reftable_source_is_mirrored(newer_daemon, tabled, https, options):
     go_through_every_change(newer_daemon.add(tabled(*options), https, target=target))
 
 
-def test_another_users_sha256_source_goes_in_steps_with_its_lfs(daemon, https, folder, root):
+def test_another_users_sha256_source_goes_in_chunks_with_its_lfs(daemon, https, folder, root):
     source, target = Source(folder / "new.git", SHA256), https.new_repo(None, SHA256)
     target.git("config", "receive.maxInputSize", "300k")
     api = lfs.BatchApi(https)

@@ -25,7 +25,7 @@ def test_a_rejected_credential_costs_few_logins_and_is_rotated_in_one_place(flee
     fleet.settled(*repos)
 
 
-def test_one_probe_that_passes_resumes_them_all(new_daemon, ssh, folder):
+def test_one_successful_login_resumes_every_mirror_of_the_credential(new_daemon, ssh, folder):
     fleet = Fleet(new_daemon(), ssh, folder)
     repos = [fleet.repo(f"app{number}") for number in range(12)]
     daemon = fleet.write().daemon.start()
@@ -40,7 +40,7 @@ def test_one_probe_that_passes_resumes_them_all(new_daemon, ssh, folder):
     assert "12 mirrors" in daemon.ctl("credential", "remove", "acme", status=1).stderr
 
 
-def test_one_repository_that_refuses_it_pauses_no_other(fleet, https):
+def test_one_target_that_denies_the_credential_pauses_no_other(fleet, https):
     repos = [fleet.repo(name) for name in ("a", "closed", "z")]
     https.fault = lambda request: "closed" in request.path and request.answer(401)
     fleet.start().settled(repos[0], repos[2])
@@ -103,7 +103,7 @@ def test_a_new_hosts_token_never_goes_to_the_old_host(fleet, folder, https, new_
     assert https.requests == []
 
 
-def test_targets_that_keep_refusing_starve_no_other(new_daemon, https, folder):
+def test_targets_that_keep_denying_the_credential_starve_no_other(new_daemon, https, folder):
     fleet = Fleet(new_daemon(retry_base="300ms", max_attempts=100), https, folder)
     repos = [fleet.repo(name) for name in ("closed1", "closed2", "open")]
     fleet.start().settled(*repos)

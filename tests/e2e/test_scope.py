@@ -31,8 +31,8 @@ def test_a_symbolic_ref_in_the_source_is_neither_sent_nor_deleted(mirror, source
     old = source.commit("master")
     mirror.sync()
     source.set({"master": None})
-    for alias in ("master", "trunk"):
-        source.git("symbolic-ref", f"refs/heads/{alias}", "refs/heads/main")
+    for symref in ("master", "trunk"):
+        source.git("symbolic-ref", f"refs/heads/{symref}", "refs/heads/main")
     assert mirror.sync()["state"] == "synced"
     assert mirror.target.refs() == {"refs/heads/main": source.tip(), "refs/heads/master": old}
 

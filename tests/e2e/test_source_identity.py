@@ -106,7 +106,7 @@ def test_a_rewrite_that_keeps_one_commit_is_mirrored(mirror, source):
     assert mirror.sync()["state"] == "synced"
 
 
-def test_a_push_at_its_new_path_brings_the_mirror_along(mirror, source, folder):
+def test_a_push_to_a_moved_source_brings_its_mirror_along(mirror, source, folder):
     old = source.path
     mirror.source = Source(old.rename(folder / "moved.git"))
     Repo(old).commit("private")

@@ -10,7 +10,7 @@ from tests.support.repos import Source
 MAIN = "refs/heads/main"
 
 
-def test_a_reading_that_lags_is_repeated_and_no_push_is(mirror, source, https):
+def test_a_lagging_target_is_read_again_and_not_pushed_to_again(mirror, source, https):
     replica = Replica(https, readings=3)
     source.push_commit()
     mirror.settled()
@@ -21,7 +21,7 @@ def test_a_reading_that_lags_is_repeated_and_no_push_is(mirror, source, https):
     assert (replica.pushes, {attempt["result"] for attempt in mirror.history()}) == (3, {"synced"})
 
 
-def test_a_rescue_is_not_taken_for_refused_while_the_target_lags(mirror, https):
+def test_a_rescue_is_not_taken_for_rejected_while_the_target_lags(mirror, https):
     theirs = mirror.target.commit()
     Replica(https, readings=2)
     assert (mirror.sync()["state"], mirror.target.rescued()) == ("synced", [(MAIN, theirs)])
@@ -59,7 +59,7 @@ def test_a_second_replica_that_is_further_behind_proves_nothing(new_daemon, sour
     assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", before)
 
 
-def test_a_long_lag_is_no_refusal_and_ends_by_itself(new_daemon, source, https):
+def test_a_long_lag_is_no_rejection_and_ends_by_itself(new_daemon, source, https):
     mirror = new_daemon().start().add(source, https).settled()
     replica = Replica(https, readings=10**6)
     source.push_commit()

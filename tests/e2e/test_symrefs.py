@@ -28,7 +28,7 @@ def silent_server(new_server):
 
 
 @pytest.mark.parametrize("doomed", ["refs/heads/merged", "refs/tags/v1"])
-def test_hooks_see_a_deletion_alone(new_daemon, source, server, doomed):
+def test_the_targets_hooks_see_only_the_deleted_ref(new_daemon, source, server, doomed):
     source.set(dict.fromkeys(["merged", "refs/tags/v1", "refs/tags/v1.0"], source.tip()))
     mirror = new_daemon().start().add(source, server).settled()
     mirror.daemon.restart()
@@ -37,7 +37,9 @@ def test_hooks_see_a_deletion_alone(new_daemon, source, server, doomed):
     assert (mirror.sync()["state"], seen()) == ("synced", [doomed])
 
 
-def test_a_ref_that_was_found_on_the_target_is_still_tested(daemon, source, shared_server):
+def test_a_ref_that_was_already_on_the_target_is_checked_for_being_a_symref(
+    daemon, source, shared_server
+):
     server = shared_server("openssh")
     target = server.new_repo()
     source.copy_to(target)
@@ -50,7 +52,7 @@ def test_a_ref_that_was_found_on_the_target_is_still_tested(daemon, source, shar
     assert not (target.path / "changed").exists()
 
 
-def test_an_alias_costs_no_branch_that_only_the_target_has(daemon, source, shared_server):
+def test_a_symref_costs_no_branch_that_only_the_target_has(daemon, source, shared_server):
     commit = source.commit("old")
     mirror = daemon.add(source, shared_server("openssh"), "--divergent", "keep").settled()
     mirror.target.set({"theirs": commit})
@@ -60,7 +62,7 @@ def test_an_alias_costs_no_branch_that_only_the_target_has(daemon, source, share
     assert mirror.target.tip("theirs") == commit
 
 
-def test_an_alias_that_the_target_does_not_name_is_left_alone(daemon, source, silent_server):
+def test_a_symref_that_the_target_does_not_name_is_left_alone(daemon, source, silent_server):
     mirror = daemon.add(source, silent_server).settled()
     mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
     seen = watch_hooks(mirror.target)
@@ -72,7 +74,7 @@ def test_an_alias_that_the_target_does_not_name_is_left_alone(daemon, source, si
 
 
 @pytest.mark.parametrize("advancing", ["main", "master"])
-def test_a_mirrored_branch_that_becomes_such_an_alias_is_learnt_for_good(
+def test_a_branch_that_becomes_an_unnamed_symref_is_remembered_after_a_restart(
     new_daemon, source, silent_server, advancing
 ):
     source.set({"master": source.tip()})
@@ -85,7 +87,9 @@ def test_a_mirrored_branch_that_becomes_such_an_alias_is_learnt_for_good(
     assert (code(mirror.sync()), seen(), mirror.target.rescued()) == ("alias_on_target", [], [])
 
 
-def test_a_twin_on_such_a_target_goes_once_it_has_not_moved_along(daemon, source, silent_server):
+def test_a_possible_symref_is_deleted_once_it_has_not_followed_its_branch(
+    daemon, source, silent_server
+):
     target, commit = silent_server.new_repo(), source.tip()
     source.set({"merged": commit})
     source.copy_to(target)

@@ -67,7 +67,7 @@ def test_the_default_branch_goes_first_and_alone(daemon, source, server):
     assert pushes == ["refs/heads/trunk", "refs/heads/aaa refs/heads/main"]
 
 
-def test_a_refusal_is_never_success_and_its_reason_is_shown(daemon, source, server):
+def test_a_rejection_is_never_success_and_its_reason_is_shown(daemon, source, server):
     target = server.new_repo()
     hook = target.hook("pre-receive", "echo 'closed for stocktaking' >&2; exit 1")
     mirror = daemon.add(source, server, target=target)
@@ -159,7 +159,7 @@ def test_a_silent_target_times_out_while_others_go_on(new_daemon, source, server
     (stalling.target.path / "hooks/pre-receive").unlink()
 
 
-def test_a_target_that_refuses_mid_upload_is_heard(mirror, source):
+def test_an_error_in_the_middle_of_an_upload_is_reported(mirror, source):
     mirror.target.git("config", "receive.maxInputSize", "1k")
     source.commit(files={"noise": random.Random(2).randbytes(8 * 2**20)})
     view = mirror.sync()
@@ -169,7 +169,7 @@ def test_a_target_that_refuses_mid_upload_is_heard(mirror, source):
     assert re.search("exceeds maximum allowed size|HTTP 502", view["error"]["message"])
 
 
-def test_an_alias_on_the_target_is_left_alone_with_its_branch(mirror, source):
+def test_a_symref_on_the_target_is_left_alone_with_its_branch(mirror, source):
     target = mirror.target
     source.commit("release")
     mirror.sync()
@@ -182,7 +182,7 @@ def test_an_alias_on_the_target_is_left_alone_with_its_branch(mirror, source):
     assert target.mirrored_refs() == source.refs() | {"refs/heads/master": source.tip("release")}
 
 
-def test_a_branch_that_became_an_alias_is_not_deleted_through_it(mirror, source):
+def test_deleting_a_branch_that_became_a_symref_spares_the_ref_it_points_to(mirror, source):
     target, commit = mirror.target, source.commit("release")
     source.set({"master": commit})
     mirror.sync()

@@ -35,7 +35,7 @@ def test_a_recovery_waits_for_its_failure_while_the_channel_may_be_down(rounds, 
         assert one_round(outbox, waiting, lambda alert: alert == 2, rejected) == [1]
 
 
-def test_many_rejected_alerts_hold_up_no_new_one_and_each_is_retried():
+def test_many_rejected_alerts_delay_no_new_alert_and_each_is_retried():
     outbox, waiting = Outbox(), {alert: alert for alert in range(40)}
     for _ in range(2):
         tried = {a for _ in range(20) for a in one_round(outbox, waiting, lambda alert: False)}
@@ -66,7 +66,7 @@ def test_one_mirror_that_keeps_timing_out_hides_no_later_outage():
     assert [notice.mirror for notice in incidents.review(outage, {"host": 2}, 900)] == [1]
 
 
-def test_nor_does_one_refused_login_hide_a_revoked_credential():
+def test_one_failed_login_hides_no_revoked_credential():
     incidents = OpenIncidents({}, {})
     alone = replace(DEAD, code="auth_failed", credential="acme", has_synced=True)
     assert len(list(incidents.review([alone], {"acme host": 1}, 900))) == 1

@@ -35,7 +35,7 @@ def test_a_well_known_forges_ssh_url_has_an_https_address(ssh_url, expected):
     assert https_address(parse_url(ssh_url)) == (expected and parse_url(expected))
 
 
-async def test_an_ssh_target_is_asked_over_https_and_only_on_a_well_known_forge():
+async def test_an_ssh_targets_visibility_is_checked_over_https_on_well_known_forges_only():
     asked = []
 
     async def resolve(host):
@@ -59,14 +59,14 @@ async def test_an_ssh_target_is_asked_over_https_and_only_on_a_well_known_forge(
 
 
 @pytest.mark.parametrize("path", ["a; echo b", "/$(echo a)", "/--help", "'a\"", "é"])
-def test_a_name_stays_text_in_the_info_command(path):
+def test_gitolites_info_command_passes_only_the_plain_part_of_a_name(path):
     script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
     printed = subprocess.check_output(["sh", "-c", script], text=True)
     assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
 
 
 @pytest.mark.parametrize(
-    ("words", "expected"),
+    ("text", "expected"),
     [
         (
             "ERROR: The key you are authenticating with has been marked as read only.",
@@ -79,12 +79,12 @@ def test_a_name_stays_text_in_the_info_command(path):
         ("TF401019: The Git repository does not exist or you lack permissions", "target_not_found"),
     ],
 )
-def test_a_forges_words_over_ssh_give_the_code(words, expected):
-    assert errors.from_ssh(words).problem.code == expected
+def test_a_forges_stderr_over_ssh_gives_the_error_code(text, expected):
+    assert errors.from_ssh(text).problem.code == expected
 
 
 def test_a_token_that_may_be_wrong_in_any_way_is_not_called_expired():
-    words = (
+    text = (
         "HTTP Basic: Access denied. The token was either incorrect, expired, or improperly scoped"
     )
-    assert errors.from_http(401, words, "").problem.code == "auth_failed"
+    assert errors.from_http(401, text, "").problem.code == "auth_failed"

@@ -20,7 +20,7 @@ async def test_git_gets_input_of_any_size_on_any_python(source, monkeypatch, lin
         assert (await git.read_all(), await git.status()) == (ids, 0)
 
 
-async def test_nor_is_gits_own_lack_blamed_on_the_source(source):
+async def test_gits_lack_of_open_files_is_not_blamed_on_the_source(source):
     tight = "alias.tight=!exec prlimit --nofile=4 git repack"
     async with start_git(["-c", tight, "tight"], {"GIT_DIR": str(source.path)}, patience=30) as git:
         await git.read_all()

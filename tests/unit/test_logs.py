@@ -33,7 +33,7 @@ with logging_to_stderr(sys.argv[1]):
     assert "hunter2" not in done.stderr
 
 
-def test_nor_is_it_called_a_bug(capfd):
+def test_a_lack_of_open_files_is_not_logged_as_a_bug(capfd):
     lack = ExceptionGroup("", [OSError(errno.ENFILE, "")])
     assert "fs.file-max" in internal_error(lack).problem.hint
     with contextlib.ExitStack() as stack:

@@ -35,7 +35,7 @@ def test_a_failed_unpack_is_not_undone_by_a_later_line():
     assert list(report.refusals()) == [b"refs/heads/main"]
 
 
-def test_an_odd_line_does_not_clear_a_ref_of_being_an_alias():
+def test_an_odd_line_does_not_clear_a_ref_of_being_a_symref():
     listing, value = SymrefReader([b"a", b"b", b"c"]), b"1" * 40
     listing.feed(packets(b"hidden a", value + b" b symref-target:", value + b" c\n"))
     assert listing.found == {b"c": None}

@@ -28,7 +28,7 @@ def test_a_proxy_reads_as_people_type_it(typed, expected):
 @pytest.mark.parametrize(
     "typed", ["socks5://me:secret@proxy.test:1", "http://me:secret@", "a:99999"]
 )
-def test_a_wrong_one_is_refused_and_not_repeated(typed):
+def test_an_invalid_proxy_is_refused_without_showing_its_password(typed):
     with pytest.raises(Failure, match="must be an HTTP proxy") as refusal:
         Dialer(load_settings(env=LOOPBACK_SETTINGS | {"MIRRORD_PROXY": typed}))
     assert "secret" not in str(refusal.value)

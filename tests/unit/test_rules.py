@@ -34,11 +34,11 @@ def url_for(path, template="git@host.test:acme/{path}.git", **rule):
         ("../srv2/app.git", {"match": ("app",)}, False),
     ],
 )
-def test_patterns(path, rule, matches):
+def test_match_and_skip_patterns_select_repositories(path, rule, matches):
     assert (url_for(path, **rule) != "none") == matches
 
 
-def test_the_fields_of_a_template():
+def test_a_url_template_fills_in_path_flat_and_name():
     template = "https://host.test/{path}/{flat}/{name}"
     assert url_for("a/b/c.git", template) == "https://host.test/a/b/c/a-b-c/c"
 
@@ -52,7 +52,7 @@ def test_a_name_cannot_steer_the_url(name):
 
 
 @pytest.mark.parametrize(
-    ("lines", "words"),
+    ("lines", "text"),
     [
         ('url = "git@{name}.test:a"', "only stand in the URL's path"),
         ('url = "ssh://git@host.test/~{name}/a"', "only stand in the URL's path"),
@@ -64,9 +64,9 @@ def test_a_name_cannot_steer_the_url(name):
         ('url = "git@host.test:{name}"\nmax_attempts = 3', "above the first"),
     ],
 )
-def test_a_wrong_rule_is_named(folder, lines, words):
+def test_a_wrong_rule_is_named(folder, lines, text):
     (folder / "m.toml").write_text(f'[[rule]]\nname = "r"\nroot = "/srv"\n{lines}\n')
     with pytest.raises(BadInput, match="rule r") as refusal:
         load_settings(str(folder / "m.toml"), {})
-    assert words in repr(refusal.value.problem)
+    assert text in repr(refusal.value.problem)
     assert "hunter2" not in repr(refusal.value.problem)
