@@ -15,6 +15,8 @@ from tests.support.daemon import Daemon
 from tests.support.relay import Relay
 from tests.support.repos import NEWER, REFTABLE, Source
 
+pytest_plugins = ["tests.support.timeouts"]
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -160,9 +162,11 @@ def tabled(folder):
 
 @pytest.fixture(scope="session")
 def shared_daemon(session_folder, authority):
-    running = Daemon(session_folder / "daemon", authority.ca_file).start()
-    yield running
-    running.stop()
+    running = Daemon(session_folder / "daemon", authority.ca_file)
+    try:
+        yield running.start()
+    finally:
+        running.stop()
 
 
 @pytest.fixture

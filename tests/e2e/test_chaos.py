@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from mirrord.control import messages
 from mirrord.errors import Failure
 from mirrord.policy.refs.plan import MAX_DAILY_RESCUES
+from tests.support.timeouts import no_timeout_with
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "40"))
 SEED = os.environ.get("CHAOS_SEED", "1")
@@ -157,6 +158,7 @@ class Chaos:
         self.daemon.wait(equal)
 
 
+@no_timeout_with("CHAOS_FAULTS")
 def test_nothing_is_lost_in_chaos(new_daemon, source, shared_server, new_relay):
     daemon = new_daemon(**SETTINGS).start()
     mirrors, relays = [], []

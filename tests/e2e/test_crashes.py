@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 from tests.support.daemon import code
+from tests.support.timeouts import no_timeout_with
 
 
 def git_processes_reading(repo):
@@ -49,6 +50,7 @@ def test_a_kill_during_an_upload_leaves_no_process_or_file(new_daemon, source, h
     mirror.settled().target.fsck()
 
 
+@no_timeout_with("CUT_STRIDE")
 def test_a_connection_cut_at_any_byte_loses_nothing(daemon, source, server, new_relay):
     relay, target = new_relay(server.port), server.new_repo()
     mirror = daemon.add(source, server, target=target, url=server.url(target, relay.port)).settled()

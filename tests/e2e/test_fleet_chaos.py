@@ -19,6 +19,7 @@ from tests.support.fleet import Fleet
 from tests.support.replica import LateLanding, Replica
 from tests.support.repos import Repo
 from tests.support.servers import TOKEN, USERNAME
+from tests.support.timeouts import no_timeout_with
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "40"))
 SEED = os.environ.get("CHAOS_SEED", "1")
@@ -216,6 +217,7 @@ class FleetChaos:
             assert not project.lfs_objects.keys() & self.lfs.objects.keys()
 
 
+@no_timeout_with("CHAOS_FAULTS")
 def test_no_commit_reaches_a_target_that_it_was_not_meant_for(new_daemon, https, folder):
     chaos = FleetChaos(Fleet(new_daemon(retry_base=""), https, folder), folder)
     chaos.daemon.start()

@@ -90,7 +90,12 @@ class Server:
                     command, env=ENV, stdout=output, stderr=output, start_new_session=True
                 )
             )
-        wait_for(ready, log.read_text)
+        try:
+            wait_for(ready, log.read_text)
+        except BaseException:
+            # The constructor has not returned, so no fixture can close this server.
+            self.close()
+            raise
 
     def _listens(self):
         with socket.socket() as probe:
