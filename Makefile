@@ -3,16 +3,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test unit lint bench
 
-# The demo; with REPO and URL, a real mirror. ARGS takes further options of `mirrord run`.
-# The values travel as variables, so that no character in them means anything to the shell.
+# Runs the demo, or a real mirror if REPO and URL are given. ARGS takes further options.
+# REPO and URL are passed in the environment, so that the shell interprets nothing in them.
 export REPO URL
 run: .venv/runtime
 	@$(BIN)/mirrord $(if $(URL),run,demo) $(if $(REPO),"$$REPO") $(if $(URL),"$$URL") $(ARGS)
 
 test: .venv/test
 	$(BIN)/pytest -n 3 $(ARGS)
+
+# The tests that need no daemon or server. They must take under 30 s together.
+unit: .venv/test
+	$(BIN)/pytest -n 2 tests/unit $(ARGS)
 
 bench: .venv/test
 	$(BIN)/python -m bench $(ARGS)
