@@ -9,6 +9,7 @@ import pytest
 from mirrord.control import messages
 from tests.support.daemon import BIN, code
 from tests.support.fleet import Fleet
+from tests.support.repos import until_exists
 from tests.support.servers import TOKEN, USERNAME
 
 OWN_TOKEN = f'username = "{USERNAME}"\ntoken_file = "token"\n'
@@ -46,9 +47,7 @@ def test_a_hung_drop_of_rescued_refs_delays_no_change_to_a_mirror(daemon, source
     stuck, other = (daemon.add(source, https).settled() for _ in range(2))
     stuck.target.commit("theirs")
     stuck.sync()
-    stuck.target.hook(
-        "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.02; done"
-    )
+    stuck.target.hook("pre-receive", "touch entered; " + until_exists(folder / "go"))
     with ThreadPoolExecutor() as pool:
         try:
             dropping = pool.submit(stuck.ctl, "rescued", "--drop", status=1)
@@ -62,9 +61,7 @@ def test_a_hung_drop_of_rescued_refs_delays_no_change_to_a_mirror(daemon, source
 
 def test_a_change_that_is_refused_interrupts_no_push(mirror, source, folder):
     entered = mirror.target.path / "entered"
-    mirror.target.hook(
-        "pre-receive", f"echo >> entered; until [ -e {folder}/go ]; do sleep 0.02; done"
-    )
+    mirror.target.hook("pre-receive", "echo >> entered; " + until_exists(folder / "go"))
     source.push_commit()
     mirror.daemon.wait(entered.exists)
     mirror.ctl("set", "--only", "main", status=2)
@@ -89,14 +86,17 @@ def test_the_daemon_serves_and_stops_while_a_rule_makes_rsa_keys(new_daemon, ssh
 
     idle = cpu_ticks()
     with subprocess.Popen([BIN / "mirrorctl", "reload"], env=daemon.env) as reloading:
-        daemon.wait(lambda: cpu_ticks() > idle + 3 * os.sysconf("SC_CLK_TCK"))
-        assert len(fleet.views()) == 1
-        source.commit()
-        by_hand.settled()
-        assert by_hand.daemon.json("set", by_hand.id, "--new-key", "--key-type", "rsa")
-        by_hand.ctl("disable")
-        assert reloading.poll() is None
-        daemon.stop()
+        try:
+            daemon.wait(lambda: cpu_ticks() > idle + 3 * os.sysconf("SC_CLK_TCK"))
+            assert len(fleet.views()) == 1
+            source.commit()
+            by_hand.settled()
+            assert by_hand.daemon.json("set", by_hand.id, "--new-key", "--key-type", "rsa")
+            by_hand.ctl("disable")
+            assert reloading.poll() is None
+            daemon.stop()
+        finally:
+            reloading.kill()
 
 
 def test_each_mirror_of_a_rule_gets_an_rsa_key_of_its_own(new_daemon, ssh, folder):

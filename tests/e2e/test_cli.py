@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import subprocess
 
@@ -10,6 +9,7 @@ from mirrord.cli.output import terminal
 from tests.support.daemon import BIN
 from tests.support.repos import Source
 from tests.support.servers import TOKEN, USERNAME
+from tests.support.terminal import Terminal
 
 MIRROR_KEYS = {
     *("id", "repo", "url", "auth", "enabled", "state", "attempts", "lag_seconds", "error"),
@@ -130,39 +130,20 @@ def test_an_absent_daemon_is_exit_status_5(new_daemon):
 
 def test_a_terminal_gets_a_hidden_prompt_for_the_token(daemon, source, https):
     target = https.new_repo()
-    ours, theirs = pty.openpty()
-    command = [
-        "setsid",
-        "-wc",
-        BIN / "mirrorctl",
-        "add",
-        source,
-        https.url(target),
-        "--username",
-        USERNAME,
-    ]
-    with subprocess.Popen(command, env=daemon.env, stdin=theirs, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        screen = b""
-        while b"Token:" not in screen:
-            screen += os.read(ours, 1000)
-        os.write(ours, f"{TOKEN}\n".encode())
-        while b"Added" not in screen:
-            screen += os.read(ours, 1000)
-    os.close(ours)
-    assert TOKEN.encode() not in screen
+    command = [BIN / "mirrorctl", "add", source, https.url(target), "--username", USERNAME]
+    with Terminal(command, daemon.env) as adding:
+        adding.expect(b"Token:")
+        adding.type(f"{TOKEN}\n".encode())
+        adding.expect(b"Added")
+        assert adding.finish() == 0
+    assert TOKEN.encode() not in adding.screen
     daemon.wait(lambda: target.refs() == source.refs())
 
 
 def on_a_terminal(daemon, *args, **variables):
-    ours, theirs = pty.openpty()
-    subprocess.run(
-        [BIN / "mirrorctl", *args], env=daemon.env | variables, stdout=theirs, check=True
-    )
-    screen = os.read(ours, 10000)
-    os.close(ours)
-    os.close(theirs)
-    return screen
+    with Terminal([BIN / "mirrorctl", *args], daemon.env | variables) as running:
+        assert running.finish() == 0
+    return running.screen
 
 
 def test_colour_is_for_terminals_that_want_it(mirror):

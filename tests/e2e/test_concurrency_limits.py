@@ -6,17 +6,18 @@ from mirrord.config import load_settings
 from mirrord.control import messages
 from mirrord.daemon.app import open_daemon
 from mirrord.policy.push import rate_limit
-from tests.support.repos import Source, noise
+from tests.support.repos import Source, noise, until_exists
 
 
 def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source, https, new_relay):
     daemon, relay = new_daemon(concurrency_per_host=3).start(), new_relay(https.port)
     for _ in range(8):
         target = https.new_repo()
-        daemon.add(source, https, target=target, url=https.url(target, relay.port))
+        daemon.add(source, https, target=target, url=https.url(target, relay.port)).settled()
     source.commit()
     daemon.ctl("sync", source, "--wait")
     daemon.wait(lambda: relay.open_connections == 3)
+    assert relay.peak_connections == 3
 
 
 def test_large_pushes_leave_a_slot_for_a_small_push(new_daemon, source, https, folder):
@@ -24,9 +25,7 @@ def test_large_pushes_leave_a_slot_for_a_small_push(new_daemon, source, https, f
     large = [daemon.add(source, https).settled() for _ in range(3)]
     small = daemon.add(Source(folder / "small.git"), https).settled()
     for mirror in large:
-        mirror.target.hook(
-            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.02; done"
-        )
+        mirror.target.hook("pre-receive", "touch entered; " + until_exists(folder / "go"))
     source.push_commit(files=noise(2))
     daemon.wait(lambda: any((mirror.target.path / "entered").exists() for mirror in large))
     small.source.push_commit()
@@ -74,9 +73,7 @@ def test_hung_pushes_leave_a_slot_and_a_waiting_mirror_says_why(new_daemon, sour
     hung = [daemon.add(source, https).settled() for _ in range(4)]
     healthy = daemon.add(other, https).settled()
     for mirror in hung:
-        mirror.target.hook(
-            "pre-receive", f"touch entered; until [ -e {folder}/go ]; do sleep 0.1; done"
-        )
+        mirror.target.hook("pre-receive", "touch entered; " + until_exists(folder / "go"))
     source.push_commit()
     daemon.wait(lambda: all((mirror.target.path / "entered").exists() for mirror in hung))
     other.push_commit()

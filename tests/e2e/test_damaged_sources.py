@@ -1,7 +1,7 @@
 """A damaged source never causes a deletion or rewind, and its sound refs still arrive."""
 
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -137,17 +137,18 @@ def test_no_reading_is_fooled_while_git_packs_refs_and_objects(mirror, source):
             source.git("gc", "-q")
 
     newest, git_dir = dict.fromkeys(names, 0), os.open(source, os.O_RDONLY)
-    churning = threading.Thread(target=churn)
-    churning.start()
-    while churning.is_alive():
-        for _ in range(20):
-            snapshot = RefFiles(git_dir, follow_links=True).read(())
-            assert snapshot.damage == {}
-            for name in names:
-                age = tips.index(snapshot.refs[name.encode()].decode())
-                assert age >= newest[name]
-                newest[name] = age
-        mirror.sync()
+    with ThreadPoolExecutor() as pool:
+        churning = pool.submit(churn)
+        while not churning.done():
+            for _ in range(20):
+                snapshot = RefFiles(git_dir, follow_links=True).read(())
+                assert snapshot.damage == {}
+                for name in names:
+                    age = tips.index(snapshot.refs[name.encode()].decode())
+                    assert age >= newest[name]
+                    newest[name] = age
+            mirror.sync()
+        churning.result()
     os.close(git_dir)
     assert mirror.sync()["state"] == "synced"
     assert {attempt["result"] for attempt in mirror.history()} == {"synced"}

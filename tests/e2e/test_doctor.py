@@ -1,13 +1,25 @@
 """`mirrorctl doctor`."""
 
+import pytest
+
 from tests.support.daemon import (
     bound_by_file_modes,
     doctor_codes,
 )
 from tests.support.repos import Source, owned_by
+from tests.support.servers import reserved_port
 
 
-def test_doctor_finds_the_usual_mistakes_and_pushes_nothing(new_daemon, source, https, ssh, folder):
+@pytest.fixture
+def dead_port():
+    """A port on loopback where nothing listens."""
+    with reserved_port() as port:
+        yield port
+
+
+def test_doctor_finds_the_usual_mistakes_and_pushes_nothing(
+    new_daemon, source, https, ssh, folder, dead_port
+):
     daemon = new_daemon(prefix=bound_by_file_modes()).start()
     well = daemon.add(source, https).settled()
     assert "No mistakes" in daemon.ctl("doctor").stdout
@@ -15,7 +27,7 @@ def test_doctor_finds_the_usual_mistakes_and_pushes_nothing(new_daemon, source, 
     daemon.add(unhooked, https, "--no-hook").settled()
     daemon.add(closed, https).settled()
     daemon.json("add", unhooked, ssh.url(ssh.new_repo()), "--no-hook")
-    daemon.add(unhooked, https, "--no-hook", url="https://127.0.0.1:1/nobody.git")
+    daemon.add(unhooked, https, "--no-hook", url=f"https://127.0.0.1:{dead_port}/nobody.git")
     closed.path.chmod(0)
     source.commit()
     https.requests.clear()

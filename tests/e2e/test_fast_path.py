@@ -53,13 +53,15 @@ def test_a_deletion_never_takes_the_fast_path(mirror, source, https):
     assert seen.index(READ) < seen.index(PUSH)
 
 
-def test_stale_cached_refs_cost_only_another_round(mirror, source):
+def test_stale_cached_refs_cost_only_another_round(mirror, source, https):
     base = source.commit("base")
     mirror.sync()
     mirror.target.set({"base": None})
     mirror.target.git("prune", "--expire=now")
     source.commit("next", parents=[base])
+    requests_since(https)
     assert (mirror.sync()["state"], mirror.target.refs()) == ("synced", source.refs())
+    assert requests_since(https) == [PUSH, READ, PUSH, READ]
     mirror.target.fsck()
 
 

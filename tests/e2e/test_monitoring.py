@@ -47,7 +47,7 @@ def test_all_but_healthz_needs_the_token_and_nothing_writes(listening):
 
 
 def test_silent_and_garbled_clients_shut_nobody_out(listening):
-    idle = [socket.create_connection(("127.0.0.1", listening.port)) for _ in range(100)]
+    idle = [socket.create_connection(("127.0.0.1", listening.port), 30) for _ in range(100)]
     idle[-1].sendall(b"\x16\x03 not HTTP\r\n\r\n")
     assert idle[-1].recv(100).startswith(b"HTTP/1.1 400")
     assert listening.get("/healthz")[0] == 200

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.daemon import code
-from tests.support.repos import Source, owned_by
+from tests.support.repos import Source, owned_by, until_exists
 
 
 def test_a_rule_mirrors_what_matches_now_and_later(fleet):
@@ -119,9 +119,7 @@ def test_a_reload_drops_no_work_and_a_wrong_file_changes_nothing(fleet, folder, 
             daemon.process.send_signal(signal.SIGHUP)
         daemon.wait(lambda: daemon.log().count(event) > seen)
 
-    app.target.hook(
-        "pre-receive", f"echo >> entered; until [ -e {folder}/go ]; do sleep 0.02; done"
-    )
+    app.target.hook("pre-receive", "echo >> entered; " + until_exists(folder / "go"))
     fleet.start()
     daemon.wait((app.target.path / "entered").exists)
     for wrong in ('alert_command = "absent"', "max_atempts = 1", "= ="):

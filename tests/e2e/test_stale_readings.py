@@ -5,7 +5,7 @@ import pytest
 from mirrord.gitwire.pktline import FLUSH, encode
 from tests.support.daemon import behind, code
 from tests.support.replica import LateLanding, Replica
-from tests.support.repos import Source
+from tests.support.repos import Source, until_exists
 
 MAIN = "refs/heads/main"
 
@@ -129,7 +129,7 @@ def test_a_push_that_never_lands_is_forgotten_after_stall_timeout(new_daemon, so
 def test_a_push_that_was_being_sent_when_the_daemon_died_is_watched(new_daemon, source, https):
     mirror = new_daemon().start().add(source, https).settled()
     target, before = mirror.target, source.tip()
-    target.hook("pre-receive", "touch entered; until [ -e go ]; do sleep 0.02; done")
+    target.hook("pre-receive", "touch entered; " + until_exists("go"))
     withdrawn = source.push_commit()
     mirror.daemon.wait((target.path / "entered").exists)
     mirror.daemon.kill()

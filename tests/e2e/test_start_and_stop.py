@@ -1,12 +1,12 @@
 """Starting and stopping the daemon: `mirrord run` and `mirrord demo`."""
 
 import os
-import pty
 import socket
 import subprocess
 
 from tests.support.daemon import BIN
 from tests.support.servers import TOKEN, USERNAME
+from tests.support.terminal import Terminal
 
 
 def test_a_second_daemon_is_refused_and_the_first_goes_on(new_daemon):
@@ -62,19 +62,12 @@ def test_run_with_a_refused_url_ends_with_the_reason(new_daemon, source):
     assert "Traceback" not in done.stderr
 
 
-def test_run_can_be_interrupted_at_the_prompt_for_a_token(new_daemon, source):
-    ours, theirs = pty.openpty()
-    command = ["setsid", "-wc", BIN / "mirrord", "run", source, "https://127.0.0.1:1/a"]
-    with subprocess.Popen(
-        command, env=new_daemon().env, stdin=theirs, stdout=theirs, stderr=theirs
-    ) as run:
-        screen = b""
-        while b"Token:" not in screen:
-            screen += os.read(ours, 1000)
-        os.write(ours, b"\x03")
-        assert run.wait(30) == 1
-    os.close(ours)
-    os.close(theirs)
+def test_run_can_be_interrupted_at_the_prompt_for_a_token(new_daemon, source, https):
+    command = [BIN / "mirrord", "run", source, https.url(https.new_repo())]
+    with Terminal(command, new_daemon().env) as running:
+        running.expect(b"Token:")
+        running.type(b"\x03")
+        assert running.finish() == 1
 
 
 def test_the_demo_mirrors_a_clone_and_cleans_up(source, folder):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -47,13 +48,17 @@ def test_readiness_status_and_watchdog_are_reported(new_daemon, source, https, f
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(folder / "notify"))
         manager.settimeout(30)
-        messages = iter(lambda: manager.recv(1000).decode(), None)
+
+        def expect(message):
+            # The watchdog's messages keep coming, so the socket's own timeout is not enough.
+            daemon.wait(lambda: manager.recv(1000).decode() == message)
+
         daemon.start()
-        assert "READY=1" in messages
+        expect("READY=1")
         daemon.add(source, https).settled()
-        assert "STATUS=1 mirror, 0 in trouble; 0 queued, 0 running\nWATCHDOG=1" in messages
+        expect("STATUS=1 mirror, 0 in trouble; 0 queued, 0 running\nWATCHDOG=1")
         daemon.stop()
-        assert "STOPPING=1" in messages
+        expect("STOPPING=1")
 
 
 def test_a_bad_setting_gives_the_status_that_is_not_restarted(new_daemon, folder):
@@ -70,13 +75,12 @@ def test_the_journal_gets_priorities(new_daemon, log_format):
     daemon, (reading, writing) = new_daemon(log_format=log_format), os.pipe()
     stream = f"{os.fstat(writing).st_dev}:{os.fstat(writing).st_ino}"
     env = daemon.env | {"JOURNAL_STREAM": stream}
-    with (
-        subprocess.Popen([BIN / "mirrord", "run"], env=env, stderr=writing) as process,
-        open(reading) as log,
-    ):
-        os.close(writing)
+    daemon.process = subprocess.Popen([BIN / "mirrord", "run"], env=env, stderr=writing)
+    os.close(writing)
+    with open(reading) as log:
+        daemon.wait(lambda: select.select([log], [], [], 0)[0])
         line = log.readline()
-        process.terminate()
+        daemon.kill()
     assert line.startswith("<6>listening socket=" if log_format == "text" else "<6>{")
     assert log_format == "text" or json.loads(line[3:])["event"] == "listening"
 

@@ -34,7 +34,7 @@ def private(folder):
 
 
 def shake_hands(ca_file, server, name="127.0.0.1"):
-    with socket.create_connection(("127.0.0.1", server.port)) as plain:
+    with socket.create_connection(("127.0.0.1", server.port), 30) as plain:
         tls_context(ca_file).wrap_socket(plain, server_hostname=name).close()
 
 

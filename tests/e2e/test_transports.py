@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.support.daemon import behind, code
-from tests.support.repos import Repo
+from tests.support.repos import Repo, until_exists
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_servers_own_refs_are_neither_sent_nor_deleted(daemon, source, server):
 
 def test_a_push_during_a_slow_attempt_arrives_too(mirror, source):
     target = mirror.target
-    target.hook("pre-receive", "touch entered; while [ ! -e go ]; do sleep 0.02; done")
+    target.hook("pre-receive", "touch entered; " + until_exists("go"))
     source.push_commit()
     mirror.daemon.wait((target.path / "entered").exists)
     assert mirror.view()["state"] == "running"

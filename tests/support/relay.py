@@ -1,6 +1,7 @@
 """A TCP relay on loopback that counts connections and injects faults."""
 
 import contextlib
+import select
 import socket
 import threading
 
@@ -11,6 +12,8 @@ class Relay:
     def __init__(self, to_port=None, address="127.0.0.1"):
         self.to_port = to_port
         self.connections = 0
+        # The most connections that clients have had open at one time.
+        self.peak_connections = 0
         self.bytes_passed = 0
         # Of those, the ones from the client.
         self.bytes_sent = 0
@@ -47,8 +50,18 @@ class Relay:
                 near, _ = self._listener.accept()
                 self.connections += 1
                 self._open.add(near)
+                self.peak_connections = max(self.peak_connections, self._count_unclosed())
                 if self.to_port:
                     threading.Thread(target=self._join, args=[near], daemon=True).start()
+
+    def _count_unclosed(self):
+        """Asks the kernel which clients have not hung up, since `_open` learns that late."""
+        hang_ups, watched = select.poll(), 0
+        for connection in list(self._open):
+            if (descriptor := connection.fileno()) >= 0:
+                hang_ups.register(descriptor, select.POLLRDHUP)
+                watched += 1
+        return watched - len(hang_ups.poll(0))
 
     def _join(self, near):
         with near, socket.create_connection(("127.0.0.1", self.to_port)) as far:

@@ -134,3 +134,11 @@ def owned_by(uid, repo):
 
 def noise(mebibytes):
     return {"noise": random.Random(mebibytes).randbytes(mebibytes * 2**20)}
+
+
+def until_exists(path):
+    """Shell code for a hook that waits for a file, given relative to the repository or in full.
+
+    The wait also ends when the repository is deleted, so that a failed test leaves no process.
+    """
+    return f"until [ -e {path} ] || [ ! -e HEAD ]; do sleep 0.02; done"

@@ -58,11 +58,19 @@ async def test_an_ssh_targets_visibility_is_checked_over_https_on_well_known_for
     assert (failure.value.problem.code, asked) == ("connect_failed", ["github.com", 443])
 
 
-@pytest.mark.parametrize("path", ["a; echo b", "/$(echo a)", "/--help", "'a\"", "é"])
-def test_gitolites_info_command_passes_only_the_plain_part_of_a_name(path):
+@pytest.mark.parametrize(
+    ("path", "count_and_argument"),
+    [
+        ("a; echo b", "1:echo"),
+        ("/$(echo a)", "1:echo"),
+        ("/--help", "1:help"),
+        ("'a\"", "1:a"),
+        ("é", "0:"),
+    ],
+)
+def test_gitolites_info_command_passes_only_the_plain_part_of_a_name(path, count_and_argument):
     script = f'info() {{ echo "$#:$1"; }}; {gitolite.info_command(path)}'
-    printed = subprocess.check_output(["sh", "-c", script], text=True)
-    assert printed in ("1:echo\n", "1:help\n", "1:a\n", "0:\n")
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{count_and_argument}\n"
 
 
 @pytest.mark.parametrize(

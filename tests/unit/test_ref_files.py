@@ -41,8 +41,13 @@ def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(sour
     assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
     taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10)
     assert stat_cache.is_unchanged(path, taken)
-    while stat_cache.is_unchanged(path, taken):  # until the file system's clock ticks
+
+    def notices_a_commit():
         source.commit("a/b")
+        return not stat_cache.is_unchanged(path, taken)
+
+    # A commit may fall within the same tick of the file system's clock as the stamp.
+    wait_for(notices_a_commit)
 
 
 async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkeypatch):
@@ -57,10 +62,13 @@ async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkey
     reader = source_module.Source(Repository(1, bytes(source.path), os.geteuid(), 0))
     monkeypatch.setattr(os, "open", hang)
     monkeypatch.setattr(blocking, "TIMEOUT", 0.3)
-    for _ in range(50):
-        with pytest.raises(Failure, match="stalled"):
-            await reader.read()
-    assert (len(entered), trio.to_thread.current_default_thread_limiter().borrowed_tokens) == (1, 0)
-    monkeypatch.undo()
-    release.set()
+    try:
+        for _ in range(50):
+            with pytest.raises(Failure, match="stalled"):
+                await reader.read()
+        borrowed = trio.to_thread.current_default_thread_limiter().borrowed_tokens
+        assert (len(entered), borrowed) == (1, 0)
+    finally:
+        monkeypatch.undo()
+        release.set()
     assert (await reader.read()).snapshot.refs

@@ -2,7 +2,7 @@
 
 import os
 import random
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,7 +47,8 @@ def test_no_reading_is_fooled_while_git_compacts(tabled):
     source = tabled()
     steady = {f"refs/tags/t{number}": source.tip() for number in range(300)}
     source.set(steady)
-    writer = threading.Thread(target=lambda: [source.commit() for _ in range(40)])
-    writer.start()
-    while writer.is_alive():
-        assert steady.items() <= as_text(read(source).refs).items()
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(lambda: [source.commit() for _ in range(40)])
+        while not writing.done():
+            assert steady.items() <= as_text(read(source).refs).items()
+        writing.result()
