@@ -40,6 +40,7 @@ def pytest_timeout_set_timer(item, settings):
         was_first, is_first = is_first, False
         if was_first and trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected():
             # An exception here would abandon every task. From a callback, it cancels them.
+            # trio then raises TrioInternalError, with the timeout as its cause.
             trio.lowlevel.current_trio_token().run_sync_soon(fail_test, signum, frame)
         else:
             fail_test(signum, frame)
@@ -48,3 +49,9 @@ def pytest_timeout_set_timer(item, settings):
     # The test may hang again as it unwinds, for example in a `with` that waits for a process.
     signal.setitimer(signal.ITIMER_REAL, settings.timeout, settings.timeout)
     return result
+
+
+def pytest_runtest_teardown(item):
+    """Ends the run if a repeated alarm has broken out of trio's loop, which cannot start again."""
+    if trio.lowlevel.in_trio_run():
+        item.session.shouldfail = f"{item.nodeid} timed out and could not be cancelled"
