@@ -16,13 +16,13 @@ async def test_git_gets_input_of_any_size_on_any_python(source, monkeypatch, lin
     monkeypatch.delattr(os, "memfd_create", raising=False)
     args, env = ["cat-file", "--batch-check=%(objectname)"], {"GIT_DIR": str(source.path)}
     ids = f"{source.tip()}\n".encode() * lines
-    async with start_git(args, env, patience=30, stdin=ids) as git:
+    async with start_git(args, env, timeout=30, stdin=ids) as git:
         assert (await git.read_all(), await git.status()) == (ids, 0)
 
 
 async def test_gits_lack_of_open_files_is_not_blamed_on_the_source(source):
     tight = "alias.tight=!exec prlimit --nofile=4 git repack"
-    async with start_git(["-c", tight, "tight"], {"GIT_DIR": str(source.path)}, patience=30) as git:
+    async with start_git(["-c", tight, "tight"], {"GIT_DIR": str(source.path)}, timeout=30) as git:
         await git.read_all()
         with pytest.raises(Failure, match="limit of open files"):
             await git.status()
@@ -31,7 +31,7 @@ async def test_gits_lack_of_open_files_is_not_blamed_on_the_source(source):
 @pytest.mark.parametrize(
     "work",
     [
-        "start_git(['version'], {}, patience=30)",
+        "start_git(['version'], {}, timeout=30)",
         "dialer.dial(parse_url(f'https://127.0.0.1:{port}/app.git'))",
         "dialer.dial(parse_url(f'https://localhost:{port}/app.git'))",
     ],
