@@ -28,7 +28,7 @@ MEASURES = {
 )
 @click.option("--runs", default=15, show_default=True, help="Samples of each delay.")
 def main(names, repo, runs):
-    # So that the servers are stopped then too.
+    # Treat SIGTERM as Ctrl-C, so that the servers are stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))

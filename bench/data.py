@@ -7,7 +7,7 @@ from tests.support.repos import ENV, Repo
 
 
 def history(path, commits):
-    """About five objects a commit: small edits to a tree of 2,000 text files."""
+    """Makes a history of small edits to 2,000 text files, with about five objects a commit."""
     dice, repo = random.Random(commits), Repo(path)
     words = [dice.randbytes(4).hex().encode() for _ in range(3000)]
     files, script = {}, []
@@ -33,7 +33,7 @@ def large_blobs(path, count, size):
 
 
 def add_tags(repo, count):
-    """Written straight into packed-refs, where git's own upkeep would put them."""
+    """Writes the refs straight into packed-refs, where `git gc` would put them."""
     repo.git("pack-refs", "--all")
     commits = repo.git("rev-list", "main").split()[1:]
     refs = repo.refs() | {f"refs/tags/t{n:06}": commits[n % len(commits)] for n in range(count)}

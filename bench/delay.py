@@ -13,7 +13,7 @@ from tests.support.relay import Relay
 from tests.support.repos import owned_by
 from tests.support.waiting import wait_for
 
-# Lets the last turn's processes end, so that no side pays for the other's.
+# Seconds before each sample, so that the previous sample's processes end and do not slow it.
 PAUSE = 0.2
 
 
@@ -44,7 +44,7 @@ class Route:
         return self
 
     def push(self):
-        # The owner's check is off, for a source that belongs to another user.
+        # Turn off git's ownership check, since the source may belong to another user.
         receive = "--receive-pack=git -c safe.directory='*' receive-pack"
         self.developer.git("push", "-q", receive, self.source, "main")
 
@@ -59,7 +59,7 @@ class Route:
 
 
 def measure(lab, *sides):
-    """The samples of each side, taken turn about, after a turn that warms up."""
+    """Calls the sides in turn, and returns the samples of each. The first turn only warms up."""
     turns = [[side() for side in sides] for _ in range(lab.runs + 1)]
     return list(zip(*turns[1:], strict=True))
 
@@ -131,7 +131,7 @@ def burst(lab):
 
 
 def crowded(lab):
-    """A healthy mirror's delay beside trouble, against its own delay alone."""
+    """Compares a healthy mirror's delay beside hung or busy mirrors with its delay alone."""
     original = lab.source()
     with lab.daemon() as daemon:
         route = Route(lab, lab.https, original).by_mirrord(daemon)
@@ -149,7 +149,7 @@ def crowded(lab):
 
         gate = lab.new_path()
         os.mkfifo(gate)
-        # The hooks block until the pipe's last writer, this one, closes it.
+        # The hooks block on reading the pipe until this `with` closes it.
         with open(gate, "r+b", buffering=0):
             other = lab.copy(original)
             hung = [
@@ -190,7 +190,7 @@ def crowded(lab):
 
 
 def hook(lab):
-    """What the hook adds to a local push."""
+    """Measures the time that the hook adds to a local push."""
     original = lab.source()
     with lab.daemon() as daemon:
         route, bare = (

@@ -45,7 +45,7 @@ async def serve(to_port, round_trip):
     joined = set()
 
     async def join(near_reader, near_writer):
-        # asyncio holds tasks only weakly.
+        # Keep a reference to the task, since asyncio keeps only a weak one.
         joined.add(task := asyncio.current_task())
         task.add_done_callback(joined.discard)
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", to_port)

@@ -38,7 +38,7 @@ def _wait_until_idle(daemon):
 
 
 def changed(lab, count=500):
-    """Each has one new commit and no kept connection, as after the daemon was down."""
+    """Times many mirrors with one new commit and no kept connection, as after a downtime."""
     for name, server in lab.transports.items():
         for where, port, runs in (("50 ms", lab.far[server], 3), ("loopback", None, 1)):
             with lab.daemon() as daemon:
@@ -75,7 +75,7 @@ def idle(lab, counts=(1_000, 10_000)):
             unstamped = "SELECT 1 FROM repository WHERE stamp IS NULL LIMIT 1"
             while daemon.sql(unstamped):
                 time.sleep(1)
-            # Two sweeps, and the audits that fall among them.
+            # Long enough for two sweeps, and for the audits that fall due meanwhile.
             before, seconds = cpu_seconds(daemon), 120
             time.sleep(seconds)
             share = (cpu_seconds(daemon) - before) / seconds
@@ -96,7 +96,7 @@ def show(lab):
     with lab.daemon() as daemon:
         _, [mirror] = _populate(lab, daemon, lab.https, 1)
 
-        # With no package installed, since their start-up files would flatter us.
+        # The baseline has no packages, since their start-up files would slow it down.
         venv.create(bare := lab.new_path(), symlinks=True)
 
         def python():

@@ -1,4 +1,4 @@
-"""The servers, the daemon and the peer that every measure shares."""
+"""What all benchmarks share: the servers, the daemon, and the peer (`git push --mirror`)."""
 
 import contextlib
 import functools
@@ -74,7 +74,7 @@ class Lab:
 
     @contextlib.contextmanager
     def daemon(self):
-        """On default settings, but for where its files are and what it may connect to."""
+        """Yields a running daemon. Only its paths and network access differ from the defaults."""
         daemon = Daemon(self.folder / f"d{next(self._names)}", self._authority.ca_file)
         daemon.configure(sweep_interval="", retry_base="", audit_interval="")
         try:
@@ -83,7 +83,7 @@ class Lab:
             daemon.stop()
 
     def add(self, daemon, source, server, target, port=None):
-        """With no hook, and without the time that starting mirrorctl takes."""
+        """Adds a mirror with no hook. Uses the socket, to save the time of starting mirrorctl."""
         login = {} if server.is_ssh else {"username": servers.USERNAME, "token": servers.TOKEN}
         changes = messages.MirrorChanges(server.url(target, port), **login)
         view = daemon.ask(messages.Add(bytes(source.path), changes))
@@ -92,7 +92,7 @@ class Lab:
         return Mirror(daemon, view["id"], source, target)
 
     def peer_command(self, source, server, target, port=None, multiplexed=False):
-        """`git push --mirror`, with the token in the URL as Gitea has it."""
+        """Returns a `git push --mirror` command, with the token in the URL as Gitea has it."""
         login = f"{servers.USERNAME}:{quote(servers.TOKEN, safe='')}@"
         url = server.url(target, port).replace("https://", f"https://{login}")
         ssh = f"ssh -F none -i {self.folder}/key -o UserKnownHostsFile={self.folder}/known_hosts"
@@ -110,7 +110,7 @@ class Lab:
         subprocess.run(self.peer_command(*args), env=ENV, check=True)
 
     def peer_pushes(self, pushes):
-        """The time for all of them, eight at once."""
+        """Runs the pushes, eight at once, and returns the total time."""
         with ThreadPoolExecutor(8) as pool:
             return timed(lambda: list(pool.map(lambda args: self.peer_push(*args), pushes)))
 
@@ -148,6 +148,6 @@ def memory_mib(daemon, field="VmHWM"):
 
 
 def cpu_seconds(daemon):
-    """Its finished children included."""
+    """Returns the CPU time of the daemon and of its finished child processes."""
     fields = Path(f"/proc/{daemon.process.pid}/stat").read_text().split()
     return sum(map(int, fields[13:17])) / os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,4 @@
-"""Notes when a branch moves, from the kernel's report of git's rename. It adds no work to git."""
+"""Records when a branch moves. It watches git's rename through inotify, so git is not slowed."""
 
 import ctypes
 import os

@@ -22,7 +22,7 @@ def thin(lab):
         source.commit(files={"large": b"".join(lines)})
         sent = []
         for push in (mirror.sync, lambda: lab.peer_push(source, lab.https, theirs, counter.port)):
-            # Neither side has a connection to start with.
+            # Cut mirrord's kept connection, so that both sides pay for a handshake.
             counter.cut()
             before = counter.bytes_sent
             push()
@@ -66,7 +66,7 @@ def _first_sync(lab, source, what=None, runs=3):
 
 
 def fan_out(lab):
-    """The tests count the readings and the packs; this shows what that is worth."""
+    """Times one commit to many mirrors of one source, which share a reading and a pack."""
     for count, runs in ((20, 3), (200, 1)):
         source = lab.source()
         with lab.daemon() as daemon:

@@ -1,3 +1,5 @@
+"""Fixtures for all tests: folders, sources, servers and daemons."""
+
 import contextlib
 import itertools
 import os
@@ -41,13 +43,14 @@ SERVERS = {
 
 
 def require(present, what):
+    """Skips the test if something that it needs is absent. In CI, fails the test instead."""
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 @contextlib.contextmanager
 def open_folder():
-    """Short enough for a socket's path, and open to other users, unlike pytest's own."""
+    """Yields a temporary folder. Unlike pytest's, it is open to other users and fits a socket."""
     path = Path(tempfile.mkdtemp(prefix="md-")).resolve()
     path.chmod(0o755)
     try:
@@ -70,6 +73,7 @@ def session_folder():
 
 @pytest.fixture
 def root():
+    """Requires that the tests run as root."""
     require(os.geteuid() == 0, "root, to act as other users or to mount")
 
 
@@ -80,6 +84,7 @@ def authority(session_folder):
 
 @pytest.fixture(scope="session")
 def shared_server(session_folder, authority):
+    """Gives a server by its name in SERVERS. Each starts on first use, and serves all tests."""
     started = {}
 
     def get(name):
@@ -97,12 +102,13 @@ def shared_server(session_folder, authority):
 
 @pytest.fixture(params=list(SERVERS))
 def any_server(request, shared_server):
+    """Runs the test once for each of SERVERS."""
     return shared_server(request.param)
 
 
 @pytest.fixture(params=["https", "ssh", "nginx", "openssh"])
 def server(request, shared_server):
-    """Without the restricted shells, for tests that are slow and do not depend on them."""
+    """Like any_server, but without git-shell and gitolite, to save time in slow tests."""
     return shared_server(request.param)
 
 
@@ -141,6 +147,7 @@ def new_relay():
 
 @pytest.fixture
 def source(folder):
+    """A source with one commit on main."""
     repo = Source(folder / "source.git")
     repo.commit()
     return repo
@@ -171,7 +178,7 @@ def shared_daemon(session_folder, authority):
 
 @pytest.fixture
 def daemon(shared_daemon, folder):
-    """Has no mirrors at the start of a test. To stop or configure one, use new_daemon."""
+    """The shared daemon, with no mirrors. A test that stops or configures it needs new_daemon."""
     logged = len(shared_daemon.log())
     yield shared_daemon
     for view in shared_daemon.ask(messages.Status()):
@@ -181,7 +188,7 @@ def daemon(shared_daemon, folder):
 
 @pytest.fixture
 def new_daemon(folder, authority):
-    """Makes a daemon that is not yet started."""
+    """Makes daemons that are not yet started, and stops them after the test."""
     with contextlib.ExitStack() as stack:
 
         def make(name="daemon", **settings):
@@ -194,5 +201,5 @@ def new_daemon(folder, authority):
 
 @pytest.fixture
 def mirror(daemon, source, https):
-    """In sync."""
+    """A mirror of `source` to `https` in the shared daemon, already synced."""
     return daemon.add(source, https).settled()

@@ -1,3 +1,5 @@
+"""Fixtures that several files of end-to-end tests use."""
+
 import pytest
 
 from tests.support.fleet import Fleet

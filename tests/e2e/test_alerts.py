@@ -1,3 +1,5 @@
+"""Alerts reach the alert command and the webhook, once for each trouble and each recovery."""
+
 import json
 import stat
 
@@ -8,7 +10,10 @@ from tests.support.servers import TOKEN, PythonHttps
 
 
 class Inbox:
-    """An alert_command. It fails while it is closed, and for alerts with a line of `rejected`."""
+    """An alert_command that records its alerts.
+
+    It fails while the file `closed` exists, and for alerts that contain a line of `rejected`.
+    """
 
     def __init__(self, folder):
         self.command, self.closed = folder / "alert", folder / "closed"
@@ -29,7 +34,10 @@ class Inbox:
         return [json.loads(line) for line in self._file.read_text().split("\n")[:-1]]
 
     def expect(self, daemon, *events):
-        """Each test ends on a recovery, which comes after any alert that it should not have got."""
+        """Waits for exactly these events, and returns the last alert.
+
+        Alerts arrive in order, so expecting a final recovery also rules out extra alerts.
+        """
         daemon.wait(lambda: len(self.alerts()) >= len(events))
         assert [alert["event"] for alert in self.alerts()] == list(events)
         return self.alerts()[-1]
@@ -193,7 +201,7 @@ def fleet(new_daemon, inbox, https, folder):
     """One mirror from a rule, and the alert channel in the settings file."""
     fleet = Fleet(new_daemon(), https, folder)
     fleet.app, fleet.top = fleet.repo("app"), f'alert_command = "{inbox.command}"'
-    # The channel comes last, since the rule refuses the repository until its credential is set.
+    # The rule refuses the repository until its credential is set, which must raise no alert.
     fleet.start().settled(fleet.app)
     fleet.write(top=fleet.top).daemon.ctl("reload")
     return fleet

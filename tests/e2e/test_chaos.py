@@ -1,7 +1,7 @@
 """The real daemon under pushes, rewrites, direct pushes to targets, cut connections and kill -9.
 
-CHAOS_FAULTS and CHAOS_SEED set the run. The seed fixes each actor's choices; how they interleave
-is up to the machine, and what is asserted holds for every interleaving.
+CHAOS_FAULTS sets the number of faults. CHAOS_SEED fixes each actor's choices. The machine decides
+how the actors interleave, so every assertion must be true for any interleaving.
 """
 
 import os
@@ -89,7 +89,7 @@ class Chaos:
         target, made = mirror.target, self.foreign[mirror.id]
         while True:
             refs, times = target.mirrored_refs(), Counter(name for name, _ in made)
-            # Past that, mirrord rightly gives the ref up.
+            # After that many rescues, mirrord stops overwriting the ref.
             open_names = [name for name in refs if times[name] < MAX_DAILY_RESCUES]
             name = self.dice["faults"].choice([*open_names, f"refs/tags/t{len(made)}"])
             base = refs.get(name, refs["refs/heads/main"])
@@ -101,7 +101,7 @@ class Chaos:
         self.counts["direct pushes"] += 1
 
     def observe(self):
-        """After `synced`, each ref has a value that it was given since the request."""
+        """Checks that `synced` is true: each ref has a value that it had since the request."""
         for mirror in self.disturbed:
             made = self.foreign[mirror.id]
             with self.writing:
@@ -123,7 +123,7 @@ class Chaos:
             self.counts["claims of synced checked"] += 1
 
     def approve_churn(self):
-        """So many deletions are bound to trip the rule on mass removal, and no other."""
+        """Approves holds for mass removal, which these deletions cause. No other is expected."""
         for view in self.daemon.ask(messages.Status()):
             if view["error"] and view["error"]["code"] == "mass_removal":
                 try:

@@ -67,7 +67,7 @@ def unreadable_packed_refs(source):
 
 @pytest.fixture
 def mirror(new_daemon, source, https):
-    """TEAM is loose, over an older packed value; `zpacked` is packed only."""
+    """A synced mirror. TEAM is loose, over an older packed value; `zpacked` is only packed."""
     source.commit("zpacked")
     source.commit(TEAM)
     source.git("pack-refs", "--all")

@@ -98,11 +98,11 @@ def test_a_damaged_database_stops_the_start_and_the_hint_restores_it(stored, dam
 @pytest.mark.parametrize("first", ["doctor", "backup"])
 def test_damage_under_a_running_daemon_is_named_and_left_alone(stored, damage, first):
     daemon, file = stored.daemon.start(), stored.daemon.folder / "state/mirrord.db"
-    # This does the start-up's checkpoint, which could otherwise come after the damage.
+    # These requests force the checkpoint of start-up, which could otherwise follow the damage.
     daemon.ask(messages.SetCredential("passing", messages.MirrorChanges()))
     daemon.ask(messages.RemoveCredential("passing"))
     daemon.wait(lambda: daemon.sql("PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)])
-    # So that the log holds a page, which closing the database would copy into the file.
+    # Put a page in the write-ahead log. Closing the database would copy it into the file.
     daemon.sql("INSERT INTO announced_refusal VALUES ('x')")
     damage(daemon, file)
     before, copy = file.read_bytes(), daemon.folder / "copy"
@@ -134,7 +134,7 @@ def test_a_write_ahead_log_without_its_database_counts_as_damage(new_daemon, sou
 def test_a_crash_while_the_database_is_created_is_no_damage(new_daemon, written):
     daemon = new_daemon()
     (state := daemon.folder / "state").mkdir()
-    # The kernel kills it with SIGXFSZ at the write that passes this size.
+    # The kernel kills the script with SIGXFSZ at the write that passes this size.
     script = f"""if True:
         import pathlib, resource, signal
         from mirrord.store.database import Database

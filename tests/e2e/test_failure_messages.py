@@ -1,4 +1,7 @@
-"""Each has its own code and hint. The forges' wordings were not tried against the forges."""
+"""Each kind of failure has its own code and hint.
+
+The forges' error texts were not checked against the forges themselves.
+"""
 
 import pytest
 

@@ -1,7 +1,7 @@
-"""Rules, LFS and steps under renames, reloads, lagging readings, late landings and kill -9.
+"""Rules, LFS and chunks under renames, reloads, lagging readings, late landings and kill -9.
 
-CHAOS_FAULTS and CHAOS_SEED set the run. Besides converging, each target must only ever get commits
-of the repository that it was meant for.
+CHAOS_FAULTS sets the number of faults, and CHAOS_SEED the random choices. Each target must end in
+sync, and must only ever get commits of the source that it was meant for.
 """
 
 import itertools
@@ -58,7 +58,7 @@ class FleetChaos:
         self.lfs, self.replica = lfs.BatchApi(self.server), Replica(self.server)
         self.late = LateLanding(self.server, pushes=0)
         self.server.fault = self.serve
-        # By target: the projects that it is meant for, and its repository.
+        # By a target's name: the projects that may reach the target, and its repository.
         self.meant, self.targets = {}, {}
         self.projects = [self.new_project(f"app{number}.git") for number in range(3)]
         self.skipped, self.private = map(self.new_project, ("skipped.git", "private.git"))
@@ -75,7 +75,7 @@ class FleetChaos:
         return self.lfs.serve(request) or self.replica.serve(request)
 
     def land(self, taken):
-        """A push that is later than stall_timeout is beyond what mirrord promises."""
+        """Applies the late pushes, or drops them if too late. mirrord waits only stall_timeout."""
         self.late.land() if time.monotonic() - taken < LATEST_LANDING else self.late.waiting.clear()
 
     def new_target(self, name):
@@ -137,14 +137,14 @@ class FleetChaos:
         self.late.to_take = 2
 
     def reload(self):
-        """The skip is missing only while the token is wrong."""
+        """Reloads without the `skip` but with a wrong token, and then restores both at once."""
         self.write_settings("a-wrong-token", skip="")
         self.daemon.ask(messages.Reload())
         self.write_settings(TOKEN)
         self.daemon.ask(messages.Reload())
 
     def mirrored(self, number):
-        """Projects whose name has a mirror, so that the name's target is spoken for."""
+        """Picks projects, and waits until each has a mirror that claims its target."""
         chosen = self.dice.sample(self.projects, number)
         self.daemon.wait(lambda: all(map(self.view_of, chosen)))
         return chosen
@@ -171,7 +171,7 @@ class FleetChaos:
         return next((v for v in views if v["enabled"] and v["url"].endswith(project.name)), None)
 
     def check_claim(self, project):
-        """The sources stand still meanwhile, so `synced` must mean that the target equals it."""
+        """Syncs a project. No source changes meanwhile, so `synced` must mean equal refs."""
         if view := self.view_of(project):
             try:
                 [answer] = self.daemon.ask(messages.Sync(view["id"], wait=True))

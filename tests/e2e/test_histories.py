@@ -23,7 +23,7 @@ class Developer:
 
     def files(self):
         paths = self.random.sample(["f", "g", "d/f", "d/e/f", "d/e/g", "h/f"], 2)
-        # Few distinct contents, so that objects recur; and some too large to pack in process.
+        # Few contents make objects recur. The last is too large to pack in-process.
         return {p: self.random.choice([b"", b"one", b"two", b"big" * 30000]) for p in paths}
 
     def commit(self):
@@ -55,7 +55,7 @@ class Developer:
         self.repo.git("tag", "-f", *annotate, f"v{self.random.randrange(4)}", tagged)
 
     def odd_tree(self):
-        """A submodule, a link, and a folder where a file was."""
+        """Commits a tree with a submodule, a symbolic link, and a folder where a file was."""
         blob = self.repo.git("hash-object", "-w", "--stdin", stdin=b"elsewhere")
         folder = self.repo.git("rev-parse", f"{self.some_commit()}^{{tree}}")
         entries = f"160000 commit {'5' * 40}\tsub\n120000 blob {blob}\td\n040000 tree {folder}\tf\n"

@@ -1,3 +1,5 @@
+"""The HTTPS transport: certificates, tokens, redirects and the target's errors."""
+
 import random
 import threading
 

@@ -1,4 +1,4 @@
-"""A source that may be private goes to no public target without a person's word."""
+"""A source that may be private reaches a public target only with approval."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Looking at a target changes nothing there, and reports only what the target has said."""
+"""Inspecting a target changes nothing there, and reports only what the target has said."""
 
 import shutil
 from contextlib import aclosing
@@ -39,7 +39,7 @@ def network(authority):
 
 @pytest.fixture
 def connect(network, authority):
-    """Gives a Remote that the server lets in."""
+    """Makes a Remote with a credential that the server accepts."""
     bridge, tls = Bridge(), tls_context(authority.ca_file)
 
     def remote(server, url):

@@ -1,4 +1,4 @@
-"""Getting back in sync after outages, refusals and hangs."""
+"""Getting back in sync after outages and rejections."""
 
 import random
 import shutil

@@ -1,3 +1,5 @@
+"""Which refs are mirrored, and what happens to those that are left out."""
+
 import os
 
 from tests.support.daemon import code

@@ -1,3 +1,5 @@
+"""Secrets are stored encrypted, and appear in no output, file or child process."""
+
 import stat
 import subprocess
 

@@ -1,4 +1,4 @@
-"""A repository is its folder, and not its path."""
+"""The daemon knows a source by its folder, and not by its path."""
 
 import os
 import re

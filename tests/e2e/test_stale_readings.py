@@ -145,7 +145,7 @@ def test_a_push_that_was_being_sent_when_the_daemon_died_is_watched(new_daemon, 
 
 def test_an_empty_source_is_not_in_sync_with_a_missing_target(daemon, https, folder):
     def list_nothing(request):
-        """As Gitea answers for a repository that a push would create."""
+        """Lists no refs, as Gitea does for a repository that a push would create."""
         listing = encode(b"0" * 40 + b" capabilities^{}\0report-status\n") + FLUSH
         kind = {"Content-Type": "application/x-git-receive-pack-advertisement"}
         return request.path.endswith("=git-receive-pack") and request.answer(200, listing, kind)

@@ -17,7 +17,7 @@ def watch_hooks(target):
 
 @pytest.fixture
 def silent_server(new_server):
-    """It has no protocol v2, and says that it is JGit."""
+    """A server that does not name its symrefs: it has no protocol v2, and claims to be JGit."""
 
     class Silent(OpenSsh):
         def authorize(self, public_key):

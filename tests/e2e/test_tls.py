@@ -13,7 +13,7 @@ from tests.support.servers import TOKEN, USERNAME, PythonHttps
 
 
 class OpensslAuthority:
-    """Made with the commands that most guides give, so the CA has no keyUsage extension."""
+    """A CA made with the commands that most guides give, so it has no keyUsage extension."""
 
     def __init__(self, folder):
         self.ca_file, self.server_pem = folder / "ca.pem", folder / "server.pem"

@@ -23,19 +23,24 @@ RELEASED_DATABASES = sorted((Path(__file__).parents[1] / "databases").glob("*.db
 
 
 def as_user(uid, groups=()):
-    """A command prefix. The user may read anything, since Python may be in root's home."""
+    """Returns a command prefix that runs a program as this user.
+
+    The user may still read every file, since Python may be installed in root's home.
+    """
     membership = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
     reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", membership, *reading]
 
 
 def bound_by_file_modes():
-    """A command prefix under which even root cannot read what a mode forbids."""
+    """Returns a command prefix under which even root cannot read what a file's mode forbids."""
     dropped = "--bounding-set=-dac_override,-dac_read_search"
     return ["setpriv", dropped] if os.geteuid() == 0 else []
 
 
 class Daemon:
+    """A daemon whose socket, state and log are in `folder`. `prefix` precedes its command."""
+
     def __init__(self, folder, ca_file, prefix=(), **settings):
         self.folder = folder
         self.prefix = prefix
@@ -55,7 +60,7 @@ class Daemon:
             ca_file=ca_file,
             allow_networks="127.0.0.1/32",
             own_hosts="self.test",
-            # So that only the hook, or the test, starts an attempt.
+            # With these timers out of reach, only the hook or the test starts an attempt.
             sweep_interval="1h",
             retry_base="1h",
             audit_interval="0",
@@ -63,6 +68,7 @@ class Daemon:
         self.configure(**settings)
 
     def configure(self, **settings):
+        """Sets settings for the next start. An empty value stands for no setting."""
         self.env |= {f"MIRRORD_{key.upper()}": str(value) for key, value in settings.items()}
 
     def start(self, *args):
@@ -80,6 +86,7 @@ class Daemon:
         return self
 
     def stop(self):
+        """Stops the daemon, and checks that it exited cleanly and logged no traceback."""
         if self.process:
             self.process.terminate()
             try:
@@ -119,6 +126,7 @@ class Daemon:
         )
 
     def ctl(self, *args, status=0, **options):
+        """Runs mirrorctl, or another `program`, and checks its exit status."""
         done = self.run(*args, **options)
         assert done.returncode == status, done.stdout + done.stderr + self.log()[-3000:]
         return done
@@ -127,7 +135,7 @@ class Daemon:
         return json.loads(self.ctl(*args, "--json", **options).stdout)
 
     def ask(self, request):
-        """Without starting mirrorctl, for waiting and for setting up."""
+        """Sends a request over the socket, which is much faster than starting mirrorctl."""
         return Client(load_settings(env=self.env)).ask(request, object, timeout=120)
 
     def notify(self, path):
@@ -139,7 +147,7 @@ class Daemon:
             return db.execute(query, values).fetchall()
 
     def add(self, source, server, *options, target=None, url=None, **how):
-        """Returns once the first sync has been asked for."""
+        """Adds a mirror, by default to a new target. Does not wait for the first sync."""
         target = target or server.new_repo()
         login = () if server.is_ssh else ("--username", USERNAME, "--token-file", "-")
         url = url or server.url(target)
@@ -151,6 +159,8 @@ class Daemon:
 
 
 class Mirror:
+    """One of the daemon's mirrors, with its source and target repositories."""
+
     def __init__(self, daemon, mirror_id, source, target):
         self.daemon, self.id, self.source, self.target = daemon, mirror_id, source, target
 
@@ -158,9 +168,11 @@ class Mirror:
         return msgspec.to_builtins(self.daemon.ask(messages.Status(self.id))[0])
 
     def sync(self):
+        """Runs an attempt, and returns the mirror's status after it."""
         return self.daemon.ask(messages.Sync(self.id, wait=True))[0]["mirror"]
 
     def until(self, state):
+        """Waits for the mirror to be in this state, and returns the mirror's status."""
         return self.daemon.wait(lambda: (view := self.view())["state"] == state and view)
 
     def settled(self):
@@ -181,6 +193,7 @@ def code(view):
 
 
 def behind(view):
+    """Returns the reason for each ref that is behind on the target."""
     return {entry["ref"]: entry["reason"] for entry in view["refs_behind"]}
 
 

@@ -7,6 +7,8 @@ from tests.support.servers import TOKEN, USERNAME
 
 
 class Fleet:
+    """A folder of sources, a settings file with one rule for that folder, and their daemon."""
+
     def __init__(self, daemon, server, folder):
         self.daemon, self.server = daemon, server
         self.root, self.file = folder / "root", folder / "mirrord.toml"
@@ -14,7 +16,11 @@ class Fleet:
         daemon.configure(config=self.file, sweep_interval="")
 
     def repo(self, path, target_name=None):
-        """Made aside, so that no sweep finds it half done, or finds its developer's clone."""
+        """Makes a source at this path under the root, and its empty target.
+
+        The source is built elsewhere and moved in. Otherwise a sweep could find it half made, or
+        find its developer's clone.
+        """
         source = Source(self.root.with_name(f"new-{path.replace('/', '-')}"))
         source.commit()
         place = self.root / f"{path}.git"
@@ -24,6 +30,7 @@ class Fleet:
         return Mirror(self.daemon, None, source, target)
 
     def write(self, lines="", top="", field="{flat}", name="all", credential="acme"):
+        """Writes the settings file: `top` above the rule, `lines` in it, `field` in its URL."""
         url = self.server.url(self.server.new_repo("FIELD.git")).replace("FIELD", field)
         top += "" if "sweep_interval" in top else '\nsweep_interval = "1h"'
         lines += f'\ncredential = "{credential}"' if credential else ""
@@ -32,6 +39,7 @@ class Fleet:
         return self
 
     def start(self, *args, **options):
+        """Writes the settings file, starts the daemon and sets the rule's credential."""
         login = ("--username", USERNAME, "--token-file", "-")
         self.write(*args, **options).daemon.start().ctl(
             "credential", "set", "acme", *login, stdin=TOKEN
@@ -42,10 +50,12 @@ class Fleet:
         return self.daemon.ask(messages.Status())
 
     def of(self, path):
-        """The views of the mirrors that the repository at this path has."""
+        """Returns the status of each mirror of the source at this path."""
         return [view for view in self.views() if view["repo"] == str(path)]
 
     def settled(self, *repos):
+        """Waits until each repository has a mirror that is synced, and notes the mirror's id."""
+
         def ids():
             return {view["repo"]: view["id"] for view in self.views() if not view["retired"]}
 

@@ -20,6 +20,7 @@ def with_secret(path):
 
 
 def served_by_gitea(repo, app_ini, server="gitea"):
+    """Installs the hook by which mirrord recognises Gitea or Forgejo and finds its app.ini."""
     line = f'/usr/local/bin/{server} hook --config="{app_ini}" post-receive'
     write(repo.path / "hooks/post-receive.d" / server, f"#!/usr/bin/env bash\n{line}\n")
     return repo

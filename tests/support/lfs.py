@@ -15,7 +15,7 @@ from urllib.parse import quote
 from tests.support.repos import ENV
 from tests.support.servers import LOGIN, TOKEN, USERNAME, OpenSsh
 
-# By a test's folder. Its servers share their objects, as an API and its storage host do.
+# LFS objects by test folder. A test's servers share them, as an API and its storage host do.
 _STORAGE = weakref.WeakValueDictionary()
 
 
@@ -46,7 +46,10 @@ def commit_objects(repo, *contents, name="main", stored=True):
 
 
 class BatchApi:
-    """Serves LFS as the `fault` of a PythonHttps. `fault` here sees each LFS request first."""
+    """Adds an LFS API to a PythonHttps, by becoming that server's `fault`.
+
+    This class has its own `fault`, which sees each LFS request first.
+    """
 
     def __init__(self, server):
         self.objects = _STORAGE.setdefault(server.folder.parent, UserDict())
@@ -55,7 +58,7 @@ class BatchApi:
         self.query, self.header, self.fault, self.errors = "", {}, None, {}
         # The oids of download requests; `asked` has those of upload requests.
         self.sought = []
-        # Changes the answer about each object.
+        # A test may replace this, to change the API's answer about each object.
         self.reword = lambda verdict: verdict
         # The Authorization of each upload.
         self.logins = []
@@ -106,6 +109,7 @@ class BatchApi:
 
 
 def let_in(request):
+    """Authenticates for giftless: a batch request gets every permission."""
     from giftless.auth.identity import DefaultIdentity, Permission
 
     identity = DefaultIdentity(id=USERNAME)
@@ -148,7 +152,7 @@ def serve_giftless(server):
 
 
 class LfsOverSsh(OpenSsh):
-    """Has git-lfs-authenticate if it is given an `api`, and otherwise git-lfs-transfer."""
+    """sshd with git-lfs-authenticate if an `api` URL is given, or else with git-lfs-transfer."""
 
     def __init__(self, folder, api=None, extra=""):
         super().__init__(folder, extra=extra)

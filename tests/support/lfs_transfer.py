@@ -30,7 +30,7 @@ def action_for(store, oid, operation):
         return "download" if operation == "download" else "noop"
     if operation == "download":
         return "noop"
-    # A test can have another action named, in a file beside the store.
+    # A test can choose another action by writing it to this file.
     other = store.with_name("lfs-action")
     return other.read_text() if other.exists() else "upload id=7"
 

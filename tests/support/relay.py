@@ -7,7 +7,7 @@ import threading
 
 
 class Relay:
-    """With no port to go to, it accepts connections and says nothing."""
+    """Passes connections on to `to_port`. Without one, it accepts them and stays silent."""
 
     def __init__(self, to_port=None, address="127.0.0.1"):
         self.to_port = to_port
@@ -15,7 +15,7 @@ class Relay:
         # The most connections that clients have had open at one time.
         self.peak_connections = 0
         self.bytes_passed = 0
-        # Of those, the ones from the client.
+        # The part of bytes_passed that came from clients.
         self.bytes_sent = 0
         # Cut all connections once this many more bytes have passed, in either direction.
         self.cut_after = None
@@ -36,7 +36,7 @@ class Relay:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def swallow(self):
-        """As a firewall does that has forgotten the present connections."""
+        """Silently drops all data on the open connections, like a firewall that forgot them."""
         self._swallowed = set(self._open)
 
     def close(self):

@@ -1,4 +1,4 @@
-"""Faults in time for a PythonHttps: listings from a replica, and pushes that land late."""
+"""Faults for a PythonHttps: stale readings from a replica, and pushes that land late."""
 
 import copy
 import socket
@@ -6,10 +6,10 @@ import threading
 
 
 class Replica:
-    """Serves as the server's `fault`. It lists refs as they were before the last push."""
+    """Makes the server list a target's refs as they were before the last push."""
 
     def __init__(self, server, readings=0):
-        # How many listings after each push are stale.
+        # How many readings after each push are stale.
         self.readings = readings
         self.pushes = 0
         self._stale = {}
@@ -28,13 +28,13 @@ class Replica:
         return False
 
     def lag_again(self, readings):
-        """Another replica answers, which has not caught up."""
+        """Makes the next readings stale again, as if a slower replica answered."""
         for entry in self._stale.values():
             entry[1] = readings
 
 
 class LateLanding:
-    """Serves as the server's `fault`. It takes pushes without an answer, and keeps them."""
+    """Makes the server hang up on pushes, and apply them only when `land` is called."""
 
     def __init__(self, server, pushes=1):
         self.to_take = pushes

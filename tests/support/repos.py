@@ -50,7 +50,7 @@ class Repo:
         return dict(line.split(" ") for line in lines)
 
     def rescued(self):
-        """(original name, id) of each rescued ref."""
+        """Returns the original name and the id of each rescued ref."""
         prefix = "refs/mirrord/rescued/"
         found = self.refs().items()
         return sorted((n.split("/", 4)[4], v) for n, v in found if n.startswith(prefix))
@@ -62,7 +62,10 @@ class Repo:
         return self.run("rev-parse", "-q", "--verify", full(name)).stdout.decode().strip() or None
 
     def commit(self, name="main", files=None, parents=None):
-        """On top of the ref itself, or of main for a new one, unless `parents` says otherwise."""
+        """Commits to the ref, and returns the id.
+
+        The default parent is the ref's tip, or main's tip if the ref is new.
+        """
         if parents is None:
             parents = list(filter(None, [self.tip(name) or self.tip("main")]))
         serial = f"{os.getpid()}-{next(_serial)}".encode()
@@ -77,7 +80,7 @@ class Repo:
         return self.git("fast-import", "--quiet", "--force", stdin=script + b"\nget-mark :1\n")
 
     def grow(self, commits, size, name="main"):
-        """Each commit adds a file that cannot be compressed."""
+        """Adds commits, each with a file of `size` bytes that cannot be compressed."""
         for _ in range(commits):
             number = next(_serial)
             tip = self.commit(name, {f"noise{number}": random.Random(number).randbytes(size)})
@@ -87,11 +90,12 @@ class Repo:
         return self.commit(name, parents=self.git("log", "-1", "--format=%P", full(name)).split())
 
     def set(self, refs):
-        """None deletes."""
+        """Points each ref at the given id, or deletes the ref if the id is None."""
         lines = (f"update {full(n)} {v}\n" if v else f"delete {full(n)}\n" for n, v in refs.items())
         self.git("update-ref", "--stdin", stdin=os.fsencode("".join(lines)))
 
     def hook(self, name, script):
+        """Installs a shell script as a hook, and returns its path."""
         path = self.path / "hooks" / name
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(".draft")
@@ -133,6 +137,7 @@ def owned_by(uid, repo):
 
 
 def noise(mebibytes):
+    """Returns the `files` for a commit of this size that cannot be compressed."""
     return {"noise": random.Random(mebibytes).randbytes(mebibytes * 2**20)}
 
 

@@ -40,7 +40,7 @@ def find_program(name):
 
 @contextlib.contextmanager
 def reserved_port():
-    """Held while the server starts, so that nothing else is given the number."""
+    """Yields a free port. It stays bound but not listening, so that only our server takes it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
@@ -48,6 +48,8 @@ def reserved_port():
 
 
 class Authority:
+    """A certificate authority, and a certificate from it for the test servers."""
+
     def __init__(self, folder):
         authority = trustme.CA()
         self.ca_file, self.server_pem = folder / "ca.pem", folder / "server.pem"
@@ -110,7 +112,7 @@ class SshServer(Server):
 
 
 class PythonSsh(SshServer):
-    """Speaks protocol v2."""
+    """The demo's SSH server, in this process. It speaks git's protocol v2."""
 
     def __init__(self, folder, authority=None):
         super().__init__(folder)
@@ -134,7 +136,7 @@ class PythonSsh(SshServer):
 
 
 class OpenSsh(SshServer):
-    """As Debian ships it, it does not pass GIT_PROTOCOL on, so there is no protocol v2."""
+    """sshd as Debian configures it. It drops GIT_PROTOCOL, so there is no protocol v2."""
 
     needs = ("sshd", "ssh-keygen")
 
@@ -280,7 +282,11 @@ class Nginx(Server):
 
 
 class PythonHttps(Server):
-    """`fault`, if set, sees each request first, and returns True if it has answered it."""
+    """An HTTPS server in this process, with git http-backend behind it.
+
+    A test may set `fault` to a function that sees each request first. The function returns True
+    if it has answered the request.
+    """
 
     def __init__(self, folder, authority):
         super().__init__(folder)

@@ -2,6 +2,7 @@
 
 
 def counting(monkeypatch, owner, name):
+    """Wraps a function, and returns a list that collects each call's positional arguments."""
     calls, real = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or real(*a, **k))
     return calls

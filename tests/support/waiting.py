@@ -2,7 +2,7 @@ import time
 
 
 def wait_for(condition, explain=lambda: "", timeout=30):
-    """Returns the condition's first true value. The limit only turns a hang into a failure."""
+    """Polls the condition and returns its first true value. The timeout only ends a hang."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain. {explain()}"

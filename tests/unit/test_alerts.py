@@ -8,7 +8,7 @@ from mirrord.policy.outbox import FAILURES_IN_A_ROW, REJECTIONS_TO_PASS, Outbox
 
 
 def one_round(outbox, waiting, takes, rejected=True):
-    """Returns the alerts that were offered. Those that were taken leave `waiting`."""
+    """Offers the waiting alerts to a channel, and returns them. Those taken leave `waiting`."""
     outbox.begin_round(waiting)
     offered = []
     while (alert := outbox.next_alert()) is not None:

@@ -34,7 +34,7 @@ async def problem_of(repo):
 
 @pytest.fixture
 def home(folder, monkeypatch):
-    """Of the user who runs the tests."""
+    """An empty home for the user who runs the tests."""
     monkeypatch.setenv("HOME", str(folder / "home"))
     (folder / "home").mkdir()
     return folder / "home"
@@ -82,7 +82,8 @@ async def test_a_loop_of_includes_and_a_broken_line_are_named(folder, home):
     assert re.search(r"\.gitconfig, .*line 3", (await problem_of(repo)).message)
 
 
-# Where the repositories, app.ini and the home are here; app.ini as the hook names it; its text.
+# Each layout gives the paths of the repositories, of app.ini and of the server's home. Then come
+# the path by which the hook names app.ini, if that differs, and the text of app.ini.
 LAYOUTS = {
     "default": ("g/data/gitea-repositories", "g/custom/conf/app.ini", "g/data/home", None, ""),
     "package": (
@@ -133,7 +134,7 @@ async def test_a_forgejo_with_central_hooks_is_known_by_its_home(folder, home):
 
 @pytest.fixture
 def gits(monkeypatch):
-    """The gits that were started. Files count as settled at once, so that readings are cached."""
+    """Lists the git processes that start. Even fresh files are cached, so no test waits."""
     started, start_git = [], config_reader.start_git
 
     def counted(args, *rest, **options):

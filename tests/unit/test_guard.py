@@ -1,4 +1,7 @@
-"""The resolver and the last step of dialling are fakes, so nothing here opens a connection."""
+"""Which hosts and addresses the guard lets mirrord connect to.
+
+The resolver and the connect call are fakes, so nothing here opens a connection.
+"""
 
 import errno
 import socket

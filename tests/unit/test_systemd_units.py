@@ -8,7 +8,7 @@ from tests.support.systemd import SERVICE, UNITS, systemd
 
 
 def test_the_units_verify_cleanly(folder):
-    # verify wants the programs to be installed.
+    # `verify` requires the programs to exist, so the copy names them by their full paths.
     (folder / "mirrord.service").write_text(re.sub(r"(?m)^(Exec\w+=)", rf"\1{BIN}/", SERVICE))
     (folder / "mirrord.socket").write_text((UNITS / "mirrord.socket").read_text())
     done = systemd("systemd-analyze", "verify", *folder.iterdir())
