@@ -14,6 +14,8 @@ def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source
     for _ in range(8):
         target = https.new_repo()
         daemon.add(source, https, target=target, url=https.url(target, relay.port)).settled()
+    # `add` checks visibility on a brief connection of its own, which the limit does not cover.
+    relay.peak_connections = 0
     source.commit()
     daemon.ctl("sync", source, "--wait")
     daemon.wait(lambda: relay.open_connections == 3)

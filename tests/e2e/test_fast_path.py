@@ -1,6 +1,7 @@
 """The fast path: a push that is planned from the target's cached refs, with no reading first.
 
-These tests count requests. bench/ measures the time.
+`mirrorctl sync` can read the target first, so these tests start each attempt as a hook does.
+They count requests; bench/ measures the time.
 """
 
 from tests.support.daemon import code
@@ -38,8 +39,9 @@ def test_the_fast_path_never_pushes_through_a_symref(new_daemon, source, https):
     mirror = new_daemon().start().add(source, https, "--only", "refs/heads/main", target=target)
     mirror.until("synced")
     mirror.daemon.restart()
-    source.commit()
-    assert (code(mirror.sync()), target.tip("trunk")) == ("alias_on_target", before)
+    source.push_commit()
+    mirror.daemon.wait(lambda: mirror.view()["error"])
+    assert (code(mirror.view()), target.tip("trunk")) == ("alias_on_target", before)
 
 
 def test_a_deletion_never_takes_the_fast_path(mirror, source, https):
@@ -48,7 +50,8 @@ def test_a_deletion_never_takes_the_fast_path(mirror, source, https):
     source.set({"old": None})
     source.commit()
     requests_since(https)
-    mirror.sync()
+    mirror.daemon.notify(source.path)
+    mirror.settled()
     seen = requests_since(https)
     assert seen.index(READ) < seen.index(PUSH)
 
@@ -60,7 +63,8 @@ def test_stale_cached_refs_cost_only_another_round(mirror, source, https):
     mirror.target.git("prune", "--expire=now")
     source.commit("next", parents=[base])
     requests_since(https)
-    assert (mirror.sync()["state"], mirror.target.refs()) == ("synced", source.refs())
+    mirror.daemon.notify(source.path)
+    assert mirror.settled().target.refs() == source.refs()
     assert requests_since(https) == [PUSH, READ, PUSH, READ]
     mirror.target.fsck()
 
