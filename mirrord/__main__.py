@@ -11,7 +11,9 @@ from mirrord.cli import options
 from mirrord.cli.client import Client
 from mirrord.cli.commands import mirrors
 from mirrord.cli.commands.hook import ensure_hook
+from mirrord.cli.exit import run_program
 from mirrord.cli.keyfile import create_key_file
+from mirrord.cli.mirror_options import mirror_options, read_changes
 from mirrord.cli.output import render
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
@@ -36,7 +38,7 @@ def mirrord() -> None:
 @mirrord.command()
 @click.argument("repo", required=False)
 @click.argument("url", required=False)
-@options.mirror_options
+@mirror_options
 @mirrors.no_hook_option
 @options.config_option
 def run(repo: str | None, url: str | None, no_hook: bool, config: str | None, **given: Any) -> None:
@@ -78,7 +80,7 @@ def _prepare_mirror(
 
     stored = stored_mirrors(settings)
     existing = next(filter(is_wanted, stored), None)
-    changes = m.MirrorChanges() if existing else options.read_changes(url, given, needs_token=True)
+    changes = m.MirrorChanges() if existing else read_changes(url, given, needs_token=True)
     # A new key would not open the stored secrets, and would hide that theirs is missing.
     if not stored and not changes.credential and not os.environ.get("MIRRORD_SECRET_KEY"):
         _init(settings, quiet_if_there=True)
@@ -148,7 +150,7 @@ def demo(repo: str | None) -> None:
 
 
 def main() -> NoReturn:
-    options.run_program(mirrord)
+    run_program(mirrord)
 
 
 if __name__ == "__main__":

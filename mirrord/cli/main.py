@@ -6,7 +6,21 @@ import click
 
 from mirrord import __version__
 from mirrord.cli import options
-from mirrord.cli.commands import backup, doctor, hook, mirrors, rules, status, sync
+from mirrord.cli.commands import (
+    backup,
+    credentials,
+    doctor,
+    health,
+    holds,
+    hook,
+    mcp,
+    mirrors,
+    rekey,
+    rules,
+    status,
+    sync,
+)
+from mirrord.cli.exit import run_program
 
 
 @click.command()
@@ -29,18 +43,29 @@ def completion(shell: str) -> None:
     invoke_without_command=True,
     context_settings=options.HELP,
     commands=[
-        *(mirrors.add, mirrors.set_, mirrors.enable, mirrors.disable, mirrors.remove, mirrors.move),
-        *(
-            status.status,
-            status.show,
-            status.log,
-            status.verify,
-            status.check_health,
-            status.mcp,
-        ),
-        *(sync.sync, sync.approve, sync.rescued),
-        *(rules.credential, rules.rules, rules.reload),
-        *(hook.hook, doctor.doctor, backup.rekey, backup.backup, completion),
+        backup.backup,
+        completion,
+        credentials.credential,
+        doctor.doctor,
+        health.check_health,
+        holds.approve,
+        holds.rescued,
+        hook.hook,
+        mcp.mcp,
+        mirrors.add,
+        mirrors.disable,
+        mirrors.enable,
+        mirrors.move,
+        mirrors.remove,
+        mirrors.set_,
+        rekey.rekey,
+        rules.reload,
+        rules.rules,
+        status.log,
+        status.show,
+        status.status,
+        sync.sync,
+        sync.verify,
     ],
 )
 @options.config_option
@@ -59,4 +84,4 @@ def mirrorctl(context: click.Context, config: str | None, as_json: bool) -> None
 
 
 def main() -> NoReturn:
-    options.run_program(mirrorctl)
+    run_program(mirrorctl)

@@ -1,9 +1,12 @@
 """One verdict on all mirrors, for a monitoring check."""
 
+import click
 from msgspec import Struct
 
+from mirrord.cli import options
 from mirrord.cli.client import Client
 from mirrord.cli.output import render
+from mirrord.cli.session import NOT_IN_SYNC, Session, with_session
 from mirrord.control import messages as m
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
@@ -47,3 +50,23 @@ def judge(client: Client, max_lag: float | None) -> Health:
     elif concerns:
         summary = f"unhealthy: {concerns[0].message}"
     return Health(not faults and not concerns, summary, len(mirrors), lag, list(faults), concerns)
+
+
+@click.command("health")
+@click.option(
+    "--max-lag",
+    type=options.duration,
+    metavar="D",
+    help="Fail if a mirror is further behind than this, and bear with retries until then.",
+)
+@with_session
+def check_health(session: Session, max_lag: float | None) -> int:
+    """Print one line, and exit 3 if anything needs attention.
+
+    \b
+    Example:
+      mirrorctl health --max-lag 1h
+    """
+    verdict = judge(session.client, max_lag)
+    session.print(verdict, lambda: verdict.summary)
+    return 0 if verdict.healthy else NOT_IN_SYNC

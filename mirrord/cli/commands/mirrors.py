@@ -7,6 +7,7 @@ import click
 
 from mirrord.cli import options
 from mirrord.cli.commands.hook import ensure_hook
+from mirrord.cli.mirror_options import mirror_options, read_changes
 from mirrord.cli.options import MIRROR
 from mirrord.cli.output import render
 from mirrord.cli.session import Session, with_session, yes_option
@@ -21,7 +22,7 @@ no_hook_option = click.option("--no-hook", is_flag=True, help="Do not install th
 @click.command()
 @click.argument("repo", type=options.PATH)
 @click.argument("url")
-@options.mirror_options
+@mirror_options
 @no_hook_option
 @with_session
 def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> None:
@@ -33,7 +34,7 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
       mirrorctl add . https://example.org/acme/app.git --username ci --token-file token.txt
     """
     path = options.repo_path(repo, to_publish=True)
-    changes = options.read_changes(url, given, needs_token=True)
+    changes = read_changes(url, given, needs_token=True)
     mirror = session.client.ask(m.Add(path, changes), m.MirrorView)
     if not no_hook:
         ensure_hook(session.client, path)
@@ -52,7 +53,7 @@ def added(mirror: m.MirrorView) -> str:
 @click.argument("mirror", type=MIRROR)
 @click.option("--url", metavar="URL", help="Another target. Another host needs a new token.")
 @click.option("--new-key", is_flag=True, help="SSH: replace the deploy key.")
-@options.mirror_options
+@mirror_options
 @with_session
 def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
     """Change a mirror, or replace its credential.
@@ -63,7 +64,7 @@ def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
     Example:
       mirrorctl set 1 --token-file new-token.txt
     """
-    changes = options.read_changes(url, given, needs_token=False)
+    changes = read_changes(url, given, needs_token=False)
     if changes == m.MirrorChanges():
         raise click.UsageError("give at least one option to change")
     [before] = session.client.ask(m.Status(mirror), list[m.MirrorView])

@@ -1,6 +1,5 @@
 """Commands for many repositories at once: named credentials, rules, and reloading them."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,8 +9,6 @@ from mirrord.cli import options
 from mirrord.cli.output import render, terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.control import messages as m
-from mirrord.model.mirror import KeyType
-from mirrord.text import count
 
 _DONE = {"add": "added", "change": "changed", "retire": "retired", "refuse": "refused"}
 _TO_DO = {action: f"to {action}" for action in _DONE}
@@ -21,83 +18,6 @@ _EXPLAINED = {
     "keep": "is mirrored to",
     "covered": "is mirrored already to",
 }
-
-
-@click.group()
-def credential() -> None:
-    """Keep secrets that many mirrors share.
-
-    \b
-    Example:
-      mirrorctl credential set acme --ssh
-    """
-
-
-@credential.command("set")
-@click.argument("name")
-@click.option("--username", metavar="USER", help="The token's user (default: git).")
-@click.option(
-    "--token-file", type=options.PATH, metavar="FILE", help="Holds the token; - is stdin."
-)
-@click.option("--ssh", is_flag=True, help="Make an SSH key, and show its public half.")
-@click.option("--key-type", type=click.Choice(["ed25519", "rsa"]), help="With --ssh.")
-@with_session
-def set_credential(
-    session: Session,
-    name: str,
-    username: str | None,
-    token_file: str | None,
-    ssh: bool,
-    key_type: KeyType | None,
-) -> None:
-    """Make a credential, or replace it for all its mirrors.
-
-    \b
-    Examples:
-      mirrorctl credential set acme --ssh
-      mirrorctl credential set acme --username ci --token-file token.txt
-    """
-    if token_file is None and not ssh and sys.stdin.isatty():
-        token_file = "-"
-    if ssh == (token_file is not None) or (username if ssh else key_type):
-        raise click.UsageError("give either --ssh, or --token-file with its --username")
-    token = None if token_file is None else options.read_token(token_file)
-    given = m.MirrorChanges(username=username, token=token, key_type=key_type)
-    view = session.client.ask(m.SetCredential(name, given), m.CredentialView, None)
-    text = f"Credential {name} is set, for {count(view.mirrors, 'mirror')}."
-    if view.public_key:
-        text += f"\nGive this key write access to the targets:\n\n{view.public_key}"
-        text += "\n\nThen run: mirrorctl sync --all" if view.mirrors else ""
-    session.print(view, lambda: text)
-
-
-@credential.command("list")
-@with_session
-def list_credentials(session: Session) -> None:
-    """List the credentials, with their public keys.
-
-    \b
-    Example:
-      mirrorctl credential list
-    """
-    found = session.client.ask(m.ListCredentials(), list[m.CredentialView])
-    rows = [(c.name, c.auth, f"{c.mirrors:,}", c.public_key or c.username) for c in found]
-    listing = "\n".join(render.table([("NAME", "KIND", "MIRRORS", "USER OR KEY"), *rows]))
-    session.print(found, lambda: listing if found else "No credentials yet.")
-
-
-@credential.command("remove")
-@click.argument("name")
-@with_session
-def remove_credential(session: Session, name: str) -> None:
-    """Wipe a credential that no mirror uses.
-
-    \b
-    Example:
-      mirrorctl credential remove acme
-    """
-    session.client.ask(m.RemoveCredential(name), type(None))
-    session.print({"name": name, "removed": True}, lambda: f"Removed credential {name}.")
 
 
 @click.command()

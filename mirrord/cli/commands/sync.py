@@ -1,25 +1,19 @@
 """Commands that act on targets."""
 
-import sys
-from collections.abc import Iterator
-
 import click
 
 from mirrord.cli import options
 from mirrord.cli.client import TIMEOUT
-from mirrord.cli.commands.status import all_option, print_plans, which_argument
-from mirrord.cli.options import MIRROR
 from mirrord.cli.output import progress_line, render
-from mirrord.cli.session import NOT_IN_SYNC, Session, with_session, yes_option
+from mirrord.cli.session import NOT_IN_SYNC, Session, with_session
 from mirrord.control import messages as m
-from mirrord.errors import Failure, NotFound, Unreachable
+from mirrord.errors import Failure, Unreachable
 from mirrord.model.codes import Code
-from mirrord.text import count, readable
 
 
 @click.command()
-@which_argument
-@all_option
+@options.which_argument
+@options.all_option
 @click.option("--wait", is_flag=True, help="Wait for the outcome; exit 3 if it is not in sync.")
 @click.option(
     "--timeout", type=options.duration, metavar="D", help="Wait at most this long, as in 90s."
@@ -42,7 +36,7 @@ def sync(
     """
     chosen = options.selection(which, everything)
     if dry_run:
-        plans = print_plans(session, chosen, timeout or None, with_visibility=True)
+        plans = _print_plans(session, chosen, timeout or None, with_visibility=True)
         return int(any(plan.in_sync is None for plan in plans))
     wait = wait or timeout is not None
     progress = progress_line.on_terminal(session.client, chosen) if wait else None
@@ -74,69 +68,27 @@ def sync(
 
 
 @click.command()
-@click.argument("mirrors", metavar="[MIRROR]...", type=MIRROR, nargs=-1)
-@click.option("--rule", metavar="NAME", help="Every held mirror of this rule.")
-@yes_option
-@click.option("--no-rescue", is_flag=True, help="Keep no copy of the target's own work.")
+@options.which_argument
+@options.all_option
 @with_session
-def approve(
-    session: Session, mirrors: tuple[int, ...], rule: str | None, yes: bool, no_rescue: bool
-) -> None:
-    """Show what is held, and let exactly that through.
+def verify(session: Session, which: str | None, everything: bool) -> int:
+    """Compare source and target, writing to neither.
 
     \b
     Example:
-      mirrorctl approve 1
+      mirrorctl verify --all
     """
-    if not mirrors and rule is None:
-        raise click.UsageError("name a mirror, or give --rule")
-    plans = [session.client.ask(m.Approve(mirror), m.PlanView) for mirror in dict.fromkeys(mirrors)]
-    plans += [plan for plan in _held_under(session, rule) if plan.id not in mirrors] if rule else []
-    if not plans:
-        raise Failure(Code.NOT_HELD, "no mirror of that rule waits for approval")
+    plans = _print_plans(session, options.selection(which, everything), None)
+    return 0 if all(plan.in_sync for plan in plans) else NOT_IN_SYNC
+
+
+def _print_plans(
+    session: Session, which: m.Selection, timeout: float | None, *, with_visibility: bool = False
+) -> list[m.PlanView]:
+    plans = session.client.ask(m.Compare(which), list[m.PlanView], timeout)
+    texts = (render.plan(plan, with_visibility=with_visibility) for plan in plans)
+    session.print(plans, lambda: "\n".join(texts) or "No enabled mirrors.")
     for plan in plans:
-        session.tell(
-            render.plan(plan) + (f"\nHeld because {plan.error.message}." if plan.error else "")
-        )
-    warning = ", and rescue nothing" if no_rescue else ""
-    session.confirm(f"Let this through{warning}?", yes)
-    for plan in plans:
-        session.client.ask(m.Approve(plan.id, plan.digest, rescue=not no_rescue), m.PlanView)
-    session.print(plans, lambda: "Approved; the sync is queued.")
-
-
-@click.command()
-@click.argument("mirror", type=MIRROR)
-@click.option("--drop", is_flag=True, help="Delete them from the target.")
-@yes_option
-@with_session
-def rescued(session: Session, mirror: int, drop: bool, yes: bool) -> None:
-    """List the refs that were saved on the target before being overwritten.
-
-    \b
-    Example:
-      mirrorctl rescued 1
-    """
-
-    def listing(copies: list[m.RescuedView]) -> str:
-        return "\n".join(render.table([(copy.id, copy.ref) for copy in copies]))
-
-    if drop and sys.stdin.isatty() and not yes:
-        session.tell(listing(session.client.ask(m.Rescued(mirror), list[m.RescuedView], None)))
-        session.confirm("Delete all rescued refs from the target?", yes)
-    copies = session.client.ask(m.Rescued(mirror, drop), list[m.RescuedView], None)
-    summary = f"\nDeleted {count(len(copies), 'rescued ref')}." if drop else ""
-    session.print(copies, lambda: listing(copies) + summary if copies else "No rescued refs.")
-
-
-def _held_under(session: Session, rule: str) -> Iterator[m.PlanView]:
-    views = [v for v in session.client.ask(m.Status(), list[m.MirrorView]) if v.rule == rule]
-    if not views:
-        raise NotFound(Code.NOT_FOUND, f"no mirror follows a rule called {readable(rule)}")
-    # By the error and not the state, since one that is being judged again is `running`.
-    for view in filter(render.is_failing, views):
-        try:
-            yield session.client.ask(m.Approve(view.id), m.PlanView)
-        except Failure as failure:
-            if failure.problem.code != Code.NOT_HELD:
-                raise
+        if plan.error:
+            click.echo(render.trouble(plan.id, plan.error), err=True)
+    return plans

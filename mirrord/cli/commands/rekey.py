@@ -1,0 +1,70 @@
+"""`mirrorctl rekey`: replaces the secret key."""
+
+import os
+from pathlib import Path
+
+import click
+
+from mirrord.cli import keyfile, options
+from mirrord.cli.session import Session, with_session
+from mirrord.config import SYSTEM_CONFIG
+from mirrord.control import messages as m
+from mirrord.errors import BadInput, Failure
+from mirrord.model.codes import Code
+from mirrord.text import count, readable
+
+
+@click.command()
+@click.option(
+    "--key-file",
+    type=options.PATH,
+    metavar="FILE",
+    help="The file that systemd loads the key from; or, if the key is a variable, "
+    "where to write the new one.",
+)
+@with_session
+def rekey(session: Session, key_file: str | None) -> None:
+    """Move every secret to a new secret key.
+
+    It is safe to interrupt, and to run again.
+
+    \b
+    Example:
+      mirrorctl rekey
+    """
+    state = session.client.ask(m.KeyState(), m.KeyView)
+    if state.source == "variable" and key_file is None:
+        cause = "the daemon's key is in MIRRORD_SECRET_KEY, which mirrorctl cannot change"
+        raise BadInput(Code.BAD_USAGE, cause, "Name a new file for the key with --key-file.")
+    usual = SYSTEM_CONFIG / "secret.key" if state.source == "systemd" else os.fsdecode(state.file)
+    path = Path(os.path.expanduser(key_file or usual)).resolve()
+    shown, kept = readable(str(path)), None
+    try:
+        if state.source == "variable":
+            keyfile.create_key_file(path)
+            moved = session.client.ask(m.Rekey(options.read_token(str(path)), None), int, None)
+        else:
+            with keyfile.replacing(path, key := keyfile.new_key()) as (old, place):
+                moved = session.client.ask(m.Rekey(key, old), int, None)
+            kept = readable(str(place))
+    except OSError as error:
+        cause = f"cannot replace {shown}: {error.strerror}"
+        raise Failure(
+            Code.REKEY_FAILED, cause, "Run this as its owner; every secret still opens."
+        ) from None
+    unfinished = session.client.ask(m.KeyState(), m.KeyView).unfinished
+    lines = [f"Moved {count(moved, 'secret')} to the new key in {shown}. Keep a copy of it."]
+    if kept:
+        lines.append(
+            f"The old key is in {kept}. Only earlier backups need it; delete it with them."
+        )
+    if unfinished:
+        step = "Put the new key into MIRRORD_SECRET_KEY, and restart" if not kept else "Restart"
+        lines.append(f"{step} the daemon. Until then, the old key still opens the secrets.")
+    result = {
+        "secrets": moved,
+        "key_file": shown,
+        "old_key_file": kept,
+        "needs_restart": unfinished,
+    }
+    session.print(result, lambda: "\n".join(lines))

@@ -1,0 +1,32 @@
+"""Runs a program, and turns its errors into a message and an exit status."""
+
+import re
+import sys
+from typing import NoReturn
+
+import click
+
+from mirrord.errors import Failure
+from mirrord.text import readable, without_credentials
+
+
+def run_program(program: click.Command) -> NoReturn:
+    """Errors go to stderr: the cause, and then what to try."""
+    try:
+        sys.exit(program.main(standalone_mode=False))
+    except Failure as failure:
+        cause, hint, status = failure.problem.message, failure.problem.hint, failure.exit_status
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        # A stray argument may be a token.
+        said = re.sub(r"(extra arguments?) \(.*", r"\1", error.format_message(), flags=re.DOTALL)
+        cause, status = without_credentials(said), error.exit_code
+        hint = f"See `{error.ctx.command_path} --help`." if error.ctx else ""
+    except UnicodeEncodeError:
+        cause, hint, status = "an option holds bytes that are not valid text", "", 2
+    except click.Abort:
+        cause, hint, status = "cancelled", "", 1
+    click.echo(f"error: {readable(cause)}" + (f"\n{readable(hint)}" if hint else ""), err=True)
+    sys.exit(status)
