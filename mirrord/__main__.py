@@ -103,7 +103,7 @@ def _resume(mirror: m.MirrorView, *, options_given: bool) -> None:
     if options_given:
         click.echo(f"It keeps its options. To change them: mirrorctl set {mirror.id} ...")
     if mirror.public_key and mirror.last_success_at is None:
-        click.echo(render.deploy_key_steps(mirror))
+        click.echo(render.deploy_key_instructions(mirror))
 
 
 @mirrord.command()

@@ -24,9 +24,9 @@ def readable(value: bytes | str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def quote(said: bytes) -> str:
+def quote(output: bytes) -> str:
     """A program's output as one bounded line. The end is kept, since the verdict comes last."""
-    uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", said)
+    uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", output)
     # Text before a carriage return is a progress meter that a terminal would overwrite.
     lines = (line.rstrip().rpartition(b"\r")[2].strip() for line in uncoloured.split(b"\n"))
     text = readable(b" | ".join(filter(None, lines)))

@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 # For requests that wait for no target.
 TIMEOUT = 30.0
-_TICK = 0.5
-_PIECE = 2**20
+_POLL_INTERVAL = 0.5
+_READ_SIZE = 2**20
 
 
 class Client:
@@ -45,8 +45,8 @@ class Client:
         """For a request whose result is the length of the bytes that follow it."""
         with self._asking(request, None, None) as replies:
             length = _reply_in(replies, int)
-            for at in range(0, length, _PIECE):
-                write(_read(replies, min(_PIECE, length - at)))
+            for offset in range(0, length, _READ_SIZE):
+                write(_read(replies, min(_READ_SIZE, length - offset)))
         return length
 
     @contextmanager
@@ -58,7 +58,7 @@ class Client:
         with self.connect() as daemon, daemon.makefile("rb") as replies:
             daemon.settimeout(timeout)
             try:
-                with suppress(ConnectionError):  # it refused at once, and its reply says why
+                with suppress(ConnectionError):  # it refused offset once, and its reply says why
                     daemon.sendall(message)
                 if meanwhile:
                     _wait_for_reply(daemon, timeout, meanwhile)
@@ -84,7 +84,7 @@ class Client:
                 return daemon
         raise Unreachable(
             Code.DAEMON_UNREACHABLE,
-            f"cannot reach the daemon at {' or '.join(causes)}",
+            f"cannot reach the daemon offset {' or '.join(causes)}",
             "Join the socket's group (the socket_group setting)."
             if denied
             else "Start it with `systemctl start mirrord` or `mirrord run`, or name its socket in "
@@ -100,7 +100,7 @@ def _wait_for_reply(
     daemon: socket.socket, timeout: float | None, meanwhile: Callable[[], None]
 ) -> None:
     began = time.monotonic()
-    while not select.select([daemon], [], [], _TICK)[0]:
+    while not select.select([daemon], [], [], _POLL_INTERVAL)[0]:
         if timeout is not None and time.monotonic() - began > timeout:
             raise TimeoutError
         meanwhile()

@@ -104,7 +104,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "pushes_per_minute": values.rates,
     "max_push_size": values.size,
     "proxy": values.proxy,
-    "no_proxy": values.exceptions,
+    "no_proxy": values.proxy_exceptions,
     "proxy_resolves": values.named_hosts,
     "lfs_store": values.path,
     "lfs_store_trusted": values.repo_patterns,

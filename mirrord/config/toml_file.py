@@ -24,20 +24,20 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = as_text(read_small_file(path, _MAX_BYTES))
         if re.search(_LONG_DOTTED_KEY, text):
-            raise _refusal(path, _TOO_DEEP)
+            raise _unreadable(path, _TOO_DEEP)
         content = tomllib.loads(text)
     except OSError as error:
-        raise _refusal(path, str(error.strerror)) from None
+        raise _unreadable(path, str(error.strerror)) from None
     except tomllib.TOMLDecodeError as error:
-        raise _refusal(
+        raise _unreadable(
             path, f"it is not valid TOML: {error}{_odd_character(text, error)}"
         ) from None
     except UnicodeError:
-        raise _refusal(path, "it must be saved as UTF-8") from None
+        raise _unreadable(path, "it must be saved as UTF-8") from None
     except ValueError:  # from int(), which tomllib lets through
-        raise _refusal(path, _TOO_MANY_DIGITS) from None
+        raise _unreadable(path, _TOO_MANY_DIGITS) from None
     except RecursionError:
-        raise _refusal(path, _TOO_DEEP) from None
+        raise _unreadable(path, _TOO_DEEP) from None
     _check_limits(path, content, 0)
     return content
 
@@ -45,12 +45,12 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _check_limits(path: Path, value: object, depth: int) -> None:
     """What passes can be turned into text, as the readers of values and their messages do."""
     if depth > _MAX_DEPTH:
-        raise _refusal(path, _TOO_DEEP)
+        raise _unreadable(path, _TOO_DEEP)
     if isinstance(value, int) and value.bit_length() > 64:
-        raise _refusal(path, _TOO_MANY_DIGITS)
+        raise _unreadable(path, _TOO_MANY_DIGITS)
     if isinstance(value, dict):
         if any(len(key) > _MAX_KEY for key in value):
-            raise _refusal(path, f"a key in it is longer than {_MAX_KEY} characters")
+            raise _unreadable(path, f"a key in it is longer than {_MAX_KEY} characters")
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
@@ -66,5 +66,5 @@ def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
     return ""
 
 
-def _refusal(path: Path, cause: str) -> BadInput:
+def _unreadable(path: Path, cause: str) -> BadInput:
     return BadInput(Code.BAD_SETTING, f"cannot read the settings in {readable(str(path))}: {cause}")

@@ -59,7 +59,7 @@ def switch(value: object) -> bool:
 def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("text in quotes")
-    return _legible(value).strip()
+    return _checked_text(value).strip()
 
 
 def group(value: object) -> str:
@@ -80,7 +80,7 @@ def texts(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise ValueError("a list of quoted texts")
-    return tuple(filter(None, (_legible(item).strip() for item in items)))
+    return tuple(filter(None, (_checked_text(item).strip() for item in items)))
 
 
 def networks(value: object) -> tuple[str, ...]:
@@ -117,7 +117,7 @@ def proxy(value: object) -> str | None:
     return text(value)
 
 
-def exceptions(value: object) -> tuple[str, ...]:
+def proxy_exceptions(value: object) -> tuple[str, ...]:
     """As the usual variable has them: a name stands for its subdomains too."""
     entries = texts(value)
     names = hosts([entry.removeprefix(".") for entry in entries if "/" not in entry])
@@ -159,10 +159,10 @@ def mode(value: object) -> int:
     return int(value, 8)
 
 
-def choice(*words: str) -> Callable[[object], str]:
+def choice(*choices: str) -> Callable[[object], str]:
     def read(value: object) -> str:
-        if (word := str(value).strip().lower()) not in words:
-            raise ValueError(" or ".join(words))
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(" or ".join(choices))
         return word
 
     return read
@@ -186,7 +186,7 @@ def http_url(value: object) -> str:
     return text(value)
 
 
-def _legible(value: str) -> str:
+def _checked_text(value: str) -> str:
     if len(value) > _MAX_TEXT:
         raise ValueError(f"at most {_MAX_TEXT:,} characters long")
     if re.search("[\udc80-\udcff]", value):

@@ -36,7 +36,7 @@ class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
     credential: str | None = None
 
     def __repr__(self) -> str:
-        return "Choices(...)"
+        return "MirrorChanges(...)"
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower):

@@ -27,26 +27,26 @@ def tour(repo: bytes | None) -> None:
     if repo is not None and not is_git_dir(repo):
         raise NotFound(Code.NOT_FOUND, f"the repository {readable(repo)} was not found")
     with tempfile.TemporaryDirectory(prefix="mirrord-demo-") as scratch:
-        stage = _Stage(Path(scratch))
-        stage.make_repositories(repo)
+        workspace = _Workspace(Path(scratch))
+        workspace.make_repositories(repo)
         deploy_keys: set[str | None] = set()
-        server = GitSshServer(stage.folder, deploy_keys.__contains__)
+        server = GitSshServer(workspace.folder, deploy_keys.__contains__)
         trio.run(server.start)
-        with closing(server), stage.daemon():
-            url = f"ssh://git@127.0.0.1:{server.port}{stage.folder}/target.git"
+        with closing(server), workspace.daemon():
+            url = f"ssh://git@127.0.0.1:{server.port}{workspace.folder}/target.git"
             _say("Add a mirror. Its target is a throwaway SSH server on this machine.")
-            stage.mirrorctl("add", "source.git", url)
-            shown = stage.run(sys.executable, "-m", "mirrord.cli", "show", "1", "--json")
+            workspace.mirrorctl("add", "source.git", url)
+            shown = workspace.run(sys.executable, "-m", "mirrord.cli", "show", "1", "--json")
             deploy_keys.add(msgspec.json.decode(shown, type=MirrorView).public_key)
             _say("The server accepts that key now.")
-            stage.mirrorctl("sync", "1", "--wait")
+            workspace.mirrorctl("sync", "1", "--wait")
             _say("Push a commit to the source. The hook does the rest.")
-            stage.push_and_watch()
-            stage.mirrorctl("verify", "1")
+            workspace.push_and_watch()
+            workspace.mirrorctl("verify", "1")
     _say("Done, and cleaned up. For a real mirror: mirrord run REPO URL")
 
 
-class _Stage:
+class _Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._env = {k: v for k, v in os.environ.items() if not k.startswith(("MIRRORD_", "GIT_"))}

@@ -13,8 +13,8 @@ from mirrord.text import readable
 def problem_of(repo: bytes, socket: Path) -> Problem | None:
     try:
         owner = os.stat(repo)
-        steps = [(folder.stat(), stat.S_IXOTH) for folder in socket.resolve().parents]
-        steps.append((socket.stat(), stat.S_IWOTH))
+        needed = [(folder.stat(), stat.S_IXOTH) for folder in socket.resolve().parents]
+        needed.append((socket.stat(), stat.S_IWOTH))
     except OSError:
         return None
     try:
@@ -27,7 +27,7 @@ def problem_of(repo: bytes, socket: Path) -> Problem | None:
         shift = 6 if status.st_uid == owner.st_uid else 3 if status.st_gid in groups else 0
         return bool(status.st_mode & bit << shift)
 
-    if owner.st_uid == 0 or all(allows(*step) for step in steps):
+    if owner.st_uid == 0 or all(allows(*need) for need in needed):
         return None
     return Problem(
         Code.SOCKET_CLOSED,

@@ -77,22 +77,22 @@ def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Find
     from mirrord.hooks import servers, socket_access
 
     hint = "Run `mirrorctl hook install REPO`, or for a whole server add `--server KIND`."
-    unable = set()
+    reported = set()
     for shown, heard in {view.repo: view.hook for view in mirrors}.items():
         repo = os.fsencode(shown)
-        if (problem := socket_access.problem_of(repo, socket)) and problem not in unable:
-            unable.add(problem)
+        if (problem := socket_access.problem_of(repo, socket)) and problem not in reported:
+            reported.add(problem)
             yield _finding(problem)
         try:
-            told = servers.socket_of(repo)
+            notified = servers.socket_of(repo)
         except Failure:
-            told = str(socket)  # we cannot look, so only the daemon's experience counts
-        if told is None and not (heard == "heard" and servers.may_have_a_global_hook(repo)):
+            notified = str(socket)  # we cannot look, so only the daemon's experience counts
+        if notified is None and not (heard == "heard" and servers.may_have_a_global_hook(repo)):
             yield Finding(
                 Code.HOOK_MISSING, f"{shown} has no hook, so it waits for the sweep", hint
             )
-        elif told and os.path.realpath(told) != os.path.realpath(socket):
-            cause = f"the hook of {shown} notifies {readable(told)}, where this daemon is not"
+        elif notified and os.path.realpath(notified) != os.path.realpath(socket):
+            cause = f"the hook of {shown} notifies {readable(notified)}, where this daemon is not"
             yield Finding(Code.HOOK_MISDIRECTED, cause, hint)
         elif heard == "missed":
             cause = f"the changes in {shown} are only found by the sweep"
@@ -106,8 +106,8 @@ def _about_targets(
     for plan in plans:
         view = views.get(plan.id)
         # What only a push can show is known from the last one.
-        refused = view.error if view and view.refs_behind and not plan.in_sync else None
-        if problem := plan.error or refused:
+        rejection = view.error if view and view.refs_behind and not plan.in_sync else None
+        if problem := plan.error or rejection:
             yield Finding(
                 problem.code, f"mirror {plan.id}: {problem.message}", problem.hint, plan.id
             )

@@ -96,7 +96,7 @@ def _install(repo: bytes, socket: Path) -> Path:
     from mirrord.hooks import servers
 
     path = servers.install(repo, socket)
-    _warn_if_out_of_reach(repo, socket)
+    _warn_if_socket_closed(repo, socket)
     return path
 
 
@@ -111,7 +111,7 @@ def _change_server(session: Session, kind: str, typed: str, socket: Path | None)
         result = {"hooks": paths, "socket": shown, "installed": bool(paths)}
         session.print(result, lambda: f"Installed {what}, to notify {shown}.")
         for path in report.hooks[:1]:
-            _warn_if_out_of_reach(bytes(path), socket)
+            _warn_if_socket_closed(bytes(path), socket)
     else:
         session.print(
             {"hooks": paths, "removed": bool(paths)}, lambda: f"Removed mirrord from {what}."
@@ -121,7 +121,7 @@ def _change_server(session: Session, kind: str, typed: str, socket: Path | None)
     return int(bool(report.failures))
 
 
-def _warn_if_out_of_reach(owned: bytes, socket: Path) -> None:
+def _warn_if_socket_closed(owned: bytes, socket: Path) -> None:
     from mirrord.hooks import socket_access
 
     if problem := socket_access.problem_of(owned, socket):

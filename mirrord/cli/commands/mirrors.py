@@ -44,9 +44,9 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
 def added(mirror: m.MirrorView) -> str:
     queued = f"The first sync is queued. To follow it: mirrorctl sync {mirror.id} --wait"
     own_key = mirror.public_key and not mirror.credential
-    next_step = render.deploy_key_steps(mirror) if own_key else queued
+    what_next = render.deploy_key_instructions(mirror) if own_key else queued
     sides = render.visibility(mirror.source_public, mirror.target_public).capitalize()
-    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{next_step}"
+    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{what_next}"
 
 
 @click.command("set")
@@ -73,8 +73,8 @@ def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
         before.public_key,
         before.url,
     )
-    steps = f"\n\n{render.deploy_key_steps(after)}" if needs_key else ""
-    session.print(after, lambda: render.show(after) + steps)
+    instructions = f"\n\n{render.deploy_key_instructions(after)}" if needs_key else ""
+    session.print(after, lambda: render.show(after) + instructions)
 
 
 @click.command()

@@ -59,8 +59,8 @@ def rekey(session: Session, key_file: str | None) -> None:
             f"The old key is in {kept}. Only earlier backups need it; delete it with them."
         )
     if unfinished:
-        step = "Put the new key into MIRRORD_SECRET_KEY, and restart" if not kept else "Restart"
-        lines.append(f"{step} the daemon. Until then, the old key still opens the secrets.")
+        action = "Put the new key into MIRRORD_SECRET_KEY, and restart" if not kept else "Restart"
+        lines.append(f"{action} the daemon. Until then, the old key still opens the secrets.")
     result = {
         "secrets": moved,
         "key_file": shown,

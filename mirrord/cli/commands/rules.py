@@ -87,10 +87,10 @@ def _reloaded(view: m.ReloadView, dry_run: bool) -> Sequence[str]:
             lines += [f"        {p.reason}"] if p.action in ("refuse", "covered", "retire") else []
             if p.source_public is not None and p.action in ("add", "change", "keep"):
                 lines.append(f"        {render.visibility(p.source_public, p.target_public)}")
-    words = _TO_DO if dry_run else _DONE
+    labels = _TO_DO if dry_run else _DONE
     tally = Counter[str](p.action for p in view.placements)
     mirrors = ", ".join(
-        f"{tally[action]:,} {word}" for action, word in words.items() if tally[action]
+        f"{tally[action]:,} {label}" for action, label in labels.items() if tally[action]
     )
     lines.append(f"{'Would reload' if dry_run else 'Reloaded'} {view.file or 'the defaults'}.")
     lines.append(f"Settings changed: {', '.join(view.changed) or 'none'}.")

@@ -13,7 +13,7 @@ from mirrord.control import messages as m
 _ERASE_LINE = "\r\x1b[K"
 
 
-class Meter:
+class ProgressLine:
     def __init__(self, client: Client, which: m.Selection) -> None:
         self._client = client
         self._which = which
@@ -34,5 +34,5 @@ class Meter:
             click.echo(_ERASE_LINE, err=True, nl=False)
 
 
-def on_terminal(client: Client, which: m.Selection) -> Meter | None:
-    return Meter(client, which) if sys.stderr.isatty() else None
+def on_terminal(client: Client, which: m.Selection) -> ProgressLine | None:
+    return ProgressLine(client, which) if sys.stderr.isatty() else None

@@ -95,7 +95,7 @@ def activity(mirrors: Sequence[MirrorView]) -> str:
     return f"mirror {mirror_id}: {describe_progress(progress)}{others}"
 
 
-def deploy_key_steps(mirror: MirrorView) -> str:
+def deploy_key_instructions(mirror: MirrorView) -> str:
     return (
         "Add this deploy key to the target repository, and give it write access:\n\n"
         f"{mirror.public_key}\n\n"

@@ -29,7 +29,7 @@ class OpenCredential(Struct, frozen=True):
     secret: bytes
 
     def __repr__(self) -> str:
-        return "Named(...)"
+        return "OpenCredential(...)"
 
 
 class ValidatedMirror(Struct, frozen=True):
@@ -45,7 +45,7 @@ class ValidatedMirror(Struct, frozen=True):
     credential: str | None = None
 
     def __repr__(self) -> str:
-        return "Draft(...)"
+        return "ValidatedMirror(...)"
 
     def build(
         self, mirror_id: int, repo: Repository, key: SecretKey, old: Mirror | None = None
@@ -87,35 +87,37 @@ def validate(
     check_patterns(options)
     same_origin = old is not None and parse_url(old.url).origin == url.origin
     if named:
-        return _named_draft(changes, url, options, _host_key(changes, old, same_origin), named)
+        return _with_named_credential(
+            changes, url, options, _host_key(changes, old, same_origin), named
+        )
     if url.scheme == "ssh":
-        return _ssh_draft(changes, url, options, old, same_origin, new_key)
-    return _token_draft(changes, url, options, old, same_origin)
+        return _with_deploy_key(changes, url, options, old, same_origin, new_key)
+    return _with_token(changes, url, options, old, same_origin)
 
 
 def check_login(username: str, token: str | None, shown: str) -> None:
     """`shown` is other text that will be shown and logged beside the user name."""
     if ":" in username or not username.isprintable() or len(username) > 256:
-        raise _misfit("the user name is too long, or holds a colon or a control character", "")
+        raise _bad_usage("the user name is too long, or holds a colon or a control character", "")
     if token is not None:
         if not (0 < len(token) <= MAX_TOKEN and token.isprintable()):
             raise BadInput(Code.BAD_TOKEN, f"a token is one line of 1 to {MAX_TOKEN} characters")
         if token == username or (len(token) >= 16 and token in shown):
-            raise _misfit(
+            raise _bad_usage(
                 "the token is also in the URL or user name, which are shown and logged",
                 "Give it with --token-file alone.",
             )
 
 
-def _named_draft(
+def _with_named_credential(
     changes: MirrorChanges, url: Url, options: Options, host_key: str | None, named: OpenCredential
 ) -> ValidatedMirror:
     credential, over_ssh = named.credential, url.scheme == "ssh"
     if changes.token is not None or changes.username or changes.key_type or changes.new_key:
-        raise _misfit("--credential stands for the user name, token and key", "Leave those out.")
+        raise _bad_usage("--credential stands for the user name, token and key", "Leave those out.")
     if over_ssh != (credential.auth == "ssh") or (changes.host_key and not over_ssh):
         kind = "SSH" if credential.auth == "ssh" else "HTTPS"
-        raise _misfit(
+        raise _bad_usage(
             f"the credential {credential.name} is for {kind}", "Check the URL and options."
         )
     username = credential.username or url.user or ""
@@ -130,7 +132,7 @@ def _host_key(changes: MirrorChanges, old: Mirror | None, same_origin: bool) -> 
     return keys.normal_host_key(changes.host_key) if changes.host_key else None
 
 
-def _ssh_draft(
+def _with_deploy_key(
     changes: MirrorChanges,
     url: Url,
     options: Options,
@@ -139,7 +141,7 @@ def _ssh_draft(
     new_key: NewKey,
 ) -> ValidatedMirror:
     if changes.token is not None or changes.username not in (None, url.user):
-        raise _misfit(
+        raise _bad_usage(
             "--username and --token-file are for HTTPS",
             "An SSH mirror takes its user from the URL, and gets a deploy key.",
         )
@@ -149,27 +151,27 @@ def _ssh_draft(
     if public_key is None or changes.new_key:
         secret, public_key = new_key(changes.key_type or kind)
     elif changes.key_type not in (None, kind):
-        raise _misfit("another key type means another key", "Add --new-key.")
+        raise _bad_usage("another key type means another key", "Add --new-key.")
     return ValidatedMirror(url, url.user or "", options, host_key, secret, public_key)
 
 
-def _token_draft(
+def _with_token(
     changes: MirrorChanges, url: Url, options: Options, old: Mirror | None, same_origin: bool
 ) -> ValidatedMirror:
     if changes.key_type or changes.new_key or changes.host_key:
-        raise _misfit("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
+        raise _bad_usage("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
     if changes.token is None and not same_origin:
         cause = (
             "a token is only sent to the host it was given for" if old else "HTTPS needs a token"
         )
         raise BadInput(Code.TOKEN_NEEDED, cause, "Give one with --token-file FILE, or - for stdin.")
     if url.user and changes.username not in (None, url.user):
-        raise _misfit("the URL names another user than --username", "Leave it out of the URL.")
+        raise _bad_usage("the URL names another user than --username", "Leave it out of the URL.")
     earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
     username = changes.username or url.user or earlier
     check_login(username, token := changes.token, url.text)
     return ValidatedMirror(url, username, options, None, token.encode() if token else None, None)
 
 
-def _misfit(cause: str, hint: str) -> BadInput:
+def _bad_usage(cause: str, hint: str) -> BadInput:
     return BadInput(Code.BAD_USAGE, cause, hint)
