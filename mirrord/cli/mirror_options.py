@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mirrord.cli.options import PATH, read_token
+from mirrord.cli.options import PATH, token_from
 from mirrord.control.messages import MirrorChanges
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,5 +61,5 @@ def read_changes(url: str | None, given: dict[str, Any], *, needs_token: bool) -
         needs_token = needs_token and over_https and not values["credential"]
         if token_file is None and needs_token and sys.stdin.isatty():
             token_file = "-"
-    token = None if token_file is None else read_token(token_file)
+    token = None if token_file is None else token_from(token_file)
     return MirrorChanges(url=url, token=token, **values)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from mirrord.cli.client import Client
-from mirrord.config import MAX_TOKEN_FILE, load_for_client
+from mirrord.config import load_for_client, read_token
 from mirrord.config.values import parse_duration
 from mirrord.control.messages import MirrorView, Selection, Status
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
 from mirrord.repo.locate import find_enclosing, find_git_dir
-from mirrord.text import as_text, readable
+from mirrord.text import readable
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -47,20 +47,11 @@ all_option = click.option("--all", "everything", is_flag=True, help="Every enabl
 which_argument = click.argument("which", metavar="[MIRROR|REPO]", type=PATH, required=False)
 
 
-def read_token(file: str) -> str:
+def token_from(file: str) -> str:
+    """Return the token for `--token-file`. If that is `-` on a terminal, prompt without echo."""
     if file == "-" and sys.stdin.isatty():
         return str(click.prompt("Token", hide_input=True, err=True)).strip()
-    try:
-        with click.open_file(os.path.expanduser(file), "rb") as opened:
-            token = as_text(opened.read(MAX_TOKEN_FILE)).strip()
-        cause = None if token.isprintable() else "a token is one line of text, saved as UTF-8"
-    except OSError as error:
-        cause = str(error.strerror)
-    if cause is None:
-        return token
-    # The name is left out: people pass the token itself here.
-    hint = "--token-file takes a file that holds the token, or - for stdin."
-    raise BadInput(Code.BAD_TOKEN, f"cannot read the token file: {cause}", hint)
+    return read_token(file, from_command_line=True)
 
 
 def repo_path(typed: str, *, to_publish: bool = False) -> bytes:

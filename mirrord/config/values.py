@@ -10,7 +10,9 @@ from mirrord.errors import BadInput
 from mirrord.model.codes import Code
 from mirrord.text import readable
 
-# What GitHub recommends for one repository.
+Parser = Callable[[object], object]
+
+# Pushes per minute, as GitHub recommends for one repository.
 PUBLISHED_RATES = (("github.com", 6), ("ssh.github.com", 6))
 # Room for the longest path or host key.
 _MAX_TEXT = 4000
@@ -195,7 +197,7 @@ def _checked_text(value: str) -> str:
 
 
 def read(
-    readers: Mapping[str, Callable[[object], object]],
+    parsers: Mapping[str, Parser],
     key: str,
     value: object,
     where: str,
@@ -203,11 +205,11 @@ def read(
     also_known: Sequence[str] = (),
 ) -> Any:
     """`where` names the setting for a message. A relative path starts at `base`."""
-    if key not in readers:
-        hint = f"The nearest known setting is {nearest(key, [*readers, *also_known], 0)}."
+    if key not in parsers:
+        hint = f"The nearest known setting is {nearest(key, [*parsers, *also_known], 0)}."
         raise BadInput(Code.BAD_SETTING, f"{readable(where)} is not a setting", hint)
     try:
-        result = readers[key](value)
+        result = parsers[key](value)
     except ValueError as error:
         raise BadInput(Code.BAD_SETTING, f"{where} must be {readable(str(error))}") from None
     return (base / result).absolute() if isinstance(result, Path) else result

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mirrord.cli.main import mirrorctl
-from mirrord.config import _READERS
+from mirrord.config import SETTING_NAMES
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/manual.md").read_text()
@@ -20,7 +20,7 @@ def test_every_command_has_an_example_and_is_in_the_reference():
 
 
 def test_every_setting_is_in_the_manual():
-    assert [key for key in _READERS if f"`{key}`" not in MANUAL] == []
+    assert [key for key in SETTING_NAMES if f"`{key}`" not in MANUAL] == []
 
 
 def test_the_manuals_queries_find_what_they_promise(new_daemon, source, https):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mirrord.config import _READERS, SYSTEM_SOCKET, load_settings, read_token
+from mirrord.config import SETTING_NAMES, SYSTEM_SOCKET, load_settings, read_token
 from mirrord.config.values import parse_duration
 from mirrord.errors import BadInput
 from mirrord.policy.push.rate_limit import rate_for
@@ -176,7 +176,7 @@ def test_an_absurd_file_is_refused(folder, name):
 @pytest.mark.parametrize("form", ["{}", "{}s", "1.{}s", "{}MB", "a.test={}", "http://a.test:{}/"])
 @pytest.mark.parametrize("absurd", [DIGITS, "[" * 5000], ids=["digits", "brackets"])
 def test_an_absurd_variable_is_refused_in_a_short_message(folder, form, absurd):
-    for name in (f"MIRRORD_{key.upper()}" for key in _READERS):
+    for name in (f"MIRRORD_{key.upper()}" for key in SETTING_NAMES):
         with pytest.raises(BadInput, match=f"^{name} must be .{{1,150}}$"):
             load(folder, **{name: form.format(absurd)})
 

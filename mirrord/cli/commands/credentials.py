@@ -50,7 +50,7 @@ def set_credential(
         token_file = "-"
     if ssh == (token_file is not None) or (username if ssh else key_type):
         raise click.UsageError("give either --ssh, or --token-file with its --username")
-    token = None if token_file is None else options.read_token(token_file)
+    token = None if token_file is None else options.token_from(token_file)
     given = m.MirrorChanges(username=username, token=token, key_type=key_type)
     view = session.client.ask(m.SetCredential(name, given), m.CredentialView, None)
     text = f"Credential {name} is set, for {count(view.mirrors, 'mirror')}."

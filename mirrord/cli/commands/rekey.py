@@ -42,7 +42,7 @@ def rekey(session: Session, key_file: str | None) -> None:
     try:
         if state.source == "variable":
             keyfile.create_key_file(path)
-            moved = session.client.ask(m.Rekey(options.read_token(str(path)), None), int, None)
+            moved = session.client.ask(m.Rekey(options.token_from(str(path)), None), int, None)
         else:
             with keyfile.replacing(path, key := keyfile.new_key()) as (old, place):
                 moved = session.client.ask(m.Rekey(key, old), int, None)

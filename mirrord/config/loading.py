@@ -1,0 +1,132 @@
+"""Finds the settings file, and combines it with the MIRRORD_* variables and the defaults."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mirrord.config import values
+from mirrord.config.settings import PARSERS, Settings
+from mirrord.errors import BadInput
+from mirrord.model.codes import Code
+from mirrord.text import readable
+
+SYSTEM_CONFIG = Path("/etc/mirrord")
+SYSTEM_SOCKET = Path("/run/mirrord/mirrord.sock")
+_FILE = "mirrord.toml"
+
+
+def load_settings(file: str | None = None, env: Mapping[str, str] = os.environ) -> Settings:
+    """Load the settings. Raises BadInput if the file or a variable is wrong."""
+    path = _find_file(file, env)
+    return _assemble(path, _read_file(path) if path else {}, env)
+
+
+def load_for_client(file: str | None) -> tuple[Settings, BadInput | None]:
+    """Load the settings for mirrorctl. Return them, and any fault in the file to warn about.
+
+    A daemon keeps its earlier settings while the file is wrong, and must stay reachable. So after
+    a fault, only the keys that locate the socket are taken from the file.
+    """
+    try:
+        return load_settings(file), None
+    except BadInput as fault:
+        path, places = _find_file(file, os.environ), dict[str, Any]()
+        with suppress(BadInput):
+            content = _read_file(path) if path else {}
+            places = {key: content[key] for key in ("socket", "state_dir") if key in content}
+        settings = _assemble(path, places, os.environ)
+        # Go on only if it is still clear which daemon is meant.
+        if path == SYSTEM_CONFIG / _FILE or len(settings.client_sockets) == 1:
+            # A user who may not read the file needs no warning about that.
+            unreadable = path and not os.access(path, os.R_OK)
+            return settings, None if unreadable else fault
+        raise
+
+
+def _find_file(file: str | None, env: Mapping[str, str]) -> Path | None:
+    """Return the settings file: the named one, else the user's, else the system's."""
+    if named := file or env.get("MIRRORD_CONFIG"):
+        return Path(named).absolute()
+    for folder in (_user_config(env), SYSTEM_CONFIG):
+        if os.path.exists(folder / _FILE):
+            return folder / _FILE
+    # A service that may not enter its folder must fail to read the file, not run on defaults.
+    is_service = env.get("CONFIGURATION_DIRECTORY")
+    if is_service and not os.access(SYSTEM_CONFIG, os.X_OK) and SYSTEM_CONFIG.exists():
+        return SYSTEM_CONFIG / _FILE
+    return None
+
+
+def _assemble(path: Path | None, content: dict[str, Any], env: Mapping[str, str]) -> Settings:
+    """Parse the file's content, then the variables, which override the file."""
+    given: dict[str, Any] = {}
+    for key, value in content.items():
+        assert path
+        if key == "rule":
+            from mirrord.config.rules import read_rules
+
+            given["rules"] = read_rules(value, path)
+        else:
+            given[key] = _read(key, value, f"{key} in {readable(str(path))}", path.parent)
+    for name, value in env.items():
+        key = name.removeprefix("MIRRORD_").lower()
+        if not name.startswith("MIRRORD_") or key in ("config", "secret_key") or not value:
+            continue
+        # The Kubernetes tool of the same name shares the prefix, so only a near miss is a typo.
+        if key in PARSERS or values.nearest(key, [*PARSERS, "secret_key"], 0.8):
+            given[key] = _read(key, value, readable(name), Path())
+    return Settings(**_default_paths(given, env) | given, file=path, blank=not content)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    from mirrord.config.toml_file import read_toml
+
+    return read_toml(path)
+
+
+def _read(key: str, value: object, where: str, base: Path) -> object:
+    if key == "secret_key":
+        raise BadInput(
+            Code.BAD_SETTING,
+            f"{where}: the secret key does not belong in the settings file",
+            "Use secret_key_file, or the variable MIRRORD_SECRET_KEY.",
+        )
+    return values.read(PARSERS, key, value, where, base, also_known=["rule"])
+
+
+def _default_paths(given: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
+    """Return the default paths. systemd's folders come first, then XDG's, then the home folder."""
+
+    def folder(variable: str) -> Path | None:
+        # systemd joins several folders with colons.
+        return Path(env[variable].split(":")[0]) if env.get(variable) else None
+
+    state_home = folder("XDG_STATE_HOME") or _home(env) / ".local/state"
+    state_dir = given.get("state_dir") or folder("STATE_DIRECTORY") or state_home / "mirrord"
+    session = folder("XDG_RUNTIME_DIR")
+    socket_dir = folder("RUNTIME_DIRECTORY") or (session / "mirrord" if session else state_dir)
+    socket = given.get("socket") or socket_dir / "mirrord.sock"
+
+    system_wide = os.geteuid() == 0 and not env.get("XDG_CONFIG_HOME")
+    key_file = (SYSTEM_CONFIG if system_wide else _user_config(env)) / "secret.key"
+    if credentials := folder("CREDENTIALS_DIRECTORY"):
+        key_file = credentials / "secret_key"
+
+    # A daemon that was started outside a login session listens in its state folder.
+    candidates = (SYSTEM_SOCKET, socket, state_dir / "mirrord.sock")
+    return {
+        "socket": socket,
+        "state_dir": state_dir,
+        "secret_key_file": key_file,
+        "client_sockets": (socket,) if "socket" in given else tuple(dict.fromkeys(candidates)),
+    }
+
+
+def _home(env: Mapping[str, str]) -> Path:
+    return Path(env.get("HOME") or os.path.expanduser("~"))
+
+
+def _user_config(env: Mapping[str, str]) -> Path:
+    return Path(env.get("XDG_CONFIG_HOME") or _home(env) / ".config") / "mirrord"

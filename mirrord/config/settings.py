@@ -1,0 +1,81 @@
+"""Declares every setting: its name, type, parser and default."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, get_origin, get_type_hints
+
+from msgspec import Struct
+
+from mirrord.config import values
+from mirrord.model.mirror import Rule
+
+
+class Settings(Struct, frozen=True):
+    """The settings in force. Durations are in seconds.
+
+    A field that is annotated with a parser is a setting. Its name is its key in the settings file,
+    and in capitals after `MIRRORD_` it is its variable. The loader fills in the other fields.
+    """
+
+    # The defaults of these three depend on the environment; see `loading._default_paths`.
+    socket: Annotated[Path, values.path]
+    state_dir: Annotated[Path, values.path]
+    secret_key_file: Annotated[Path, values.path]
+    # Where a client looks for the daemon, in order.
+    client_sockets: tuple[Path, ...] = ()
+    max_attempts: Annotated[int, values.count] = 8
+    retry_base: Annotated[float, values.interval] = 60
+    retry_cap: Annotated[float, values.interval] = 3600
+    outage_probe: Annotated[float, values.interval] = 300
+    allow_insecure: Annotated[bool, values.switch] = False
+    allow_networks: Annotated[tuple[str, ...], values.networks] = ()
+    allow_hosts: Annotated[tuple[str, ...], values.hosts] = ()
+    deny_hosts: Annotated[tuple[str, ...], values.hosts] = ()
+    # None: this machine's host name and FQDN.
+    own_hosts: Annotated[tuple[str, ...] | None, values.hosts] = None
+    ca_file: Annotated[Path | None, values.path] = None
+    socket_mode: Annotated[int, values.mode] = 0o660
+    socket_group: Annotated[str | None, values.group] = None
+    admin_group: Annotated[str | None, values.group] = None
+    sweep_interval: Annotated[float, values.interval] = 60
+    stall_timeout: Annotated[float, values.interval] = 600
+    audit_interval: Annotated[float, values.parse_duration] = 86400
+    missing_grace: Annotated[float, values.interval] = 30 * 86400
+    concurrency: Annotated[int, values.count] = 256
+    concurrency_per_host: Annotated[int, values.count] = 64
+    pushes_per_minute: Annotated[tuple[tuple[str, int], ...], values.rates] = values.PUBLISHED_RATES
+    max_push_size: Annotated[int, values.size] = 2**30
+    # May contain a password, so `repr` shows no values.
+    proxy: Annotated[str | None, values.proxy] = None
+    no_proxy: Annotated[tuple[str, ...], values.proxy_exceptions] = ()
+    proxy_resolves: Annotated[tuple[str, ...], values.named_hosts] = ()
+    lfs_store: Annotated[Path | None, values.path] = None
+    lfs_store_trusted: Annotated[tuple[str, ...], values.repo_patterns] = ()
+    lfs_store_check: Annotated[Path | None, values.path] = None
+    http_listen: Annotated[tuple[str, int] | None, values.address] = None
+    http_token_file: Annotated[Path | None, values.path] = None
+    alert_command: Annotated[Path | None, values.path] = None
+    # The URL is often a secret.
+    alert_webhook: Annotated[str | None, values.http_url] = None
+    log_format: Annotated[str, values.choice("text", "json")] = "text"
+    # The file's [[rule]] tables.
+    rules: tuple[Rule, ...] = ()
+    # The settings file, if there is one.
+    file: Path | None = None
+    # True if there is no settings file, or the file sets nothing.
+    blank: bool = False
+
+    def __repr__(self) -> str:
+        return "Settings(...)"
+
+    @property
+    def database(self) -> Path:
+        return self.state_dir / "mirrord.db"
+
+
+PARSERS: Mapping[str, values.Parser] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+    if get_origin(hint) is Annotated
+}
+SETTING_NAMES = tuple(PARSERS)
