@@ -6,54 +6,54 @@ from typing import Any, TypeVar
 
 import click
 
-from mirrord.cli.options import PATH, token_from
-from mirrord.control.messages import MirrorChanges
+from mirrord.cli.options import KEY_TYPE, PATH, token_from
+from mirrord.control.messages import MirrorChanges, OptionChanges
+from mirrord.model.mirror import COMMAND_OPTIONS, OptionSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def mirror_options(command: F) -> F:
-    def patterns(name: str, text: str) -> Callable[[F], F]:
-        return click.option(name, multiple=True, metavar="PATTERN", help=text)
-
+    """Add the options for a mirror's credential, and one for each field of `Options`."""
     options: list[Callable[[F], F]] = [
         click.option("--username", metavar="USER", help="HTTPS: the token's user (default: git)."),
         click.option(
             "--token-file", type=PATH, metavar="FILE", help="HTTPS: holds the token; - is stdin."
         ),
-        click.option(
-            "--key-type", type=click.Choice(["ed25519", "rsa"]), help="SSH: the deploy key's type."
-        ),
+        click.option("--key-type", type=KEY_TYPE, help="SSH: the deploy key's type."),
         click.option(
             "--host-key", metavar="'TYPE BASE64'", help="SSH: pin this host key beforehand."
         ),
         click.option("--credential", metavar="NAME", help="Use this named credential."),
-        patterns("--only", "Mirror only such refs, as in 'refs/heads/*'. Repeatable."),
-        patterns("--include", "Also mirror such refs, as in 'refs/pull/*'. Repeatable."),
-        patterns("--exclude", "Never touch such refs. Repeatable."),
-        click.option(
-            "--divergent",
-            type=click.Choice(["rescue", "keep", "overwrite"]),
-            help="What happens to other people's work on the target (default: rescue).",
-        ),
-        click.option("--lfs/--no-lfs", default=None, help="Mirror Git LFS objects (default: yes)."),
-        click.option(
-            "--publish/--no-publish",
-            default=None,
-            help="The target may be public, even if the source is not marked public.",
-        ),
+        *map(_click_option, COMMAND_OPTIONS),
     ]
     for option in reversed(options):
         command = option(command)
     return command
 
 
+def _click_option(option: OptionSpec) -> Callable[[F], F]:
+    flag, text = option.name.replace("_", "-"), option.about.help
+    if option.kind == "list":
+        return click.option(
+            f"--{flag}", multiple=True, metavar=option.about.metavar, help=f"{text} Repeatable."
+        )
+    # click is not given the default, because `set` must leave an omitted option as it is.
+    default = {True: "yes", False: "no"}.get(option.default, option.default)
+    text = f"{text.removesuffix('.')} (default: {default})."
+    if option.kind == "choice":
+        return click.option(f"--{flag}", type=click.Choice(option.choices), help=text)
+    return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
+
+
 def read_changes(url: str | None, given: dict[str, Any], *, needs_token: bool) -> MirrorChanges:
-    """`given` holds the values of mirror_options. An empty pattern clears its list."""
+    """Build a request's changes from the values that click parsed for `mirror_options`.
+
+    With `needs_token`, prompt on a terminal if an HTTPS URL comes without a token or credential.
+    """
     values = dict(given)
+    options = {option.name: _change(option, values.pop(option.name)) for option in COMMAND_OPTIONS}
     token_file = values.pop("token_file")
-    for name in ("only", "include", "exclude"):
-        values[name] = tuple(filter(None, values[name])) if values[name] else None
     if url is not None:
         from mirrord.policy.net.url import parse_url
 
@@ -62,4 +62,11 @@ def read_changes(url: str | None, given: dict[str, Any], *, needs_token: bool) -
         if token_file is None and needs_token and sys.stdin.isatty():
             token_file = "-"
     token = None if token_file is None else token_from(token_file)
-    return MirrorChanges(url=url, token=token, **values)
+    return MirrorChanges(url=url, token=token, options=OptionChanges(**options), **values)
+
+
+def _change(option: OptionSpec, value: Any) -> object:
+    """Return an option's new value, or None if it was omitted. An empty item clears a list."""
+    if option.kind != "list":
+        return value
+    return tuple(item for item in value if item) if value else None

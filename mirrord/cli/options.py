@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 
@@ -12,6 +12,7 @@ from mirrord.config.values import parse_duration
 from mirrord.control.messages import MirrorView, Selection, Status
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
+from mirrord.model.mirror import KeyType
 from mirrord.repo.locate import find_enclosing, find_git_dir
 from mirrord.text import readable
 
@@ -40,6 +41,7 @@ class _MirrorId(click.IntRange):
 MIRROR = _MirrorId(0, 2**63 - 1)
 # Only so that the shell completes it: the path need not exist, or be open to us.
 PATH = click.Path(readable=False, allow_dash=True)
+KEY_TYPE = click.Choice(get_args(KeyType))
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 config_option = click.option("--config", type=PATH, metavar="FILE", help="The settings file.")

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from mirrord.config import values
 from mirrord.errors import BadInput
 from mirrord.model.codes import Code
-from mirrord.model.mirror import Options, Rule
+from mirrord.model.mirror import RULE_OPTIONS, KeyType, Options, OptionSpec, Rule
 from mirrord.policy import rules
 from mirrord.policy.refs.scope import check_patterns
 from mirrord.text import readable
@@ -28,7 +27,13 @@ def _patterns(value: object) -> tuple[str, ...]:
     return patterns
 
 
-_READERS: dict[str, Callable[[object], object]] = {
+def _parser_for(option: OptionSpec) -> values.Parser:
+    if option.kind == "choice":
+        return values.choice(*option.choices)
+    return values.switch if option.kind == "switch" else values.texts
+
+
+_PARSERS: dict[str, values.Parser] = {
     "name": _name,
     "root": values.path,
     "url": values.text,
@@ -37,16 +42,10 @@ _READERS: dict[str, Callable[[object], object]] = {
     "credential": _name,
     "username": values.text,
     "token_file": values.path,
-    "key_type": values.choice("ed25519", "rsa"),
+    "key_type": values.choice(*get_args(KeyType)),
     "host_key": values.text,
-    "only": values.texts,
-    "include": values.texts,
-    "exclude": values.texts,
-    "divergent": values.choice("rescue", "keep", "overwrite"),
-    "lfs": values.switch,
     "no_lfs": values.switch,
-    "publish": values.switch,
-    "public_only": values.switch,
+    **{option.name: _parser_for(option) for option in RULE_OPTIONS},
 }
 
 
@@ -61,9 +60,9 @@ def read_rules(tables: object, file: Path) -> tuple[Rule, ...]:
         for typed, value in table.items():
             key = typed.replace("-", "_")
             try:
-                given[key] = values.read(_READERS, key, value, f"{key} of {where}", file.parent)
+                given[key] = values.read(_PARSERS, key, value, f"{key} of {where}", file.parent)
             except BadInput as fault:
-                if key in _READERS:
+                if key in _PARSERS:
                     raise
                 hint = f"{fault.problem.hint} Settings for the daemon go above the first [[rule]]."
                 raise BadInput(Code.BAD_SETTING, fault.problem.message, hint) from None

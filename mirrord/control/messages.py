@@ -1,10 +1,10 @@
 """Requests, and the results that answer them. Paths travel as bytes; results hold display text."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
 
-from mirrord.model.mirror import Divergent, KeyType, Options
+from mirrord.model.mirror import COMMAND_OPTIONS, KeyType, Options
 from mirrord.model.outcome import Behind, Change, Coverage, Problem, Progress, Result
 from mirrord.model.refs import Action
 
@@ -13,6 +13,18 @@ RepoPath = Annotated[bytes, Meta(max_length=4096)]
 # A mirror, a repository's mirrors, or every mirror that the caller manages.
 Selection = MirrorId | RepoPath | None
 State = Literal["synced", "pending", "running", "retrying", "partial", "held", "failed", "disabled"]
+
+# The fields of `Options` that a command may set. None leaves an option as it is.
+if TYPE_CHECKING:  # mypy cannot follow a class that is made at run time
+    OptionChanges = Struct
+else:
+    OptionChanges = defstruct(
+        "OptionChanges",
+        [(option.name, option.type | None, None) for option in COMMAND_OPTIONS],
+        module=__name__,
+        frozen=True,
+        forbid_unknown_fields=True,
+    )
 
 
 class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,15 +37,9 @@ class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
     new_key: bool = False
     # Empty: forget the pinned key.
     host_key: str | None = None
-    only: tuple[str, ...] | None = None
-    include: tuple[str, ...] | None = None
-    exclude: tuple[str, ...] | None = None
-    divergent: Divergent | None = None
-    lfs: bool | None = None
-    publish: bool | None = None
-    # Only a rule gives this.
-    public_only: bool | None = None
     credential: str | None = None
+    # A rule does not go through the socket, and passes its whole `Options` here.
+    options: OptionChanges = OptionChanges()
 
     def __repr__(self) -> str:
         return "MirrorChanges(...)"

@@ -1,6 +1,6 @@
 """Mirrors, and what they are made from: repositories, options, rules and credentials."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
 
@@ -8,18 +8,84 @@ Divergent = Literal["rescue", "keep", "overwrite"]
 KeyType = Literal["ed25519", "rsa"]
 
 
-class Options(Struct, frozen=True):
-    """Which refs a mirror covers, and what it does about other people's work on the target."""
+class About(Struct, frozen=True):
+    """How an option is offered to users."""
 
-    only: tuple[str, ...] = ()
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    divergent: Divergent = "rescue"
-    lfs: bool = True
-    # The target may be public, whatever the source's mark.
-    publish: bool = False
-    # Of a rule: only for repositories that are marked public.
-    public_only: bool = False
+    # One sentence for `--help`. The default is appended to it.
+    help: str
+    # What `--help` calls an item of a list.
+    metavar: str = "VALUE"
+    # The option's label in `mirrorctl show`, if that is not its name.
+    label: str | None = None
+    # What `mirrorctl show` prints for a switch that is not at its default, in place of yes or no.
+    shown_as: str | None = None
+    # Only a rule may set the option. The commands and the socket do not take it.
+    rules_only: bool = False
+
+
+class Options(Struct, frozen=True):
+    """A mirror's options. To add an option, add a field here.
+
+    The field's type is the option's kind: `bool` for a switch, a `Literal` for a choice, or
+    `tuple[str, ...]` for a list. The command-line option, the rule's key, the socket's request and
+    the line in `mirrorctl show` all follow from the field.
+
+    Options are stored as JSON, so a field needs a default, and its name never changes.
+    """
+
+    only: Annotated[
+        tuple[str, ...], About("Mirror only such refs, as in 'refs/heads/*'.", metavar="PATTERN")
+    ] = ()
+    include: Annotated[
+        tuple[str, ...], About("Also mirror such refs, as in 'refs/pull/*'.", metavar="PATTERN")
+    ] = ()
+    exclude: Annotated[tuple[str, ...], About("Never touch such refs.", metavar="PATTERN")] = ()
+    divergent: Annotated[Divergent, About("What happens to other people's work on the target.")] = (
+        "rescue"
+    )
+    lfs: Annotated[
+        bool, About("Mirror Git LFS objects.", label="LFS", shown_as="objects are not mirrored")
+    ] = True
+    publish: Annotated[
+        bool,
+        About(
+            "The target may be public, even if the source is not marked public.",
+            shown_as="the target may be public",
+        ),
+    ] = False
+    public_only: Annotated[
+        bool, About("Mirror only sources that are marked public.", rules_only=True)
+    ] = False
+
+
+class OptionSpec(Struct, frozen=True):
+    """One field of `Options`, described for the code that handles all options alike."""
+
+    name: str
+    type: Any
+    default: Any
+    about: About
+    kind: Literal["switch", "choice", "list"]
+    choices: tuple[str, ...] = ()
+
+
+def _describe(name: str, annotation: object) -> OptionSpec:
+    value_type, about = get_args(annotation)
+    default = getattr(Options(), name)
+    if value_type is bool:
+        return OptionSpec(name, value_type, default, about, "switch")
+    if get_origin(value_type) is Literal:
+        return OptionSpec(name, value_type, default, about, "choice", get_args(value_type))
+    if value_type == tuple[str, ...]:
+        return OptionSpec(name, value_type, default, about, "list")
+    raise TypeError(f"the option {name} is not a switch, a choice or a list")
+
+
+RULE_OPTIONS = tuple(
+    _describe(name, annotation)
+    for name, annotation in get_type_hints(Options, include_extras=True).items()
+)
+COMMAND_OPTIONS = tuple(option for option in RULE_OPTIONS if not option.about.rules_only)
 
 
 class Rule(Struct, frozen=True):

@@ -29,7 +29,7 @@ def credential() -> None:
     "--token-file", type=options.PATH, metavar="FILE", help="Holds the token; - is stdin."
 )
 @click.option("--ssh", is_flag=True, help="Make an SSH key, and show its public half.")
-@click.option("--key-type", type=click.Choice(["ed25519", "rsa"]), help="With --ssh.")
+@click.option("--key-type", type=options.KEY_TYPE, help="With --ssh.")
 @with_session
 def set_credential(
     session: Session,

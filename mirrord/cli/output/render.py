@@ -6,8 +6,9 @@ from datetime import datetime
 
 from mirrord.cli.output import terminal
 from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
+from mirrord.model.mirror import COMMAND_OPTIONS, Options, OptionSpec
 from mirrord.model.outcome import Change, Problem, Progress
-from mirrord.text import count, size
+from mirrord.text import count, readable, size
 
 _URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
 COLOURS = {
@@ -29,7 +30,7 @@ def by_urgency(mirrors: Iterable[MirrorView]) -> list[MirrorView]:
 
 
 def show(mirror: MirrorView) -> str:
-    options, refs = mirror.options, mirror.refs
+    refs = mirror.refs
     tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
     rows = [
         ("mirror", str(mirror.id)),
@@ -63,18 +64,28 @@ def show(mirror: MirrorView) -> str:
             ("rescued", refs.rescued and rescued),
         ]
     rows += [
-        ("only", " ".join(options.only)),
-        ("include", " ".join(options.include)),
-        ("exclude", " ".join(options.exclude)),
-        ("divergent", options.divergent),
-        ("publish", options.publish and "the target may be public"),
-        ("LFS", not options.lfs and "objects are not mirrored"),
+        *(_option_row(option, mirror.options) for option in COMMAND_OPTIONS),
         ("credential", mirror.credential),
         ("user", mirror.username),
         ("deploy key", mirror.public_key),
         ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
     ]
     return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+
+
+def _option_row(option: OptionSpec, options: Options) -> tuple[str, str]:
+    """Return an option's label and text. An empty list or a switch at its default has no text."""
+    label, value = (
+        option.about.label or option.name.replace("_", " "),
+        getattr(options, option.name),
+    )
+    if option.kind == "list":
+        return label, " ".join(map(readable, value))
+    if option.kind == "choice":
+        return label, value
+    if value == option.default:
+        return label, ""
+    return label, option.about.shown_as or ("yes" if value else "no")
 
 
 def visibility(source_public: bool | None, target_public: bool | None) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mirrord.control.messages import MirrorChanges
 from mirrord.errors import BadInput
@@ -79,11 +79,8 @@ def validate(
 ) -> ValidatedMirror:
     """`named` is the credential that `choices` names."""
     url = parse_url(changes.url if changes.url is not None else old.url if old else "")
-    given = {name: getattr(changes, name) for name in Options.__struct_fields__}
-    options = replace(
-        old.options if old else Options(),
-        **{name: value for name, value in given.items() if value is not None},
-    )
+    given = {name: value for name, value in asdict(changes.options).items() if value is not None}
+    options = replace(old.options if old else Options(), **given)
     check_patterns(options)
     same_origin = old is not None and parse_url(old.url).origin == url.origin
     if named:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from mirrord.control.messages import MirrorChanges
 from mirrord.daemon.admin import named_credentials
@@ -143,5 +143,5 @@ def _changes_for(rule: Rule, url: str, old: Mirror | None) -> MirrorChanges:
         key_type=rule.key_type if own_key or not old else None,
         new_key=own_key,
         host_key=rule.host_key,
-        **asdict(rule.options),
+        options=rule.options,
     )
