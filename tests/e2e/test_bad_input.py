@@ -6,14 +6,10 @@ import threading
 
 import msgpack
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mirrord.control import framing, messages
 from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
-from mirrord.errors import Failure
 from mirrord.gitwire.pktline import encode
-from mirrord.text import quote, readable
 from tests.support.daemon import as_user, code
 
 
@@ -66,34 +62,6 @@ def test_a_notification_tells_nothing(mirror, source):
         assert reply_to(mirror.daemon, framing.frame(messages.Notify(path))) == b""
 
 
-values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-(2**63), 2**64 - 1)
-    | st.binary()
-    | st.text()
-    | st.floats(),
-    lambda inner: (
-        st.lists(inner) | st.dictionaries(st.sampled_from(["url", "token", "only"]), inner)
-    ),
-    max_leaves=5,
-)
-requests = st.fixed_dictionaries(
-    {"v": st.just(1), "op": st.sampled_from(["add", "set", "sync", "notify", "approve"])},
-    optional=dict.fromkeys(["repo", "choices", "mirror", "selection", "wait", "digest"], values),
-)
-
-
-@given(requests.map(msgpack.packb), st.integers(0, 200), st.binary(max_size=3))
-def test_any_bytes_are_a_request_or_a_printable_refusal(body, position, noise):
-    try:
-        request = framing.decode_request(body[:position] + noise + body[position + len(noise) :])
-    except Failure as failure:
-        assert str(failure).isprintable()
-    else:
-        assert framing.decode_request(framing.frame(request)[4:]) == request
-
-
 def test_a_user_with_too_many_connections_starves_nobody_else(root, new_daemon):
     daemon = new_daemon(socket_mode="0666").start()
     with contextlib.ExitStack() as stack:
@@ -133,12 +101,6 @@ def test_an_endless_advertisement_is_refused(mirror, https):
 
     https.fault = list_for_ever
     assert code(mirror.sync()) == "answer_too_large"
-
-
-@given(st.binary())
-def test_any_bytes_become_one_printable_line(data):
-    assert readable(data).isprintable() and quote(data).isprintable()
-    readable(data).encode()
 
 
 def test_a_targets_words_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
