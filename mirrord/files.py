@@ -1,7 +1,11 @@
-"""Reads a small file whose path someone else chose, and which may turn out to be anything."""
+"""Reads small files safely, and replaces files atomically."""
 
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
 
 from mirrord.text import size
 
@@ -11,9 +15,10 @@ _KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a pipe"}
 def read_small_file(
     path: str | bytes | os.PathLike[str], limit: int, *, dir_fd: int | None = None, flags: int = 0
 ) -> bytes:
-    """The content of a regular file of at most `limit` bytes. /dev/null counts as an empty one.
+    """Read a regular file of at most `limit` bytes. /dev/null counts as an empty file.
 
-    Never waits for a pipe or a device. Raises OSError, whose `strerror` is fit for a message.
+    Someone else chose the path, so it may be a pipe or a device. This never waits for those.
+    Raises OSError, whose `strerror` is fit for a message.
     """
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | flags, dir_fd=dir_fd)
     try:
@@ -24,5 +29,47 @@ def read_small_file(
         if status.st_size > limit:
             raise OSError(0, f"it is over the limit of {size(limit)}")
         return os.read(descriptor, status.st_size)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(
+    path: Path, *, draft: Path | None = None, durable: bool = True
+) -> Iterator[BinaryIO]:
+    """Yield a new file, which replaces `path` if the block succeeds and is deleted if it fails.
+
+    The file starts with mode 0600, under the name `draft` or a hidden name beside `path`.
+    With `durable`, the replacement is on the disk when this returns.
+    """
+    draft = draft or path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    file = create_private(draft)
+    try:
+        with file:
+            yield file
+            if durable:
+                flush_to_disk(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if durable:
+        flush_folder(path.parent)
+
+
+def create_private(path: Path) -> BinaryIO:
+    """Create a file that only its owner can read. Raises FileExistsError if the name is taken."""
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def flush_to_disk(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def flush_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)

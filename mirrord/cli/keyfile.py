@@ -1,4 +1,4 @@
-"""Writes secret key files. The daemon only reads them, and under systemd it could not do more."""
+"""Writes secret key files. The daemon only reads them; under systemd it cannot write there."""
 
 import fcntl
 import os
@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from mirrord.files import read_small_file
+from mirrord.files import atomic_write, create_private, flush_folder, flush_to_disk, read_small_file
 
 _MAX_BYTES = 2**20
 
@@ -20,61 +21,51 @@ def new_key() -> str:
 
 
 def create_key_file(path: Path) -> bool:
-    """Write a new random key. False if the file was there already."""
+    """Write a new random key, unless the file exists. Return whether it was written."""
     if os.path.lexists(path):
         return False
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
-        # Whatever the umask: the service's user must reach the settings beside the key.
+        # Override the umask, because the service's user must reach the settings beside the key.
         path.parent.chmod(0o755)
-    _write(path, new_key())
+    with create_private(path) as file:
+        _write_key(file, new_key(), path.parent)
     return True
 
 
 @contextmanager
 def replacing(path: Path, key: str) -> Iterator[tuple[bytes, Path]]:
-    """The file gets the key if the block ends well. Gives the old one, and where that is kept.
+    """Replace the key in `path` if the block succeeds. Yield the old key and where it will be kept.
 
-    All that can be refused is done before the block. A second caller waits for the first.
+    The new key is on the disk before the block runs, so a full disk or a missing permission stops
+    the change before the daemon hears of it. A second caller waits for the first.
     """
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield from _replace(path, key)
-    finally:
-        os.close(folder)
-
-
-def _replace(path: Path, key: str) -> Iterator[tuple[bytes, Path]]:
     draft = path.with_name(f"{path.name}.new")
-    kept = path.with_name(f"{path.name}.until-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}")
-    while os.path.lexists(kept):
-        kept = kept.with_name(f"{kept.name}+")
-    draft.unlink(missing_ok=True)
-    try:
-        _write(draft, key)
-        was = path.stat()
-        os.chown(draft, was.st_uid, was.st_gid)
-        draft.chmod(stat.S_IMODE(was.st_mode))
-        yield read_small_file(path, _MAX_BYTES), kept
-        os.link(path, kept)
-        draft.replace(path)
-        sync_folder(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _locked(path.parent):
+        kept = path.with_name(f"{path.name}.until-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}")
+        while os.path.lexists(kept):
+            kept = kept.with_name(f"{kept.name}+")
+        draft.unlink(missing_ok=True)  # left by a run that was killed
+        with atomic_write(path, draft=draft) as file:
+            old = path.stat()
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            _write_key(file, key, path.parent)
+            yield read_small_file(path, _MAX_BYTES), kept
+            os.link(path, kept)
 
 
-def sync_folder(folder: Path) -> None:
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
     finally:
         os.close(descriptor)
 
 
-def _write(path: Path, key: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(key + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    sync_folder(path.parent)
+def _write_key(file: BinaryIO, key: str, folder: Path) -> None:
+    file.write(f"{key}\n".encode())
+    flush_to_disk(file)
+    flush_folder(folder)

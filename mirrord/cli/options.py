@@ -13,7 +13,6 @@ from mirrord.control.messages import MirrorView, Selection, Status
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
 from mirrord.model.mirror import KeyType
-from mirrord.repo.locate import find_enclosing, find_git_dir
 from mirrord.text import readable
 
 if TYPE_CHECKING:
@@ -58,6 +57,8 @@ def token_from(file: str) -> str:
 
 def repo_path(typed: str, *, to_publish: bool = False) -> bytes:
     """The daemon has another working directory, and the repository may be gone or closed to us."""
+    from mirrord.repo.locate import find_enclosing, find_git_dir
+
     if "://" in typed and not os.path.exists(typed):
         raise BadInput(Code.BAD_USAGE, "REPO is a path on this machine, not a URL")
     path = os.fsencode(os.path.expanduser(typed))

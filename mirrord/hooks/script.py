@@ -5,6 +5,7 @@ A hook that is already there moves to the folder `hooks.before-mirrord`, among l
 neighbours. So it keeps its name, which dispatchers go by, and still finds the files beside it.
 """
 
+import ast
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mirrord.errors import Failure
+from mirrord.files import atomic_write
 from mirrord.hooks import client
 from mirrord.model.codes import Code
 from mirrord.text import readable
@@ -30,8 +32,17 @@ done
 own="${0%/*}/../hooks.before-mirrord/post-receive"
 if [ -x "$own" ]; then exec "$own" "$@"; fi
 """
-# Read now: while it acts as a repository's owner, root may be unable to read its own files.
-_CLIENT = re.sub(r"\n+", "\n", Path(client.__file__).read_text().rpartition('"""')[2])
+
+
+def without_docstring(source: str) -> str:
+    """Return a module's source without its opening docstring and its blank lines."""
+    docstring = ast.parse(source).body[0]
+    lines = source.splitlines()[docstring.end_lineno :]
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+# Read at import, because root may be unable to read this file while it acts as another user.
+_CLIENT = "\n" + without_docstring(Path(client.__file__).read_text())
 # Not the virtual environment's: whoever pushes may be unable to reach it.
 _PYTHON = os.path.realpath(sys.executable)
 
@@ -183,14 +194,12 @@ def _put_back(path: Path) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "xb") as file:
-            file.write(os.fsencode(text))
-            os.fchmod(file.fileno(), 0o755)
-        draft.replace(path.resolve() if _text_if_ours(path) else path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Write an executable hook. A link is followed only if it leads to our hook."""
+    destination = path.resolve() if _text_if_ours(path) else path
+    # Not durable: a server has thousands of hooks, and the sweep makes up for a lost hook.
+    with atomic_write(destination, durable=False) as file:
+        file.write(os.fsencode(text))
+        os.fchmod(file.fileno(), 0o755)
 
 
 def _conflict(path: Path, fault: str) -> Failure:

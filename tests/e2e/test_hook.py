@@ -61,6 +61,11 @@ def test_the_contributed_hook_is_what_install_writes():
     assert contributed.read_text() == "#!/bin/sh\n" + script.script(str(SYSTEM_SOCKET))
 
 
+def test_only_the_opening_docstring_is_cut_from_the_hooks_source():
+    code = 'import sys\ndef notify():\n    """Tell the daemon."""\n'
+    assert script.without_docstring(f'"""The client.\n\nMore.\n"""\n\n{code}') == code
+
+
 def plain(repo):
     repo.hook("post-receive", RECORD)
 

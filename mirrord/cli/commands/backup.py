@@ -5,10 +5,11 @@ from pathlib import Path
 
 import click
 
-from mirrord.cli import keyfile, options
+from mirrord.cli import options
 from mirrord.cli.session import Session, with_session
 from mirrord.control import messages as m
 from mirrord.errors import BadInput, Failure
+from mirrord.files import atomic_write
 from mirrord.model.codes import Code
 from mirrord.text import readable, size
 
@@ -25,20 +26,12 @@ def backup(session: Session, file: str) -> None:
     Example:
       mirrorctl backup /var/backups/mirrord.db
     """
-    import tempfile
-
     path = Path(os.path.expanduser(file)).resolve()
     shown = readable(str(path))
     try:
         _refuse_to_replace(path)
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as draft:
+        with atomic_write(path) as draft:
             length = session.client.download(m.Backup(), draft.write)
-            draft.flush()
-            os.fsync(draft.fileno())
-            # By way of a second name, so that the draft's own can be cleaned up in any case.
-            os.link(draft.name, f"{draft.name}.whole")
-            os.replace(f"{draft.name}.whole", path)
-        keyfile.sync_folder(path.parent)
     except OSError as error:
         raise Failure(Code.BACKUP_FAILED, f"cannot write {shown}: {error.strerror}") from None
     warning = "The secret key is not in it, and the credentials do not open without that key."

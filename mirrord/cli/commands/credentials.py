@@ -5,7 +5,7 @@ import sys
 import click
 
 from mirrord.cli import options
-from mirrord.cli.output import render
+from mirrord.cli.output import terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.control import messages as m
 from mirrord.model.mirror import KeyType
@@ -71,7 +71,7 @@ def list_credentials(session: Session) -> None:
     """
     found = session.client.ask(m.ListCredentials(), list[m.CredentialView])
     rows = [(c.name, c.auth, f"{c.mirrors:,}", c.public_key or c.username) for c in found]
-    listing = "\n".join(render.table([("NAME", "KIND", "MIRRORS", "USER OR KEY"), *rows]))
+    listing = "\n".join(terminal.table([("NAME", "KIND", "MIRRORS", "USER OR KEY"), *rows]))
     session.print(found, lambda: listing if found else "No credentials yet.")
 
 

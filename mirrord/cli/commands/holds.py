@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from mirrord.cli.options import MIRROR
-from mirrord.cli.output import render
+from mirrord.cli.output import render, terminal
 from mirrord.cli.session import Session, with_session, yes_option
 from mirrord.control import messages as m
 from mirrord.errors import Failure, NotFound
@@ -60,7 +60,7 @@ def rescued(session: Session, mirror: int, drop: bool, yes: bool) -> None:
     """
 
     def listing(copies: list[m.RescuedView]) -> str:
-        return "\n".join(render.table([(copy.id, copy.ref) for copy in copies]))
+        return "\n".join(terminal.table([(copy.id, copy.ref) for copy in copies]))
 
     if drop and sys.stdin.isatty() and not yes:
         session.tell(listing(session.client.ask(m.Rescued(mirror), list[m.RescuedView], None)))

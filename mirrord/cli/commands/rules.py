@@ -66,7 +66,7 @@ def _rule(rule: m.RuleView) -> str:
         ("mirrors", f"{rule.mirrors:,}"),
         *(("refused", f"{refusal.repo}: {refusal.reason}") for refusal in rule.refused),
     ]
-    return "\n".join(render.table([row for row in rows if row[1]]))
+    return "\n".join(terminal.table([row for row in rows if row[1]]))
 
 
 def _explanation(verdict: m.PlacementView) -> str:

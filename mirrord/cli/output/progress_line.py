@@ -1,6 +1,5 @@
 """Shows on stderr how the syncs that a command waits for are getting on."""
 
-import shutil
 import sys
 import time
 
@@ -20,6 +19,8 @@ class ProgressLine:
         self._next_at = 0.0
 
     def update(self) -> None:
+        import shutil
+
         if time.monotonic() < self._next_at:
             return
         began = time.monotonic()

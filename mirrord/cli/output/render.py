@@ -11,7 +11,7 @@ from mirrord.model.outcome import Change, Problem, Progress
 from mirrord.text import count, readable, size
 
 _URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
-COLOURS = {
+_COLOURS = {
     "failed": "red",
     "held": "red",
     "partial": "yellow",
@@ -29,6 +29,10 @@ def by_urgency(mirrors: Iterable[MirrorView]) -> list[MirrorView]:
     return sorted(mirrors, key=lambda m: (not is_failing(m), _URGENCY.index(m.state), m.id))
 
 
+def paint_state(state: str) -> str:
+    return terminal.paint(state, _COLOURS.get(state))
+
+
 def show(mirror: MirrorView) -> str:
     refs = mirror.refs
     tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
@@ -38,7 +42,7 @@ def show(mirror: MirrorView) -> str:
         ("target", mirror.url),
         ("visibility", visibility(mirror.source_public, mirror.target_public)),
         ("rule", mirror.rule and mirror.rule + ", which no longer yields it" * mirror.retired),
-        ("state", terminal.paint(mirror.state, COLOURS.get(mirror.state)) + tries),
+        ("state", paint_state(mirror.state) + tries),
         ("warning", mirror.hook == "missed" and "its changes are only found by the sweep"),
         ("progress", mirror.progress and describe_progress(mirror.progress)),
         ("waits for", mirror.waiting_for),
@@ -70,7 +74,7 @@ def show(mirror: MirrorView) -> str:
         ("deploy key", mirror.public_key),
         ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
     ]
-    return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+    return "\n".join(terminal.table([(label, str(value)) for label, value in rows if value]))
 
 
 def _option_row(option: OptionSpec, options: Options) -> tuple[str, str]:
@@ -148,21 +152,13 @@ def plan(view: PlanView, *, with_visibility: bool = False) -> str:
     ]
     known = with_visibility and view.in_sync is not None
     sides = [f"  {visibility(view.source_public, view.target_public)}"] if known else []
-    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *sides, *table(rows)])
+    return "\n".join(
+        [f"mirror {view.id}: {verdict} with {view.url}", *sides, *terminal.table(rows)]
+    )
 
 
 def trouble(mirror_id: int, problem: Problem) -> str:
     return f"mirror {mirror_id}: {problem.message}\n{problem.hint}".rstrip()
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(cells: Iterable[str]) -> str:
-        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
-        return "  ".join(padded).rstrip()
-
-    return [line(row) for row in rows]
 
 
 def describe_progress(progress: Progress) -> str:

@@ -15,31 +15,45 @@ _CAUSE_LINES = 3
 
 
 def status(mirrors: Sequence[MirrorView]) -> str:
+    """Return the table, with trouble first, remarks under their rows, and a summary."""
     ordered = render.by_urgency(mirrors)
-    cells = [(str(m.id), m.state, render.lag(m), _next_try(m)) for m in ordered]
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *cells, strict=True)]
-    room = terminal.width() - sum(widths) - 2 * (len(widths) + 1)
-    repos, targets, top = _shortened([m.repo for m in ordered], [m.url for m in ordered], room)
-    for_repo = max(map(terminal.columns, ["REPOSITORY", *repos]))
-    for_repo = min(for_repo, max(room // 2, room - max(map(terminal.columns, targets))))
-
-    def line(row: Sequence[str], repo: str, target: str, colour: str | None = None) -> str:
-        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        padded[1] = terminal.paint(padded[1], colour)
-        padded += [terminal.end_of(repo, for_repo), terminal.end_of(target, room - for_repo)]
-        return "  ".join(padded).rstrip()
-
-    lines = [line(_HEADINGS, "REPOSITORY", "TARGET")]
+    rows, shared_folder = _rows(ordered)
+    heading, *mirror_lines = terminal.table(rows)
+    lines = [heading]
     above: list[str] = []
-    for mirror, row, repo, target in zip(ordered, cells, repos, targets, strict=True):
-        lines.append(line(row, repo, target, render.COLOURS.get(mirror.state)))
+    for mirror, line in zip(ordered, mirror_lines, strict=True):
+        lines.append(line)
         remark = _remark(mirror)
         lines += ["    (as above)"] if remark and remark == above else remark
         above = remark
     tally = Counter(mirror.state for mirror in ordered)
     states = ", ".join(f"{number:,} {state}" for state, number in tally.items())
-    summary = f"{count(len(ordered), 'mirror')}{top and f' under {top}'}: {states}"
+    under = f" under {shared_folder}" if shared_folder else ""
+    summary = f"{count(len(ordered), 'mirror')}{under}: {states}"
     return "\n".join([*lines, *terminal.wrap(summary, "", "  ")])
+
+
+def _rows(mirrors: Sequence[MirrorView]) -> tuple[list[tuple[str, ...]], str]:
+    """Return the cells, cut to fit the terminal, and any folder that was cut from the paths."""
+    states = {state: render.paint_state(state) for state in {m.state for m in mirrors}}
+    fixed = [
+        _HEADINGS,
+        *((str(m.id), states[m.state], render.lag(m), _next_try(m)) for m in mirrors),
+    ]
+    used = sum(max(map(terminal.columns, set(cells))) for cells in zip(*fixed, strict=True))
+    room = terminal.width() - used - len(terminal.GAP) * (len(_HEADINGS) + 1)
+    repos, targets, shared_folder = _shortened(
+        [m.repo for m in mirrors], [m.url for m in mirrors], room
+    )
+    # The paths get half of the room, or more if the URLs need less.
+    for_repo = max(room // 2, room - max(map(terminal.columns, targets)))
+    repos, targets = ["REPOSITORY", *repos], ["TARGET", *targets]
+    for_repo = min(for_repo, max(map(terminal.columns, repos)))
+    rows: list[tuple[str, ...]] = [
+        (*cells, terminal.end_of(repo, for_repo), terminal.end_of(target, room - for_repo))
+        for cells, repo, target in zip(fixed, repos, targets, strict=True)
+    ]
+    return rows, shared_folder
 
 
 def warnings(mirrors: Sequence[MirrorView], concerns: Sequence[Problem]) -> Iterator[str]:
