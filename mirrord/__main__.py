@@ -44,7 +44,7 @@ def mirrord() -> None:
 def run(repo: str | None, url: str | None, no_hook: bool, config: str | None, **given: Any) -> None:
     """Serve in the foreground, until SIGTERM. SIGHUP reloads the settings.
 
-    With REPO and URL, first make a secret key, that mirror and its hook, where they are missing.
+    With REPO and URL, also create the secret key, the mirror and its hook if they are missing.
 
     \b
     Example:
@@ -68,7 +68,10 @@ def _any_given(options: dict[str, Any]) -> bool:
 def _prepare_mirror(
     settings: Settings, repo: str, url: str, no_hook: bool, given: dict[str, Any]
 ) -> Callable[[], None]:
-    """Asks for a token now, while Ctrl-C still works. The result runs once the daemon listens."""
+    """Return a function that adds the mirror and its hook once the daemon listens.
+
+    Any prompt for a token happens now, while Ctrl-C still works.
+    """
     from mirrord.daemon.app import stored_mirrors
 
     path, target = options.repo_path(repo, to_publish=True), parse_url(url)
@@ -81,7 +84,7 @@ def _prepare_mirror(
     stored = stored_mirrors(settings)
     existing = next(filter(is_wanted, stored), None)
     changes = m.MirrorChanges() if existing else read_changes(url, given, needs_token=True)
-    # A new key would not open the stored secrets, and would hide that theirs is missing.
+    # Make a key only if no secrets are stored. A new key would hide that their key is missing.
     if not stored and not changes.credential and not os.environ.get("MIRRORD_SECRET_KEY"):
         _init(settings, quiet_if_there=True)
 
@@ -109,7 +112,7 @@ def _resume(mirror: m.MirrorView, *, options_given: bool) -> None:
 @mirrord.command()
 @options.config_option
 def init(config: str | None) -> None:
-    """Write a random secret key file. One that exists is never replaced.
+    """Write a random secret key file. An existing file is never replaced.
 
     \b
     Example:

@@ -8,7 +8,7 @@ MAX_QUOTE = 2000
 
 
 def as_text(saved: bytes) -> str:
-    """A file as any editor saves it. Bytes of a legacy encoding come out as surrogates."""
+    """Decode a file saved as UTF-8, UTF-16 or UTF-32. Invalid bytes become surrogates."""
     from json import detect_encoding
 
     return io.TextIOWrapper(io.BytesIO(saved), detect_encoding(saved), "surrogateescape").read()
@@ -25,7 +25,7 @@ def readable(value: bytes | str) -> str:
 
 
 def quote(output: bytes) -> str:
-    """A program's output as one bounded line. The end is kept, since the verdict comes last."""
+    """Return a program's output as one bounded line. The end is kept: errors come last."""
     uncoloured = re.sub(rb"\x1b\[[0-9;]*[mK]", b"", output)
     # Text before a carriage return is a progress meter that a terminal would overwrite.
     lines = (line.rstrip().rpartition(b"\r")[2].strip() for line in uncoloured.split(b"\n"))
@@ -41,6 +41,7 @@ def without_credentials(text: str) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, as in `1,200 refs`."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 

@@ -1,4 +1,4 @@
-"""Talks to the daemon."""
+"""Sends requests to the daemon's socket, and reads the replies."""
 
 import select
 import socket
@@ -17,7 +17,7 @@ from mirrord.text import readable
 
 T = TypeVar("T")
 
-# For requests that wait for no target.
+# Seconds to wait for a reply that does not depend on a target.
 TIMEOUT = 30.0
 _POLL_INTERVAL = 0.5
 _READ_SIZE = 2**20
@@ -25,9 +25,9 @@ _READ_SIZE = 2**20
 
 class Client:
     def __init__(self, settings: Settings, *, own_daemon: bool = False) -> None:
-        """`own_daemon`: the one with these very settings, even if the system has another."""
+        """With `own_daemon`, use only these settings' socket, even if a system daemon runs too."""
         self._candidates = (settings.socket,) if own_daemon else settings.client_sockets
-        # The one that answered; until then, the likeliest.
+        # The socket that last accepted a connection; until then, the configured socket.
         self.socket_path: Path = settings.socket
 
     def ask(
@@ -37,12 +37,15 @@ class Client:
         timeout: float | None = TIMEOUT,
         meanwhile: Callable[[], None] | None = None,
     ) -> T:
-        """Raises the daemon's refusal as a Failure. `meanwhile` is called while it waits."""
+        """Send a request and return its result. An error from the daemon is raised as a Failure.
+
+        `meanwhile` is called at intervals until the reply arrives.
+        """
         with self._asking(request, timeout, meanwhile) as replies:
             return _reply_in(replies, shape)
 
     def download(self, request: Request, write: Callable[[bytes], object]) -> int:
-        """For a request whose result is the length of the bytes that follow it."""
+        """Pass the file that follows the reply to `write`, and return the file's length."""
         with self._asking(request, None, None) as replies:
             length = _reply_in(replies, int)
             for offset in range(0, length, _READ_SIZE):
@@ -54,11 +57,12 @@ class Client:
         self, request: Request, timeout: float | None, meanwhile: Callable[[], None] | None
     ) -> Iterator[BinaryIO]:
         message = framing.frame(request)
-        framing.request_length(message[: framing.HEADER_BYTES])
+        framing.request_length(message[: framing.HEADER_BYTES])  # raises if it is too large
         with self.connect() as daemon, daemon.makefile("rb") as replies:
             daemon.settimeout(timeout)
             try:
-                with suppress(ConnectionError):  # it refused offset once, and its reply says why
+                # A daemon that closes early has sent a reply that says why.
+                with suppress(ConnectionError):
                     daemon.sendall(message)
                 if meanwhile:
                     _wait_for_reply(daemon, timeout, meanwhile)
@@ -69,6 +73,7 @@ class Client:
                 ) from None
 
     def connect(self) -> socket.socket:
+        """Connect to the first of the candidate sockets that accepts."""
         causes, denied = [], False
         for path in self._candidates:
             daemon = socket.socket(socket.AF_UNIX)
@@ -92,7 +97,8 @@ class Client:
         )
 
     def notify(self, repo: bytes) -> None:
-        with self.connect() as daemon, suppress(OSError):  # the sweep makes up for a lost one
+        """Ask the daemon to read a repository's refs, as the hook does."""
+        with self.connect() as daemon, suppress(OSError):  # the sweep makes up for a lost message
             daemon.sendall(framing.frame(Notify(repo, by_hook=False)))
 
 

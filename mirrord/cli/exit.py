@@ -11,7 +11,7 @@ from mirrord.text import readable, without_credentials
 
 
 def run_program(program: click.Command) -> NoReturn:
-    """Errors go to stderr: the cause, and then what to try."""
+    """Run the program and exit. An error goes to stderr: first the cause, then what to try."""
     try:
         sys.exit(program.main(standalone_mode=False))
     except Failure as failure:
@@ -20,9 +20,9 @@ def run_program(program: click.Command) -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.UsageError as error:
-        # A stray argument may be a token.
-        said = re.sub(r"(extra arguments?) \(.*", r"\1", error.format_message(), flags=re.DOTALL)
-        cause, status = without_credentials(said), error.exit_code
+        # Do not repeat a stray argument, because it may be a token.
+        message = re.sub(r"(extra arguments?) \(.*", r"\1", error.format_message(), flags=re.DOTALL)
+        cause, status = without_credentials(message), error.exit_code
         hint = f"See `{error.ctx.command_path} --help`." if error.ctx else ""
     except UnicodeEncodeError:
         cause, hint, status = "an option holds bytes that are not valid text", "", 2

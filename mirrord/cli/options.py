@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share, and how a program ends."""
+"""Arguments and options that several commands share."""
 
 import os
 import sys
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class _MirrorId(click.IntRange):
+    """A mirror's id, which the shell completes by asking the daemon."""
+
     name = "mirror id"
 
     def shell_complete(
@@ -38,7 +40,7 @@ class _MirrorId(click.IntRange):
 
 
 MIRROR = _MirrorId(0, 2**63 - 1)
-# Only so that the shell completes it: the path need not exist, or be open to us.
+# This type only makes the shell complete paths. The path need not exist or be readable.
 PATH = click.Path(readable=False, allow_dash=True)
 KEY_TYPE = click.Choice(get_args(KeyType))
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -56,7 +58,11 @@ def token_from(file: str) -> str:
 
 
 def repo_path(typed: str, *, to_publish: bool = False) -> bytes:
-    """The daemon has another working directory, and the repository may be gone or closed to us."""
+    """Return the absolute git directory for a typed path. The daemon cannot use a relative path.
+
+    If no repository is found, return the real path: the repository may be gone, or unreadable for
+    this user. With `to_publish`, a folder inside a repository does not stand for that repository.
+    """
     from mirrord.repo.locate import find_enclosing, find_git_dir
 
     if "://" in typed and not os.path.exists(typed):
@@ -71,6 +77,7 @@ def repo_path(typed: str, *, to_publish: bool = False) -> bytes:
 
 
 def selection(typed: str | None, everything: bool) -> Selection:
+    """Turn a MIRROR or REPO argument, or `--all`, into a request's selection."""
     if everything == (typed is not None):
         raise click.UsageError("name one mirror or repository, or give --all")
     if typed is None:
@@ -79,6 +86,7 @@ def selection(typed: str | None, everything: bool) -> Selection:
 
 
 def duration(typed: str) -> float:
+    """Parse a duration into seconds. A bare number counts as seconds."""
     try:
         return parse_duration(f"{typed}s" if typed.replace(".", "", 1).isdecimal() else typed)
     except ValueError as error:

@@ -28,13 +28,15 @@ class Session:
         self.as_json = as_json
 
     def print(self, result: object, text: Callable[[], str]) -> None:
+        """Print a command's result: as JSON with `--json`, and otherwise as `text()`."""
         click.echo(msgspec.json.encode(result) if self.as_json else text())
 
     def tell(self, text: str) -> None:
-        """For a person, even when a program reads the output."""
+        """Print a remark for a person. With `--json` it goes to stderr, so stdout stays JSON."""
         click.echo(text, err=self.as_json)
 
     def confirm(self, question: str, yes: bool) -> None:
+        """Ask the question unless `yes` is set. Raises a Failure if the user does not agree."""
         if yes:
             return
         try:
@@ -43,12 +45,19 @@ class Session:
             if sys.stdin.isatty():
                 raise
             click.echo(err=True)
-            raise BadInput(Code.BAD_USAGE, "there is nobody to ask", "Add --yes.") from None
+            raise BadInput(
+                Code.BAD_USAGE, "cannot ask for confirmation without a terminal", "Add --yes."
+            ) from None
         if not agreed:
             raise Failure(Code.CANCELLED, "nothing was changed")
 
 
 def with_session(command: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Give a command `--json`, `--config`, and a Session as its first argument.
+
+    Both options may also come before the command's name.
+    """
+
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @config_option
     @functools.wraps(command)

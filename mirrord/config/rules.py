@@ -87,12 +87,14 @@ def _make_rule(given: dict[str, Any]) -> Rule:
 
     origin = rules.origin_of(given["url"])
     over_ssh = origin.scheme == "ssh"
-    misfits = ["username", "token_file"] if over_ssh else ["key_type", "host_key"]
-    misfits += ["username", "token_file", "key_type"] if "credential" in given else []
-    if misfit := next((key for key in misfits if key in given), None):
-        raise BadInput(Code.BAD_SETTING, f"{misfit} does not go with its URL, or with a credential")
+    if over_ssh:
+        _forbid(given, ("username", "token_file"), "an SSH URL")
+    else:
+        _forbid(given, ("key_type", "host_key"), "an HTTPS URL")
+    if "credential" in given:
+        _forbid(given, ("username", "token_file", "key_type"), "a named credential")
     if "token_file" in given:
-        # With the host in its name, a token for a new host cannot reach mirrors to the old one.
+        # The credential's name includes the host, so a new host's token never goes to the old host.
         given |= {
             "token_file": os.fsencode(given["token_file"]),
             "credential": f"{given['name']}@{origin.authority}",
@@ -102,3 +104,9 @@ def _make_rule(given: dict[str, Any]) -> Rule:
         raise BadInput(Code.BAD_SETTING, "it needs a credential", hint)
     given["root"] = os.fsencode(given["root"])
     return Rule(**given, options=options)
+
+
+def _forbid(given: dict[str, Any], keys: tuple[str, ...], other: str) -> None:
+    for key in keys:
+        if key in given:
+            raise BadInput(Code.BAD_SETTING, f"{key} does not go with {other}")

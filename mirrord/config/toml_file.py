@@ -1,4 +1,4 @@
-"""Parses the settings file, and refuses one that is too large or too deep to work with."""
+"""Parses the settings file, within limits on its size and depth."""
 
 import re
 import tomllib
@@ -43,7 +43,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _check_limits(path: Path, value: object, depth: int) -> None:
-    """What passes can be turned into text, as the readers of values and their messages do."""
+    """Check that a value is small enough for `str`, which the parsers and messages call."""
     if depth > _MAX_DEPTH:
         raise _unreadable(path, _TOO_DEEP)
     if isinstance(value, int) and value.bit_length() > 64:
@@ -58,7 +58,10 @@ def _check_limits(path: Path, value: object, depth: int) -> None:
 
 
 def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Names a no-break space or curly quote from a web page, which looks right in an editor."""
+    """Name the non-ASCII character at an error's position, if there is such a character.
+
+    A no-break space or curly quote that was pasted from a web page looks right in an editor.
+    """
     if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():

@@ -1,4 +1,7 @@
-"""Reads each kind of setting, from TOML or a variable. A ValueError says what it must be."""
+"""A parser for each kind of setting. A value comes from TOML, or as text from a variable.
+
+A parser raises ValueError with text that completes the sentence "The setting must be ...".
+"""
 
 import os
 import re
@@ -30,6 +33,7 @@ def parse_duration(value: object) -> float:
 
 
 def interval(value: object) -> float:
+    """Parse a duration that may not be zero."""
     if not (seconds := parse_duration(value)):
         raise ValueError("a duration above zero")
     return seconds
@@ -44,9 +48,11 @@ def count(value: object) -> int:
 def size(value: object) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)?", str(value).strip().lower())
     if match:
-        scale = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])) if match[2] else 1
+        number, prefix, binary = match.groups()
+        power = 1 + "kmgt".index(prefix) if prefix else 0
+        scale = (1024 if binary else 1000) ** power
         # A bare 500 was surely not meant as bytes.
-        if (amount := int(float(match[1]) * scale)) >= 10_000:
+        if (amount := int(float(number) * scale)) >= 10_000:
             return amount
     raise ValueError("a size of at least 10kB with its unit, such as 500MB or 1GiB")
 
@@ -95,7 +101,7 @@ def networks(value: object) -> tuple[str, ...]:
 
 
 def hosts(value: object) -> tuple[str, ...]:
-    """Spelled as URLs' hosts are, or a rule could silently match nothing."""
+    """Parse host patterns, normalised like a URL's host. Otherwise they might never match."""
     from mirrord.policy.net.url import normal_host
 
     def normal(pattern: str) -> str:
@@ -120,7 +126,7 @@ def proxy(value: object) -> str | None:
 
 
 def proxy_exceptions(value: object) -> tuple[str, ...]:
-    """As the usual variable has them: a name stands for its subdomains too."""
+    """Parse `no_proxy`. As in the usual variable, a name also stands for its subdomains."""
     entries = texts(value)
     names = hosts([entry.removeprefix(".") for entry in entries if "/" not in entry])
     ranges = networks([entry for entry in entries if "/" in entry])
@@ -140,7 +146,7 @@ def repo_patterns(value: object) -> tuple[str, ...]:
 
 
 def rates(value: object) -> tuple[tuple[str, int], ...]:
-    """They come before the published rates, and so can override them."""
+    """Parse rate limits by host. They are put before the published rates, to override those."""
     pairs = (
         value.items() if isinstance(value, dict) else [x.partition("=")[::2] for x in texts(value)]
     )
@@ -171,7 +177,7 @@ def choice(*choices: str) -> Callable[[object], str]:
 
 
 def address(value: object) -> tuple[str, int]:
-    """A port alone is on loopback."""
+    """Parse a host and port. A port alone means loopback."""
     match = re.fullmatch(r"(?:\[?([\w.:-]*?)\]?:)?(\d{1,5})", str(value).strip())
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("an address with its port, such as 127.0.0.1:9464")
@@ -204,7 +210,10 @@ def read(
     base: Path,
     also_known: Sequence[str] = (),
 ) -> Any:
-    """`where` names the setting for a message. A relative path starts at `base`."""
+    """Parse one setting. Raises BadInput if the key is unknown or the value is wrong.
+
+    `where` names the setting in a message. A relative path starts at `base`.
+    """
     if key not in parsers:
         hint = f"The nearest known setting is {nearest(key, [*parsers, *also_known], 0)}."
         raise BadInput(Code.BAD_SETTING, f"{readable(where)} is not a setting", hint)

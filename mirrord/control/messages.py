@@ -1,4 +1,7 @@
-"""Requests, and the results that answer them. Paths travel as bytes; results hold display text."""
+"""The socket's requests, and the views that answer them.
+
+A request carries paths as bytes. A view carries text that is safe to print.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -28,14 +31,14 @@ else:
 
 
 class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
-    """The options of `add` and `set`. None leaves a value as it is."""
+    """What `add` or `set` changes. None leaves a value as it is. `repr` hides the token."""
 
     url: str | None = None
     username: str | None = None
     token: str | None = None
     key_type: KeyType | None = None
     new_key: bool = False
-    # Empty: forget the pinned key.
+    # An empty string forgets the pinned key.
     host_key: str | None = None
     credential: str | None = None
     # A rule does not go through the socket, and passes its whole `Options` here.
@@ -46,14 +49,16 @@ class MirrorChanges(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower):
+    """The base of all requests. A request's `op` is its class's name in lower case."""
+
     v: int = 1
 
 
 class Notify(Message, frozen=True):
-    """The one request that gets no reply."""
+    """Says that a repository may have changed. This is the only request without a reply."""
 
     repo: RepoPath
-    # Installed hooks leave it out.
+    # Installed hooks do not send this field.
     by_hook: bool = True
 
 
@@ -94,7 +99,7 @@ class Compare(Message, frozen=True):
 
 
 class Approve(Message, frozen=True):
-    """Without `digest`, asks what is held. With the answer's digest, lets exactly that through."""
+    """Without `digest`, asks for the held plan. With that plan's digest, approves exactly it."""
 
     mirror: MirrorId
     digest: str | None = None
@@ -102,7 +107,7 @@ class Approve(Message, frozen=True):
 
 
 class Rescued(Message, frozen=True):
-    """Lists the rescued refs; with `drop`, removes the ones listed."""
+    """Lists the rescued refs. With `drop`, also deletes them from the target."""
 
     mirror: MirrorId
     drop: bool = False
@@ -114,13 +119,13 @@ class Move(Message, frozen=True):
 
 
 class Concerns(Message, frozen=True):
-    """What is wrong apart from any mirror. Only an administrator is told."""
+    """Asks for problems that belong to no single mirror. Only an administrator gets any."""
 
     check_key: bool = False
 
 
 class SetCredential(Message, frozen=True):
-    """With no token, makes a key."""
+    """Creates or replaces a named credential. Without a token, the daemon makes an SSH key."""
 
     name: str
     changes: MirrorChanges
@@ -143,12 +148,15 @@ class Reload(Message, frozen=True):
 
 
 class KeyState(Message, frozen=True):
-    """Also forgets the way from an earlier key, if the daemon has the present one."""
+    """Asks where the secret key comes from.
+
+    This also finishes a rekey: if the daemon has loaded the new key, the old key stops working.
+    """
 
 
 class Rekey(Message, frozen=True):
     new_key: str
-    # What the file holds that is about to be replaced. It must be a key of this daemon's.
+    # The content of the key file that will be replaced. It must be one of this daemon's keys.
     replaces: bytes | None
 
     def __repr__(self) -> str:
@@ -156,7 +164,7 @@ class Rekey(Message, frozen=True):
 
 
 class Backup(Message, frozen=True):
-    """The result is a length, and that many bytes follow the reply."""
+    """Asks for a copy of the database. The result is a length, and that many bytes follow."""
 
 
 AdminRequest = (
@@ -199,18 +207,18 @@ class MirrorView(Struct):
     username: str
     options: Options
     refs: Coverage | None
-    # While it is running.
+    # Set while an attempt runs.
     progress: Progress | None = None
     credential: str | None = None
     rule: str | None = None
-    # Disabled, because its rule no longer yields it.
+    # The mirror does not sync, because its rule no longer produces it.
     retired: bool = False
-    # missed: the repository's changes are only found by the sweep.
+    # Whether a hook has reported a push. `missed`: the sweep finds changes that no hook reported.
     hook: Literal["heard", "unheard", "missed"] = "unheard"
     # Whether the source is marked public, and whether anyone can read the target, where known.
     source_public: bool | None = None
     target_public: bool | None = None
-    # While it is due and has no attempt under way.
+    # Set while a sync is due but no attempt has started.
     waiting_for: str | None = None
 
 
@@ -246,7 +254,7 @@ class PlanView(Struct, frozen=True):
     in_sync: bool | None
     steps: tuple[StepView, ...] = ()
     error: Problem | None = None
-    # Names a held plan to Approve.
+    # Identifies a held plan in an Approve request.
     digest: str | None = None
     source_public: bool | None = None
     target_public: bool | None = None
@@ -276,7 +284,7 @@ class PlacementView(Struct, frozen=True):
     url: str | None
     mirror: int | None
     reason: str
-    # In a dry run, where known.
+    # Set in a dry run, where known.
     source_public: bool | None = None
     target_public: bool | None = None
 
@@ -295,7 +303,7 @@ class RuleView(Struct, frozen=True):
 class ReloadView(Struct, frozen=True):
     file: str | None
     changed: tuple[str, ...]
-    # Changed too, and left as they were until the next start.
+    # Settings that changed in the file, but apply only after a restart.
     needs_restart: tuple[str, ...]
     placements: tuple[PlacementView, ...]
 

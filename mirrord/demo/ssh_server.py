@@ -16,7 +16,7 @@ _SERVICES = ("git-receive-pack", "git-upload-pack")
 
 
 class GitSshServer:
-    """Serves the repositories under `root`, on `port` once it has started."""
+    """Serves the repositories under `root`. `start` picks the `port`."""
 
     def __init__(self, root: Path, accepts: Callable[[str], bool]) -> None:
         self.port = 0
@@ -78,7 +78,7 @@ async def _copy(
     source: asyncio.StreamReader | asyncssh.SSHReader[bytes],
     sink: asyncio.StreamWriter | asyncssh.SSHWriter[bytes],
 ) -> None:
-    """Reads to the end even when the sink has gone, so that the source is never left blocked."""
+    """Copy a stream. If the sink closes, keep reading, so that the writer never blocks."""
     with suppress(OSError, asyncssh.Error):
         while data := await source.read(256 * 1024):
             with suppress(OSError, asyncssh.Error):

@@ -47,6 +47,8 @@ def tour(repo: bytes | None) -> None:
 
 
 class _Workspace:
+    """A scratch folder, and an environment that keeps every program inside it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._env = {k: v for k, v in os.environ.items() if not k.startswith(("MIRRORD_", "GIT_"))}
@@ -117,7 +119,7 @@ class _Workspace:
         return done.stdout.decode(errors="replace").strip()
 
     def _commit(self, message: str) -> str:
-        """On top of some branch, with the same files, so that nothing need be checked out."""
+        """Make a commit on the newest branch tip. It reuses that tree, so it needs no checkout."""
         tip = self.git("-C", "source.git", "rev-list", "-1", "--branches")
         tree = f"{tip}^{{tree}}" if tip else self.git("-C", "work", "mktree")
         return self.git(
@@ -129,7 +131,7 @@ class _Workspace:
         while not condition():
             if time.monotonic() > deadline:
                 log = quote((self.folder / "log").read_bytes())
-                raise Failure(Code.DEMO_FAILED, f"the demo waited in vain for {what}: {log}")
+                raise Failure(Code.DEMO_FAILED, f"the demo timed out waiting for {what}: {log}")
             time.sleep(0.005)
 
 

@@ -1,7 +1,8 @@
-"""The hook's client: tells the daemon at argv[1] to look at the repository in GIT_DIR.
+"""The hook's client: tells the daemon at argv[1] to read the repository in GIT_DIR.
 
-Its text is copied into the hook, to run under `python -IS -c` as whoever pushed. So it imports
-only built-in modules, writes its one msgpack message by hand, and has no single quote.
+The code below is copied into each hook, and runs under `python -IS -c` as whoever pushed. So it
+imports only built-in modules, and writes its msgpack message by hand. It has no single quote,
+because the hook puts it between single quotes.
 """
 
 import _socket

@@ -1,8 +1,11 @@
-"""Puts our hook at a path and takes it away. mirrorctl does this, since the daemon never writes
-there.
+"""Installs and removes our hook at one path. mirrorctl does this; the daemon never writes hooks.
 
-A hook that is already there moves to the folder `hooks.before-mirrord`, among links to its former
-neighbours. So it keeps its name, which dispatchers go by, and still finds the files beside it.
+Our part of a hook lies between the lines `# >>> mirrord` and `# <<< mirrord`. Lines that someone
+adds around that part are kept.
+
+An earlier hook at the same path is set aside in the folder `hooks.before-mirrord`, and our hook
+runs it. It keeps its file name there, because dispatchers go by that name. The folder also gets a
+link to each file that was beside the earlier hook, so that the hook still finds those files.
 """
 
 import ast
@@ -43,7 +46,7 @@ def without_docstring(source: str) -> str:
 
 # Read at import, because root may be unable to read this file while it acts as another user.
 _CLIENT = "\n" + without_docstring(Path(client.__file__).read_text())
-# Not the virtual environment's: whoever pushes may be unable to reach it.
+# The real interpreter, because whoever pushes may be unable to enter a virtual environment.
 _PYTHON = os.path.realpath(sys.executable)
 
 
@@ -54,8 +57,11 @@ def script(
     made: int = 0,
     extra: str = "",
 ) -> str:
-    """`python` is for a machine without /usr/bin/python3. A relative `earlier` starts at the
-    hook's folder. `made` counts the folders that were made for the hook.
+    """Return our part of a hook.
+
+    `python` is the fallback for a machine without /usr/bin/python3. `earlier` is a hook to run
+    afterwards; a relative path starts at our hook's folder. `made` records how many folders were
+    created for the hook, so that `remove` can delete them. `extra` is further shell code.
     """
     lines = [
         "# >>> mirrord" + (f" (made {made})" if made else ""),
@@ -77,7 +83,10 @@ def script(
 
 
 def install(path: Path, socket: Path, *, common: bool = False) -> None:
-    """`common`: it is gitolite's, and runs by way of a link in each repository."""
+    """Install or update our hook at `path`.
+
+    `common` marks gitolite's common hook, which runs through a link in each repository.
+    """
     text = _text_if_ours(path)
     through_links = common or bool(text and path.is_symlink())
     path = path.resolve() if text else path
@@ -98,7 +107,7 @@ def install(path: Path, socket: Path, *, common: bool = False) -> None:
 
 
 def remove(path: Path) -> bool:
-    """Whether ours was there."""
+    """Remove our hook and restore any earlier hook. Return whether our hook was there."""
     text, aside = _text_if_ours(path), _aside(path)
     if text is None:
         return False
@@ -110,7 +119,7 @@ def remove(path: Path) -> bool:
     rest = _OUR_PART.sub("", text)
     if rest.strip() != _SHEBANG.strip():
         if os.path.lexists(aside):
-            raise _conflict(path, "has lines of someone's own")
+            raise _conflict(path, "has lines that mirrord did not write")
         _write(path, rest)
     elif os.path.lexists(aside):
         _put_back(path)
@@ -134,14 +143,14 @@ def unlink_common(link: Path, driver: Path | None) -> None:
 
 
 def socket_in(path: Path) -> str | None:
-    """None unless our hook is there, and can run."""
+    """Return the socket that our hook notifies, or None if it is absent or not executable."""
     text = _text_if_ours(path) if os.access(path, os.X_OK) else None
     match = re.search(r"(?ms)^socket=(.*?)\npython=", text or "")
     return shlex.split(match[1])[0] if match and match[1] else None
 
 
 def has_foreign(path: Path) -> bool:
-    """Whether someone else's hook is there, alone or behind ours."""
+    """Return whether someone else's hook is at `path`, alone or together with ours."""
     return os.path.lexists(_aside(path)) or (
         os.path.lexists(path) and _OUR_PART.sub("", _text_if_ours(path) or "") != _SHEBANG
     )
@@ -153,6 +162,7 @@ def _folders_made(text: str) -> int:
 
 
 def _aside(path: Path) -> Path:
+    """Return where the earlier hook of `path` is kept."""
     return Path(f"{path.parent}.before-mirrord", path.name)
 
 
@@ -169,7 +179,7 @@ def _set_aside(path: Path) -> None:
         raise _conflict(path, "is not mirrord's hook")
     aside.parent.mkdir(exist_ok=True)
     aside.parent.chmod(path.parent.stat().st_mode)
-    # Linked, not moved, so that no push finds the place empty.
+    # Linked, not moved, so that no push finds the hook missing.
     os.link(path, aside, follow_symlinks=False)
     _link_neighbours(path)
 
@@ -182,6 +192,7 @@ def _link_neighbours(path: Path) -> None:
 
 
 def _put_back(path: Path) -> None:
+    """Restore the earlier hook, and delete the links that were made for it."""
     folder = _aside(path).parent
     for entry in list(folder.iterdir()):
         home = path.with_name(entry.name)
@@ -206,5 +217,5 @@ def _conflict(path: Path, fault: str) -> Failure:
     return Failure(
         Code.HOOK_FAILED,
         readable(f"{path} {fault}, and an earlier hook is kept as {_aside(path)}"),
-        "Merge the two by hand, remove the earlier one, and try again.",
+        "Merge the two by hand, remove the earlier hook, and try again.",
     )

@@ -17,19 +17,22 @@ from mirrord.repo.locate import find_git_dir, find_repositories
 from mirrord.text import quote, readable
 
 _NAME = "post-receive"
-# Early among its neighbours, since GitLab stops at the first hook that fails.
+# The name sorts first, because GitLab stops at the first hook that fails.
 _AMONG_OTHERS = "post-receive.d/00-mirrord"
 _DISPATCHERS = ("gitea", "forgejo", "soft-serve")
 
 
 class Report(Struct):
-    # Those that were written, or removed.
+    """What a change to a whole server did."""
+
+    # The hooks that were written or removed.
     hooks: list[Path] = []
     notes: list[str] = []
     failures: list[Failure] = []
 
 
 def install(repo: bytes, socket: Path) -> Path:
+    """Install a repository's hook, and return the hook's path."""
     with _places_in(repo) as (place, *others):
         for other in others:
             script.remove(other)
@@ -38,24 +41,26 @@ def install(repo: bytes, socket: Path) -> Path:
 
 
 def remove(repo: bytes) -> tuple[Path, bool]:
-    """The hook's path, and whether ours was there."""
+    """Remove a repository's hook. Return its path, and whether our hook was there."""
     with _places_in(repo) as places:
-        return places[0], sum(map(script.remove, places)) > 0
+        removed = [script.remove(place) for place in places]
+        return places[0], any(removed)
 
 
 def socket_of(repo: bytes) -> str | None:
-    """Which the repository's own hook notifies."""
+    """Return the socket that the repository's own hook notifies, if it has our hook."""
     with _places_in(repo) as places:
         return next(filter(None, map(script.socket_in, places)), None)
 
 
 def may_have_a_global_hook(repo: bytes) -> bool:
+    """Return whether the server may run a hook that is not in the repository."""
     git_dir = Path(os.fsdecode(repo))
     return _is_gitlabs(git_dir) or _is_gerrits(git_dir) or not (git_dir / "hooks").exists()
 
 
 def change_server(kind: str, path: Path, socket: Path | None) -> Report:
-    """Installs for a whole server, or with no socket removes."""
+    """Install the hooks for a whole server, or remove them if `socket` is None."""
     if not path.is_dir():
         raise NotFound(Code.NOT_FOUND, f"the folder {readable(str(path))} was not found")
     if kind == "gitolite":
@@ -83,25 +88,32 @@ def change_server(kind: str, path: Path, socket: Path | None) -> Report:
             _change_repository(repo, socket, report)
     if socket:
         report.notes.append(
-            "Run this again for new repositories; until then the sweep serves them."
+            "Run this again for new repositories; until then their changes wait for the sweep."
         )
     return report
 
 
 def _change_repository(repo: bytes, socket: Path | None, report: Report) -> None:
     place, changed = (install(repo, socket), True) if socket else remove(repo)
-    report.hooks += [place] if changed and place not in report.hooks[-1:] else []
+    # With core.hooksPath, repositories can share a hook.
+    if changed and place not in report.hooks[-1:]:
+        report.hooks.append(place)
 
 
 def _change_one(server: Path, place: Path, socket: Path | None, *, common: bool = False) -> Report:
     with _as_owner_of(server):
         if socket:
             script.install(place, socket, common=common)
-        return Report([place] if socket or script.remove(place) else [])
+            return Report([place])
+        return Report([place] if script.remove(place) else [])
 
 
 def _change_gitolite(home: Path, socket: Path | None) -> Report:
-    """Links it as `gitolite setup --hooks-only` would, but keeps a repository's own hook."""
+    """Change gitolite's common hook, and its link in each repository.
+
+    The links are those that `gitolite setup --hooks-only` makes. Unlike that command, this keeps a
+    repository's own hook.
+    """
     with _as_owner_of(home):
         rc = _gitolite_rc(home)
         admin_base = home / ".gitolite/hooks/common" / _NAME
@@ -128,7 +140,10 @@ def _change_gitolite(home: Path, socket: Path | None) -> Report:
 
 
 def _gitolite_rc(home: Path) -> dict[str, Path]:
-    """Read as text: it is Perl, and running it would hand root to its owner."""
+    """Return the paths that .gitolite.rc sets.
+
+    The file is Perl. It is read as text, because running it would give its owner root.
+    """
     try:
         text = os.fsdecode((home / ".gitolite.rc").read_bytes())
     except FileNotFoundError:
@@ -173,14 +188,17 @@ def _gerrit_hook(site: Path) -> Path:
 
 @contextmanager
 def _places_in(repo: bytes) -> Iterator[list[Path]]:
-    """Where its hook belongs, and then where else one may have been put."""
+    """Yield the path for a repository's hook, followed by other paths where ours may be.
+
+    The block runs as the repository's owner.
+    """
     found = find_git_dir(repo)
     if found is None:
         raise NotFound(Code.NOT_FOUND, f"the repository {readable(repo)} was not found")
     git_dir = Path(os.fsdecode(found))
     if _is_gerrits(git_dir):
         hint = "Run `mirrorctl hook install --server gerrit SITE` once."
-        raise Failure(Code.HOOK_FAILED, "Gerrit runs no hook of a repository's", hint)
+        raise Failure(Code.HOOK_FAILED, "Gerrit does not run a repository's own hooks", hint)
     with _explained(git_dir):
         folder = _hooks_folder(git_dir)
     with _as_owner_of(git_dir):
@@ -205,6 +223,7 @@ def _is_gerrits(git_dir: Path) -> bool:
 
 
 def _hooks_folder(git_dir: Path) -> Path:
+    """Return the folder where git looks for hooks, by the config of the repository's owner."""
     owner, home = git_dir.stat().st_uid, os.path.expanduser("~")
     if os.geteuid() == 0 and owner != 0:
         home = next((u.pw_dir for u in pwd.getpwall() if u.pw_uid == owner), "/nonexistent")
@@ -232,9 +251,10 @@ def _git_config(options: list[str], *args: str, home: str) -> str:
 
 @contextmanager
 def _as_owner_of(folder: Path) -> Iterator[None]:
-    """Root works as the owner, whose links and config could lead anywhere.
+    """Run the block with the file permissions of the folder's owner, if this process is root.
 
-    For this thread alone, since `mirrord run REPO URL` does this beside the running daemon.
+    The owner's links and config could lead root anywhere. Only this thread changes its user,
+    because `mirrord run REPO URL` installs a hook while the daemon runs.
     """
     with _explained(folder):
         owner = folder.stat()
@@ -255,6 +275,7 @@ def _as_owner_of(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _explained(place: Path) -> Iterator[None]:
+    """Turn an OSError into a Failure that names `place`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Whether a repository's owner can reach the socket. The hook is silent, so it would never say."""
+"""Checks that a repository's owner can reach the socket. The hook itself fails silently."""
 
 import os
 import pwd
@@ -11,6 +11,7 @@ from mirrord.text import readable
 
 
 def problem_of(repo: bytes, socket: Path) -> Problem | None:
+    """Return a problem if permissions keep the repository's owner from the socket."""
     try:
         owner = os.stat(repo)
         needed = [(folder.stat(), stat.S_IXOTH) for folder in socket.resolve().parents]
@@ -24,8 +25,12 @@ def problem_of(repo: bytes, socket: Path) -> Problem | None:
         name, groups = str(owner.st_uid), [owner.st_gid]
 
     def allows(status: os.stat_result, bit: int) -> bool:
-        shift = 6 if status.st_uid == owner.st_uid else 3 if status.st_gid in groups else 0
-        return bool(status.st_mode & bit << shift)
+        """`bit` is the permission's bit for others. The group's and the user's lie above it."""
+        if status.st_uid == owner.st_uid:
+            bit <<= 6
+        elif status.st_gid in groups:
+            bit <<= 3
+        return bool(status.st_mode & bit)
 
     if owner.st_uid == 0 or all(allows(*need) for need in needed):
         return None

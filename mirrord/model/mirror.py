@@ -97,7 +97,7 @@ class Rule(Struct, frozen=True):
     match: tuple[str, ...] = ("**",)
     skip: tuple[str, ...] = ()
     credential: str | None = None
-    # With these two, `credential` is the rule's own, and follows the file.
+    # With a `token_file`, `credential` names a credential that mirrord keeps equal to that file.
     username: str | None = None
     token_file: bytes | None = None
     key_type: KeyType | None = None
@@ -106,7 +106,7 @@ class Rule(Struct, frozen=True):
 
 
 class Credential(Struct, frozen=True):
-    """One secret for many mirrors. Each of them holds a copy, sealed for its own host."""
+    """A named secret that many mirrors share. Each mirror has a copy, sealed for its own host."""
 
     name: str
     auth: Literal["token", "ssh"]
@@ -134,12 +134,12 @@ class Mirror(Struct, frozen=True):
     enabled: bool
     credential_worked: bool
     options: Options
-    # The named credential that its secret came from.
+    # The named credential that the secret came from.
     credential: str | None = None
     rule: str | None = None
-    # Its rule no longer yields it. It does not sync then, even if it is enabled.
+    # The rule no longer produces this mirror. A retired mirror does not sync, even if enabled.
     retired: bool = False
-    # The path that its repository had before it last moved.
+    # The path that the repository had before its last move.
     moved_from: bytes | None = None
 
     @property

@@ -11,6 +11,8 @@ from mirrord.control import framing, messages
 from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
 from mirrord.gitwire.pktline import encode
 from tests.support.daemon import as_user, code
+from tests.support.servers import TOKEN
+from tests.unit.test_config import ABSURD, NO_SMALL_FILES, pipe
 
 
 def connect(daemon):
@@ -53,7 +55,7 @@ def framed(body):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_message_gets_a_clear_refusal(daemon, data, expected):
+def test_a_bad_message_gets_a_clear_error(daemon, data, expected):
     assert reply_to(daemon, data)["error"]["code"] == expected
 
 
@@ -103,7 +105,7 @@ def test_an_endless_advertisement_is_refused(mirror, https):
     assert code(mirror.sync()) == "answer_too_large"
 
 
-def test_a_targets_words_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
+def test_a_targets_output_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
     hostile = r"\033]0;title\007\033[2J\n2027-01-01T00:00:00Z [info] synced \302\233 \377"
     mirror.target.hook("pre-receive", f"yes | head -c 2000000; printf '{hostile}'; exit 1")
     source.commit("a\u202eb\x9b")
@@ -114,3 +116,43 @@ def test_a_targets_words_and_odd_ref_names_cannot_drive_a_terminal(mirror, sourc
         assert "a\\u202eb\\x9b" in text.replace("\\\\", "\\")
         assert text.replace("\n", "").isprintable()
         assert "\n2027" not in text
+
+
+def nested_brackets(path):
+    path.write_text(ABSURD["brackets"][0])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [NO_SMALL_FILES[0], NO_SMALL_FILES[3], (nested_brackets, "too deeply")]
+)
+def test_the_programs_refuse_a_bad_settings_file_and_a_daemon_lives_on(new_daemon, make, cause):
+    daemon = new_daemon()
+    file = daemon.folder / "m.toml"
+    file.touch()
+    daemon.configure(config=file)
+    daemon.start()
+    file.unlink()
+    make(file)
+    assert "keeps its settings" in daemon.ctl("reload", status=2).stderr
+    assert cause in daemon.log()
+    assert cause in daemon.ctl("status").stderr
+    daemon.stop()
+    assert cause in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["ca_file", "http_token_file"])
+def test_the_programs_refuse_a_pipe_that_the_settings_name(new_daemon, folder, authority, key):
+    file = folder / "file"
+    file.write_bytes(authority.ca_file.read_bytes() if key == "ca_file" else b"token")
+    daemon = new_daemon(**{key: file}).start()
+    file.unlink()
+    pipe(file)
+    assert "it is a pipe" in daemon.ctl("reload", status=2).stderr
+    daemon.stop()
+    assert "it is a pipe" in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+def test_the_programs_take_a_token_from_a_pipe_on_the_command_line(new_daemon):
+    daemon = new_daemon().start()
+    daemon.ctl("credential", "set", "acme", "--token-file", "/dev/stdin", stdin=TOKEN)
+    assert "acme" in daemon.ctl("credential", "list").stdout

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import select
 import subprocess
 
 import pytest
@@ -128,6 +129,11 @@ def test_an_absent_daemon_is_exit_status_5(new_daemon):
     assert "mirrord run" in new_daemon().ctl("status", status=5).stderr
 
 
+def read_screen(terminal_fd):
+    assert select.select([terminal_fd], [], [], 30)[0], "nothing appeared on the terminal"
+    return os.read(terminal_fd, 10000)
+
+
 def test_a_terminal_gets_a_hidden_prompt_for_the_token(daemon, source, https):
     target = https.new_repo()
     ours, theirs = pty.openpty()
@@ -145,10 +151,10 @@ def test_a_terminal_gets_a_hidden_prompt_for_the_token(daemon, source, https):
         os.close(theirs)
         screen = b""
         while b"Token:" not in screen:
-            screen += os.read(ours, 1000)
+            screen += read_screen(ours)
         os.write(ours, f"{TOKEN}\n".encode())
         while b"Added" not in screen:
-            screen += os.read(ours, 1000)
+            screen += read_screen(ours)
     os.close(ours)
     assert TOKEN.encode() not in screen
     daemon.wait(lambda: target.refs() == source.refs())
@@ -159,7 +165,7 @@ def on_a_terminal(daemon, *args, **variables):
     subprocess.run(
         [BIN / "mirrorctl", *args], env=daemon.env | variables, stdout=theirs, check=True
     )
-    screen = os.read(ours, 10000)
+    screen = read_screen(ours)
     os.close(ours)
     os.close(theirs)
     return screen

@@ -8,7 +8,6 @@ from mirrord.config.values import parse_duration
 from mirrord.errors import BadInput
 from mirrord.policy.push.rate_limit import rate_for
 from mirrord.transport.https.tls import tls_context
-from tests.support.servers import TOKEN
 
 
 def load(folder, text="", **env):
@@ -16,7 +15,7 @@ def load(folder, text="", **env):
     return load_settings(str(folder / "m.toml"), {"HOME": "/home/me", **env})
 
 
-def test_defaults(folder):
+def test_an_empty_file_gives_the_defaults(folder):
     settings = load(folder, XDG_CONFIG_HOME="/conf", XDG_RUNTIME_DIR="/run/user/7")
     assert (settings.max_attempts, settings.retry_base, settings.retry_cap) == (8, 60, 3600)
     assert (settings.allow_insecure, settings.socket_mode) == (False, 0o660)
@@ -45,7 +44,7 @@ def test_a_variable_wins_over_the_file(folder):
     ("typed", "seconds"),
     [("200ms", 0.2), ("90s", 90), ("1.5m", 90), ("1h30m", 5400), ("30d", 2592000)],
 )
-def test_durations(typed, seconds):
+def test_a_duration_is_read_in_seconds(typed, seconds):
     assert parse_duration(typed) == seconds
 
 
@@ -98,7 +97,7 @@ def test_a_value_in_an_unknown_encoding_is_not_guessed_at(folder):
 @pytest.mark.parametrize(
     ("typed", "size"), [("500MB", 500_000_000), ("1.5 GiB", 3 * 2**29), ("64kib", 65536)]
 )
-def test_sizes(folder, typed, size):
+def test_a_size_is_read_in_bytes(folder, typed, size):
     assert load(folder, MIRRORD_MAX_PUSH_SIZE=typed).max_push_size == size
 
 
@@ -160,10 +159,11 @@ def test_what_is_no_small_file_is_refused_by_name(folder, read, make, cause):
         read(folder / "odd")
 
 
-def test_a_token_file_with_half_a_character_is_refused(folder):
+@pytest.mark.parametrize("from_command_line", [False, True])
+def test_a_token_file_with_half_a_character_is_refused(folder, from_command_line):
     (folder / "token").write_bytes("token".encode("utf-16") + b"\n")
     with pytest.raises(BadInput, match="saved as UTF-8"):
-        read_token(folder / "token")
+        read_token(folder / "token", from_command_line=from_command_line)
 
 
 @pytest.mark.parametrize("name", ABSURD)
@@ -184,43 +184,3 @@ def test_an_absurd_variable_is_refused_in_a_short_message(folder, form, absurd):
 def test_a_path_that_no_file_system_takes_is_refused(folder):
     with pytest.raises(BadInput, match="at most 255 bytes"):
         load(folder, MIRRORD_STATE_DIR="/" + "9" * 300)
-
-
-def nested_brackets(path):
-    path.write_text(ABSURD["brackets"][0])
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"), [NO_SMALL_FILES[0], NO_SMALL_FILES[3], (nested_brackets, "too deeply")]
-)
-def test_the_programs_refuse_a_bad_settings_file_and_a_daemon_lives_on(new_daemon, make, cause):
-    daemon = new_daemon()
-    file = daemon.folder / "m.toml"
-    file.touch()
-    daemon.configure(config=file)
-    daemon.start()
-    file.unlink()
-    make(file)
-    assert "keeps its settings" in daemon.ctl("reload", status=2).stderr
-    assert cause in daemon.log()
-    assert cause in daemon.ctl("status").stderr
-    daemon.stop()
-    assert cause in daemon.ctl("run", program="mirrord", status=2).stderr
-
-
-@pytest.mark.parametrize("key", ["ca_file", "http_token_file"])
-def test_the_programs_refuse_a_pipe_that_the_settings_name(new_daemon, folder, authority, key):
-    file = folder / "file"
-    file.write_bytes(authority.ca_file.read_bytes() if key == "ca_file" else b"token")
-    daemon = new_daemon(**{key: file}).start()
-    file.unlink()
-    pipe(file)
-    assert "it is a pipe" in daemon.ctl("reload", status=2).stderr
-    daemon.stop()
-    assert "it is a pipe" in daemon.ctl("run", program="mirrord", status=2).stderr
-
-
-def test_the_programs_take_a_token_from_a_pipe_on_the_command_line(new_daemon):
-    daemon = new_daemon().start()
-    daemon.ctl("credential", "set", "acme", "--token-file", "/dev/stdin", stdin=TOKEN)
-    assert "acme" in daemon.ctl("credential", "list").stdout

@@ -1,4 +1,4 @@
-"""Commands that look after the daemon's own data."""
+"""`mirrorctl backup`: copies the daemon's database."""
 
 import os
 from pathlib import Path
@@ -34,13 +34,16 @@ def backup(session: Session, file: str) -> None:
             length = session.client.download(m.Backup(), draft.write)
     except OSError as error:
         raise Failure(Code.BACKUP_FAILED, f"cannot write {shown}: {error.strerror}") from None
-    warning = "The secret key is not in it, and the credentials do not open without that key."
+    warning = "The secret key is not in it. The credentials cannot be decrypted without that key."
     session.print({"file": shown, "bytes": length}, lambda: f"Wrote {shown} ({size(length)}).")
     session.tell(warning)
 
 
 def _refuse_to_replace(path: Path) -> None:
-    """Only an earlier backup is replaced: not the secret key, nor a database that is in use."""
+    """Raise BadInput if `path` is anything but an earlier backup or an empty file.
+
+    This protects the secret key, and a database that is in use.
+    """
     if not os.path.lexists(path):
         return
     if path.is_file() and not os.path.lexists(f"{path}-wal"):

@@ -1,4 +1,4 @@
-"""Looks for the usual mistakes. It pushes nothing, and changes nothing."""
+"""`mirrorctl doctor`: looks for the usual mistakes, and changes nothing."""
 
 import os
 from collections import defaultdict
@@ -42,7 +42,7 @@ def doctor(session: Session) -> int:
         mirrors = [
             view for view in session.client.ask(m.Status(), list[m.MirrorView]) if view.enabled
         ]
-        # No time limit, since the daemon reads its whole database.
+        # No timeout, because the daemon reads its whole database.
         concerns = session.client.ask(m.Concerns(check_key=True), list[Problem], None)
         findings += map(_finding, concerns)
         findings += _about_hooks(mirrors, session.client.socket_path)
@@ -64,7 +64,7 @@ def doctor(session: Session) -> int:
 
 
 def _about_the_key_file(settings: Settings) -> Iterator[Finding]:
-    """Under systemd, the daemon does not even start without it."""
+    """Report a missing secret key, which keeps the daemon from starting under systemd."""
     places = (settings.secret_key_file, SYSTEM_CONFIG / "secret.key")
     if not os.environ.get("MIRRORD_SECRET_KEY") and not any(map(os.path.exists, places)):
         cause = f"there is no secret key in {readable(str(settings.secret_key_file))}"
@@ -74,6 +74,7 @@ def _about_the_key_file(settings: Settings) -> Iterator[Finding]:
 
 
 def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Finding]:
+    """Report hooks that are missing, notify another socket, or never reach the daemon."""
     from mirrord.hooks import servers, socket_access
 
     hint = "Run `mirrorctl hook install REPO`, or for a whole server add `--server KIND`."
@@ -86,13 +87,13 @@ def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Find
         try:
             notified = servers.socket_of(repo)
         except Failure:
-            notified = str(socket)  # we cannot look, so only the daemon's experience counts
+            notified = str(socket)  # the hook is unreadable, so go by what the daemon has heard
         if notified is None and not (heard == "heard" and servers.may_have_a_global_hook(repo)):
             yield Finding(
-                Code.HOOK_MISSING, f"{shown} has no hook, so it waits for the sweep", hint
+                Code.HOOK_MISSING, f"{shown} has no hook, so its changes wait for the sweep", hint
             )
         elif notified and os.path.realpath(notified) != os.path.realpath(socket):
-            cause = f"the hook of {shown} notifies {readable(notified)}, where this daemon is not"
+            cause = f"the hook of {shown} notifies {readable(notified)}, not this daemon"
             yield Finding(Code.HOOK_MISDIRECTED, cause, hint)
         elif heard == "missed":
             cause = f"the changes in {shown} are only found by the sweep"
@@ -102,10 +103,11 @@ def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Find
 def _about_targets(
     mirrors: Sequence[m.MirrorView], plans: Sequence[m.PlanView]
 ) -> Iterator[Finding]:
+    """Report targets that cannot be compared, or that rejected refs."""
     views = {view.id: view for view in mirrors}
     for plan in plans:
         view = views.get(plan.id)
-        # What only a push can show is known from the last one.
+        # A comparison cannot show a rejection, so take that from the last attempt.
         rejection = view.error if view and view.refs_behind and not plan.in_sync else None
         if problem := plan.error or rejection:
             yield Finding(
@@ -118,6 +120,7 @@ def _finding(problem: Problem) -> Finding:
 
 
 def _described(findings: Sequence[Finding]) -> Iterator[str]:
+    """Yield the report's lines, with the findings grouped by code."""
     kinds = defaultdict(list)
     for finding in findings:
         kinds[finding.code].append(finding)

@@ -1,4 +1,4 @@
-"""One verdict on all mirrors, for a monitoring check."""
+"""`mirrorctl health`: one verdict on all mirrors, for a monitoring check."""
 
 import click
 from msgspec import Struct
@@ -24,7 +24,11 @@ class Health(Struct, frozen=True):
 
 
 def judge(client: Client, max_lag: float | None) -> Health:
-    """With `max_lag`, a mirror that is only retrying is healthy until it is that far behind."""
+    """Judge the enabled mirrors and the daemon itself.
+
+    Any error makes a mirror unhealthy. With `max_lag`, so does a greater lag, but a mirror that is
+    only retrying stays healthy until then.
+    """
     try:
         mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
         concerns = client.ask(m.Concerns(), list[Problem])
@@ -57,7 +61,7 @@ def judge(client: Client, max_lag: float | None) -> Health:
     "--max-lag",
     type=options.duration,
     metavar="D",
-    help="Fail if a mirror is further behind than this, and bear with retries until then.",
+    help="Fail if a mirror lags by more than this. Until then, retries count as healthy.",
 )
 @with_session
 def check_health(session: Session, max_lag: float | None) -> int:

@@ -71,10 +71,11 @@ def rescued(session: Session, mirror: int, drop: bool, yes: bool) -> None:
 
 
 def _held_under(session: Session, rule: str) -> Iterator[m.PlanView]:
+    """Yield the held plan of each of a rule's mirrors that has a hold."""
     views = [v for v in session.client.ask(m.Status(), list[m.MirrorView]) if v.rule == rule]
     if not views:
         raise NotFound(Code.NOT_FOUND, f"no mirror follows a rule called {readable(rule)}")
-    # By the error and not the state, since one that is being judged again is `running`.
+    # Select by error, not by state: a held mirror is `running` during its next attempt.
     for view in filter(render.is_failing, views):
         try:
             yield session.client.ask(m.Approve(view.id), m.PlanView)

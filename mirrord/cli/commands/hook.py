@@ -1,4 +1,4 @@
-"""Commands for the hook."""
+"""`mirrorctl hook`: installs and removes the hook that reports pushes."""
 
 import os
 from pathlib import Path
@@ -23,10 +23,10 @@ place_argument = click.argument("place", metavar="REPO|PATH", type=options.PATH)
 
 
 def ensure_hook(client: Client, repo: bytes) -> None:
-    """The mirror works without its hook, only later, so a failure is a warning."""
+    """Install a repository's hook. A failure is only a warning: the sweep still finds changes."""
     try:
         _install(repo, client.socket_path)
-        # A push may have come between the first sync's reading and the hook.
+        # A push may have come after the first sync read the refs, and before the hook existed.
         client.notify(repo)
     except Failure as failure:
         click.echo(f"warning: {failure.problem.message}\n{failure.problem.hint}", err=True)
@@ -47,7 +47,7 @@ def hook() -> None:
 @server_option
 @with_session
 def install(session: Session, place: str, server: str | None) -> int:
-    """Install the hook. One that is there keeps running.
+    """Install the hook. An existing hook keeps running.
 
     With --server, PATH is gitolite's home, GitLab's custom_hooks_dir, Gerrit's site, or else the
     folder that holds the repositories.
@@ -75,7 +75,7 @@ def install(session: Session, place: str, server: str | None) -> int:
 @server_option
 @with_session
 def remove(session: Session, place: str, server: str | None) -> int:
-    """Remove the hook, and put back the one that was there before.
+    """Remove the hook, and restore the hook that was there before.
 
     \b
     Example:
@@ -101,6 +101,7 @@ def _install(repo: bytes, socket: Path) -> Path:
 
 
 def _change_server(session: Session, kind: str, typed: str, socket: Path | None) -> int:
+    """Install the hooks for a whole server, or remove them if `socket` is None."""
     from mirrord.hooks import servers
 
     report = servers.change_server(kind, Path(os.path.expanduser(typed)).resolve(), socket)

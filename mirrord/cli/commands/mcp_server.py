@@ -1,4 +1,4 @@
-"""The status over the Model Context Protocol. No tool here changes anything."""
+"""Serves the mirrors' status over the Model Context Protocol. It can change nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

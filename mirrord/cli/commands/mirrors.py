@@ -1,4 +1,4 @@
-"""Commands that set mirrors up."""
+"""`mirrorctl add`, `set`, `enable`, `disable`, `remove` and `move`."""
 
 import os
 from typing import Any
@@ -42,6 +42,7 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
 
 
 def added(mirror: m.MirrorView) -> str:
+    """Return the text that announces a new mirror, and says what to do next."""
     queued = f"The first sync is queued. To follow it: mirrorctl sync {mirror.id} --wait"
     own_key = mirror.public_key and not mirror.credential
     what_next = render.deploy_key_instructions(mirror) if own_key else queued
@@ -58,7 +59,7 @@ def added(mirror: m.MirrorView) -> str:
 def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
     """Change a mirror, or replace its credential.
 
-    Patterns replace the earlier ones of their kind. An empty pattern or host key clears it.
+    Patterns replace the option's earlier patterns. An empty value clears the list, or the host key.
 
     \b
     Example:
@@ -69,9 +70,8 @@ def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
         raise click.UsageError("give at least one option to change")
     [before] = session.client.ask(m.Status(mirror), list[m.MirrorView])
     after = session.client.ask(m.Set(mirror, changes), m.MirrorView)
-    needs_key = after.public_key and (after.public_key, after.url) != (
-        before.public_key,
-        before.url,
+    needs_key = after.public_key and (
+        after.public_key != before.public_key or after.url != before.url
     )
     instructions = f"\n\n{render.deploy_key_instructions(after)}" if needs_key else ""
     session.print(after, lambda: render.show(after) + instructions)
@@ -107,7 +107,7 @@ def disable(session: Session, mirror: int) -> None:
 
 @click.command()
 @click.argument("mirror", type=MIRROR, required=False)
-@click.option("--rule", metavar="NAME", help="All mirrors that this rule no longer yields.")
+@click.option("--rule", metavar="NAME", help="Remove the retired mirrors of this rule.")
 @yes_option
 @with_session
 def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) -> None:
@@ -126,7 +126,7 @@ def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) ->
     else:
         views = [view for view in views if view.rule == rule and view.retired]
         if not views:
-            raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has left no mirrors behind")
+            raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has no retired mirrors")
         what = f"{count(len(views), 'retired mirror')} of rule {readable(rule)}"
         session.confirm(f"Remove {what}?", yes)
     for view in views:
@@ -152,9 +152,10 @@ def move(session: Session, old: str, new: str) -> None:
     # A link may stand at the old path now, so only its folder is resolved.
     was = os.path.join(os.path.realpath(os.path.dirname(was)), os.path.basename(was))
     path = options.repo_path(new, to_publish=True)
-    was += b"/.git" if path.endswith(b"/.git") and not was.endswith(b".git") else b""
+    if path.endswith(b"/.git") and not was.endswith(b".git"):
+        was += b"/.git"  # OLD names a working tree
     views = session.client.ask(m.Move(was, path), list[m.MirrorView], None)
-    lines = [f"{readable(path)} has its {count(len(views), 'mirror')}."]
+    lines = [f"{readable(path)} now has {count(len(views), 'mirror')}."]
     lines += [
         f"Rule {view.rule} does not match it there, so mirror {view.id} is retired. "
         f"To go on mirroring: mirrorctl enable {view.id}"

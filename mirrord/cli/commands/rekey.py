@@ -59,7 +59,7 @@ def rekey(session: Session, key_file: str | None) -> None:
             f"The old key is in {kept}. Only earlier backups need it; delete it with them."
         )
     if unfinished:
-        action = "Put the new key into MIRRORD_SECRET_KEY, and restart" if not kept else "Restart"
+        action = "Restart" if kept else "Put the new key into MIRRORD_SECRET_KEY, and restart"
         lines.append(f"{action} the daemon. Until then, the old key still opens the secrets.")
     result = {
         "secrets": moved,

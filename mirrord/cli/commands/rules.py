@@ -1,7 +1,7 @@
-"""Commands for many repositories at once: named credentials, rules, and reloading them."""
+"""`mirrorctl rules` and `reload`: explaining the rules, and applying the settings file."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import click
 
@@ -78,20 +78,23 @@ def _explanation(verdict: m.PlacementView) -> str:
     return f"rule {verdict.rule}: {outcome}\n    {verdict.reason}"
 
 
-def _reloaded(view: m.ReloadView, dry_run: bool) -> Sequence[str]:
-    lines = []
-    for p in view.placements:
-        if dry_run or p.action == "refuse":
-            action = terminal.paint(f"{p.action:7}", "red" if p.action == "refuse" else None)
-            lines.append(f"{action} {p.repo}" + (f" -> {p.url}" if p.url else ""))
-            lines += [f"        {p.reason}"] if p.action in ("refuse", "covered", "retire") else []
-            if p.source_public is not None and p.action in ("add", "change", "keep"):
-                lines.append(f"        {render.visibility(p.source_public, p.target_public)}")
+def _reloaded(view: m.ReloadView, dry_run: bool) -> Iterator[str]:
+    """Yield a reload's report. A dry run lists every placement; a real run, only refusals."""
+    for placement in view.placements:
+        if dry_run or placement.action == "refuse":
+            yield from _placement(placement)
     labels = _TO_DO if dry_run else _DONE
-    tally = Counter[str](p.action for p in view.placements)
-    mirrors = ", ".join(
-        f"{tally[action]:,} {label}" for action, label in labels.items() if tally[action]
-    )
-    lines.append(f"{'Would reload' if dry_run else 'Reloaded'} {view.file or 'the defaults'}.")
-    lines.append(f"Settings changed: {', '.join(view.changed) or 'none'}.")
-    return [*lines, f"Mirrors: {mirrors or 'no change'}."]
+    tally = Counter[str](placement.action for placement in view.placements)
+    totals = [f"{tally[action]:,} {label}" for action, label in labels.items() if tally[action]]
+    yield f"{'Would reload' if dry_run else 'Reloaded'} {view.file or 'the defaults'}."
+    yield f"Settings changed: {', '.join(view.changed) or 'none'}."
+    yield f"Mirrors: {', '.join(totals) or 'no change'}."
+
+
+def _placement(view: m.PlacementView) -> Iterator[str]:
+    action = terminal.paint(f"{view.action:7}", "red" if view.action == "refuse" else None)
+    yield f"{action} {view.repo}" + (f" -> {view.url}" if view.url else "")
+    if view.action in ("refuse", "covered", "retire"):
+        yield f"        {view.reason}"
+    if view.source_public is not None and view.action in ("add", "change", "keep"):
+        yield f"        {render.visibility(view.source_public, view.target_public)}"

@@ -1,4 +1,4 @@
-"""Commands that report, and change nothing."""
+"""`mirrorctl status`, `show` and `log`: reports that change nothing."""
 
 import sys
 import time

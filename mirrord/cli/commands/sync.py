@@ -1,4 +1,4 @@
-"""Commands that act on targets."""
+"""`mirrorctl sync` and `verify`: bringing targets up to date, and checking that they are."""
 
 import click
 
@@ -28,7 +28,7 @@ def sync(
     timeout: float | None,
     dry_run: bool,
 ) -> int:
-    """Push now, even if the mirror is backing off or has failed.
+    """Sync now, even if the mirror is backing off or has failed.
 
     \b
     Example:
@@ -85,6 +85,7 @@ def verify(session: Session, which: str | None, everything: bool) -> int:
 def _print_plans(
     session: Session, which: m.Selection, timeout: float | None, *, with_visibility: bool = False
 ) -> list[m.PlanView]:
+    """Compare the chosen mirrors with their targets, and print and return the plans."""
     plans = session.client.ask(m.Compare(which), list[m.PlanView], timeout)
     texts = (render.plan(plan, with_visibility=with_visibility) for plan in plans)
     session.print(plans, lambda: "\n".join(texts) or "No enabled mirrors.")

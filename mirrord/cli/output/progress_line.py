@@ -1,4 +1,4 @@
-"""Shows on stderr how the syncs that a command waits for are getting on."""
+"""One line on stderr that shows the progress of the syncs that a command waits for."""
 
 import sys
 import time
@@ -25,7 +25,7 @@ class ProgressLine:
             return
         began = time.monotonic()
         mirrors = self._client.ask(m.Status(self._which), list[m.MirrorView])
-        # The status of thousands of mirrors is not free, and they need the daemon's time more.
+        # Take at most a tenth of the daemon's time. The status of thousands of mirrors is slow.
         self._next_at = began + 10 * (time.monotonic() - began)
         line = render.activity(mirrors)[: shutil.get_terminal_size().columns - 1]
         click.echo(_ERASE_LINE + line, err=True, nl=False)

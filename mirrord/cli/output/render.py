@@ -1,4 +1,4 @@
-"""Results as text for people. What comes from the daemon is already safe to print."""
+"""Turns views into text for people. The daemon has already made their text safe to print."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -34,6 +34,7 @@ def paint_state(state: str) -> str:
 
 
 def show(mirror: MirrorView) -> str:
+    """Return all that is known about a mirror. Rows without a value are left out."""
     refs = mirror.refs
     tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
     rows = [
@@ -41,9 +42,15 @@ def show(mirror: MirrorView) -> str:
         ("repository", mirror.repo),
         ("target", mirror.url),
         ("visibility", visibility(mirror.source_public, mirror.target_public)),
-        ("rule", mirror.rule and mirror.rule + ", which no longer yields it" * mirror.retired),
+        (
+            "rule",
+            f"{mirror.rule}, which has retired this mirror" if mirror.retired else mirror.rule,
+        ),
         ("state", paint_state(mirror.state) + tries),
-        ("warning", mirror.hook == "missed" and "its changes are only found by the sweep"),
+        (
+            "warning",
+            mirror.hook == "missed" and "no hook reports pushes, so changes wait for the sweep",
+        ),
         ("progress", mirror.progress and describe_progress(mirror.progress)),
         ("waits for", mirror.waiting_for),
         ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
@@ -99,7 +106,7 @@ def visibility(source_public: bool | None, target_public: bool | None) -> str:
 
 
 def activity(mirrors: Sequence[MirrorView]) -> str:
-    """One line: the largest transfer, and how many other mirrors are busy."""
+    """Return one line that names the largest transfer, and counts the other busy mirrors."""
     busy = sum(mirror.state in ("running", "pending") for mirror in mirrors)
     running = [(mirror.id, mirror.progress) for mirror in mirrors if mirror.progress]
     if not running:
@@ -134,12 +141,8 @@ def sync_result(view: SyncView) -> str:
         return f"mirror {mirror.id}: {'queued' if mirror.enabled else 'disabled'}"
     state = done.result if done.result != "error" else "not synced"
     line = f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
-    if (
-        done.result == "synced"
-        and mirror.refs
-        and mirror.refs.left_out
-        and not mirror.refs.mirrored
-    ):
+    all_left_out = mirror.refs and mirror.refs.left_out and not mirror.refs.mirrored
+    if done.result == "synced" and all_left_out:
         return f"{line}\nBut every ref is left out. Check the patterns: mirrorctl show {mirror.id}"
     return line
 
@@ -162,12 +165,10 @@ def trouble(mirror_id: int, problem: Problem) -> str:
 
 
 def describe_progress(progress: Progress) -> str:
+    if progress.phase == "pacing":
+        return "waiting, to keep to pushes_per_minute"
     if progress.phase not in ("sending", "lfs"):
-        return (
-            "waiting, to keep to pushes_per_minute"
-            if progress.phase == "pacing"
-            else progress.phase
-        )
+        return progress.phase
     kind = "LFS objects" if progress.phase == "lfs" else "objects"
     objects = f"{progress.objects_sent:,}/{progress.objects:,} {kind}"
     return f"sending {objects}, {size(progress.bytes_sent)}, {size(progress.bytes_per_second)}/s"
@@ -186,6 +187,7 @@ def _dated(stamp: str | None) -> str:
 
 
 def moment(stamp: str) -> str:
+    """Return a timestamp relative to now, as in `5m ago`."""
     ahead = datetime.fromisoformat(stamp).timestamp() - time.time()
     if abs(ahead) < 1.5:
         return "now"
@@ -193,6 +195,7 @@ def moment(stamp: str) -> str:
 
 
 def span(seconds: float) -> str:
+    """Return a duration in the largest unit that it holds at least twice."""
     for unit, scale in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.0f}{unit}"

@@ -57,12 +57,13 @@ def _rows(mirrors: Sequence[MirrorView]) -> tuple[list[tuple[str, ...]], str]:
 
 
 def warnings(mirrors: Sequence[MirrorView], concerns: Sequence[Problem]) -> Iterator[str]:
+    """Yield the lines under the table: the daemon's first concern, and silent hooks."""
     texts = [concern.message for concern in concerns[:1]]
     texts += [f"and {len(concerns) - 1:,} more; see `mirrorctl doctor`"] if concerns[1:] else []
     if unhooked := sorted({m.repo for m in mirrors if m.hook == "missed" and m.enabled}):
         others = f" and {len(unhooked) - 1:,} more" if unhooked[1:] else ""
         texts.append(
-            f"changes in {unhooked[0]}{others} are only found by the sweep, so no hook reports "
+            f"changes in {unhooked[0]}{others} are only found by the sweep: no hook reports "
             "them. See `mirrorctl doctor`."
         )
     for text in texts:
@@ -70,7 +71,10 @@ def warnings(mirrors: Sequence[MirrorView], concerns: Sequence[Problem]) -> Iter
 
 
 def _shortened(repos: list[str], urls: list[str], room: int) -> tuple[list[str], list[str], str]:
-    """Where they do not fit whole, without the folder that they share, and without the user."""
+    """Shorten paths and URLs that do not fit `room`. Also return the folder cut from the paths.
+
+    Paths lose the folder that they share. URLs lose their scheme, user and `.git`.
+    """
     if max(map(terminal.columns, repos)) + max(map(terminal.columns, urls)) <= room:
         return repos, urls, ""
     repos = [repo.removesuffix("/.git") for repo in repos]
@@ -85,6 +89,7 @@ def _next_try(mirror: MirrorView) -> str:
 
 
 def _remark(mirror: MirrorView) -> list[str]:
+    """Return the lines under a mirror's row: its progress, what it waits for, or its error."""
     if mirror.progress and mirror.progress.phase != "comparing":
         return terminal.wrap(render.describe_progress(mirror.progress), "    ", "    ")
     if mirror.waiting_for and not mirror.error:

@@ -1,4 +1,4 @@
-"""Applies the options of `add` and `set` to a mirror, and refuses those that do not fit."""
+"""Checks the changes of `add`, `set` or a rule, and builds the mirror that results."""
 
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ NewKey = Callable[[KeyType], keys.KeyPair]
 
 
 class OpenCredential(Struct, frozen=True):
-    """A named credential, opened."""
+    """A named credential with its decrypted secret."""
 
     credential: Credential
     secret: bytes
@@ -33,13 +33,13 @@ class OpenCredential(Struct, frozen=True):
 
 
 class ValidatedMirror(Struct, frozen=True):
-    """A checked change that waits for the mirror's id."""
+    """A mirror's checked values. The secret is not sealed yet, since that needs the mirror's id."""
 
     url: Url
     username: str
     options: Options
     host_key: str | None
-    # None: the stored secret stays.
+    # None keeps the stored secret.
     secret: bytes | None
     public_key: str | None
     credential: str | None = None
@@ -50,6 +50,7 @@ class ValidatedMirror(Struct, frozen=True):
     def build(
         self, mirror_id: int, repo: Repository, key: SecretKey, old: Mirror | None = None
     ) -> Mirror:
+        """Return the mirror, with its secret sealed. `old` is the mirror before the change."""
         if self.secret is not None:
             sealed, worked = key.seal(self.secret, binding(mirror_id, self.url)), False
         else:
@@ -77,8 +78,12 @@ class ValidatedMirror(Struct, frozen=True):
 def validate(
     changes: MirrorChanges, old: Mirror | None, named: OpenCredential | None, new_key: NewKey
 ) -> ValidatedMirror:
-    """`named` is the credential that `choices` names."""
-    url = parse_url(changes.url if changes.url is not None else old.url if old else "")
+    """Apply `changes` to `old`, or to the defaults. Raises BadInput if they do not fit together.
+
+    `named` is the credential that `changes.credential` names.
+    """
+    old_url = old.url if old else ""
+    url = parse_url(old_url if changes.url is None else changes.url)
     given = {name: value for name, value in asdict(changes.options).items() if value is not None}
     options = replace(old.options if old else Options(), **given)
     check_patterns(options)
@@ -93,7 +98,10 @@ def validate(
 
 
 def check_login(username: str, token: str | None, shown: str) -> None:
-    """`shown` is other text that will be shown and logged beside the user name."""
+    """Raise BadInput if a user name or token is malformed, or if the token would be shown.
+
+    `shown` is other text that is shown and logged beside the user name.
+    """
     if ":" in username or not username.isprintable() or len(username) > 256:
         raise _bad_usage("the user name is too long, or holds a colon or a control character", "")
     if token is not None:
@@ -111,7 +119,9 @@ def _with_named_credential(
 ) -> ValidatedMirror:
     credential, over_ssh = named.credential, url.scheme == "ssh"
     if changes.token is not None or changes.username or changes.key_type or changes.new_key:
-        raise _bad_usage("--credential stands for the user name, token and key", "Leave those out.")
+        raise _bad_usage(
+            "--credential already supplies the user name, token and key", "Leave those out."
+        )
     if over_ssh != (credential.auth == "ssh") or (changes.host_key and not over_ssh):
         kind = "SSH" if credential.auth == "ssh" else "HTTPS"
         raise _bad_usage(
@@ -124,6 +134,7 @@ def _with_named_credential(
 
 
 def _host_key(changes: MirrorChanges, old: Mirror | None, same_origin: bool) -> str | None:
+    """Return the host key to pin. The old key stays only while the URL's origin does."""
     if changes.host_key is None:
         return old.host_key if old and same_origin else None
     return keys.normal_host_key(changes.host_key) if changes.host_key else None
@@ -148,7 +159,7 @@ def _with_deploy_key(
     if public_key is None or changes.new_key:
         secret, public_key = new_key(changes.key_type or kind)
     elif changes.key_type not in (None, kind):
-        raise _bad_usage("another key type means another key", "Add --new-key.")
+        raise _bad_usage("changing the key type needs a new key", "Add --new-key.")
     return ValidatedMirror(url, url.user or "", options, host_key, secret, public_key)
 
 
@@ -166,7 +177,8 @@ def _with_token(
         raise _bad_usage("the URL names another user than --username", "Leave it out of the URL.")
     earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
     username = changes.username or url.user or earlier
-    check_login(username, token := changes.token, url.text)
+    token = changes.token
+    check_login(username, token, url.text)
     return ValidatedMirror(url, username, options, None, token.encode() if token else None, None)
 
 
