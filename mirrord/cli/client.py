@@ -89,7 +89,7 @@ class Client:
                 return daemon
         raise Unreachable(
             Code.DAEMON_UNREACHABLE,
-            f"cannot reach the daemon offset {' or '.join(causes)}",
+            f"cannot reach the daemon at {' or '.join(causes)}",
             "Join the socket's group (the socket_group setting)."
             if denied
             else "Start it with `systemctl start mirrord` or `mirrord run`, or name its socket in "

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from mirrord.cli import keyfile, options
+from mirrord.cli import options
 from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG
 from mirrord.control import messages as m
@@ -32,6 +32,8 @@ def rekey(session: Session, key_file: str | None) -> None:
     Example:
       mirrorctl rekey
     """
+    from mirrord.cli import keyfile
+
     state = session.client.ask(m.KeyState(), m.KeyView)
     if state.source == "variable" and key_file is None:
         cause = "the daemon's key is in MIRRORD_SECRET_KEY, which mirrorctl cannot change"
