@@ -1,5 +1,6 @@
 """The `mirrorctl` program."""
 
+import gc
 from typing import NoReturn
 
 import click
@@ -84,4 +85,6 @@ def mirrorctl(context: click.Context, config: str | None, as_json: bool) -> None
 
 
 def main() -> NoReturn:
+    # Imported objects live until exit. Not scanning them for cycles saves a few milliseconds.
+    gc.freeze()
     run_program(mirrorctl)
