@@ -11,7 +11,9 @@ from mirrord.cli import options
 from mirrord.cli.client import Client
 from mirrord.cli.commands import mirrors
 from mirrord.cli.commands.hook import ensure_hook
+from mirrord.cli.exit import run_program
 from mirrord.cli.keyfile import create_key_file
+from mirrord.cli.mirror_options import mirror_options, read_changes
 from mirrord.cli.output import render
 from mirrord.config import Settings, load_settings
 from mirrord.control import messages as m
@@ -36,13 +38,13 @@ def mirrord() -> None:
 @mirrord.command()
 @click.argument("repo", required=False)
 @click.argument("url", required=False)
-@options.mirror_options
+@mirror_options
 @mirrors.no_hook_option
 @options.config_option
 def run(repo: str | None, url: str | None, no_hook: bool, config: str | None, **given: Any) -> None:
     """Serve in the foreground, until SIGTERM. SIGHUP reloads the settings.
 
-    With REPO and URL, first make a secret key, that mirror and its hook, where they are missing.
+    With REPO and URL, also create the secret key, the mirror and its hook if they are missing.
 
     \b
     Example:
@@ -66,7 +68,10 @@ def _any_given(options: dict[str, Any]) -> bool:
 def _prepare_mirror(
     settings: Settings, repo: str, url: str, no_hook: bool, given: dict[str, Any]
 ) -> Callable[[], None]:
-    """Asks for a token now, while Ctrl-C still works. The result runs once the daemon listens."""
+    """Return a function that adds the mirror and its hook once the daemon listens.
+
+    Any prompt for a token happens now, while Ctrl-C still works.
+    """
     from mirrord.daemon.app import stored_mirrors
 
     path, target = options.repo_path(repo, to_publish=True), parse_url(url)
@@ -78,8 +83,8 @@ def _prepare_mirror(
 
     stored = stored_mirrors(settings)
     existing = next(filter(is_wanted, stored), None)
-    changes = m.MirrorChanges() if existing else options.read_changes(url, given, needs_token=True)
-    # A new key would not open the stored secrets, and would hide that theirs is missing.
+    changes = m.MirrorChanges() if existing else read_changes(url, given, needs_token=True)
+    # Make a key only if no secrets are stored. A new key would hide that their key is missing.
     if not stored and not changes.credential and not os.environ.get("MIRRORD_SECRET_KEY"):
         _init(settings, quiet_if_there=True)
 
@@ -101,13 +106,13 @@ def _resume(mirror: m.MirrorView, *, options_given: bool) -> None:
     if options_given:
         click.echo(f"It keeps its options. To change them: mirrorctl set {mirror.id} ...")
     if mirror.public_key and mirror.last_success_at is None:
-        click.echo(render.deploy_key_steps(mirror))
+        click.echo(render.deploy_key_instructions(mirror))
 
 
 @mirrord.command()
 @options.config_option
 def init(config: str | None) -> None:
-    """Write a random secret key file. One that exists is never replaced.
+    """Write a random secret key file. An existing file is never replaced.
 
     \b
     Example:
@@ -148,7 +153,7 @@ def demo(repo: str | None) -> None:
 
 
 def main() -> NoReturn:
-    options.run_program(mirrord)
+    run_program(mirrord)
 
 
 if __name__ == "__main__":

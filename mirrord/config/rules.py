@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from mirrord.config import values
 from mirrord.errors import BadInput
 from mirrord.model.codes import Code
-from mirrord.model.mirror import Options, Rule
+from mirrord.model.mirror import RULE_OPTIONS, KeyType, Options, OptionSpec, Rule
 from mirrord.policy import rules
 from mirrord.policy.refs.scope import check_patterns
 from mirrord.text import readable
@@ -28,7 +27,13 @@ def _patterns(value: object) -> tuple[str, ...]:
     return patterns
 
 
-_READERS: dict[str, Callable[[object], object]] = {
+def _parser_for(option: OptionSpec) -> values.Parser:
+    if option.kind == "choice":
+        return values.choice(*option.choices)
+    return values.switch if option.kind == "switch" else values.texts
+
+
+_PARSERS: dict[str, values.Parser] = {
     "name": _name,
     "root": values.path,
     "url": values.text,
@@ -37,16 +42,10 @@ _READERS: dict[str, Callable[[object], object]] = {
     "credential": _name,
     "username": values.text,
     "token_file": values.path,
-    "key_type": values.choice("ed25519", "rsa"),
+    "key_type": values.choice(*get_args(KeyType)),
     "host_key": values.text,
-    "only": values.texts,
-    "include": values.texts,
-    "exclude": values.texts,
-    "divergent": values.choice("rescue", "keep", "overwrite"),
-    "lfs": values.switch,
     "no_lfs": values.switch,
-    "publish": values.switch,
-    "public_only": values.switch,
+    **{option.name: _parser_for(option) for option in RULE_OPTIONS},
 }
 
 
@@ -61,9 +60,9 @@ def read_rules(tables: object, file: Path) -> tuple[Rule, ...]:
         for typed, value in table.items():
             key = typed.replace("-", "_")
             try:
-                given[key] = values.read(_READERS, key, value, f"{key} of {where}", file.parent)
+                given[key] = values.read(_PARSERS, key, value, f"{key} of {where}", file.parent)
             except BadInput as fault:
-                if key in _READERS:
+                if key in _PARSERS:
                     raise
                 hint = f"{fault.problem.hint} Settings for the daemon go above the first [[rule]]."
                 raise BadInput(Code.BAD_SETTING, fault.problem.message, hint) from None
@@ -88,12 +87,14 @@ def _make_rule(given: dict[str, Any]) -> Rule:
 
     origin = rules.origin_of(given["url"])
     over_ssh = origin.scheme == "ssh"
-    misfits = ["username", "token_file"] if over_ssh else ["key_type", "host_key"]
-    misfits += ["username", "token_file", "key_type"] if "credential" in given else []
-    if misfit := next((key for key in misfits if key in given), None):
-        raise BadInput(Code.BAD_SETTING, f"{misfit} does not go with its URL, or with a credential")
+    if over_ssh:
+        _forbid(given, ("username", "token_file"), "an SSH URL")
+    else:
+        _forbid(given, ("key_type", "host_key"), "an HTTPS URL")
+    if "credential" in given:
+        _forbid(given, ("username", "token_file", "key_type"), "a named credential")
     if "token_file" in given:
-        # With the host in its name, a token for a new host cannot reach mirrors to the old one.
+        # The credential's name includes the host, so a new host's token never goes to the old host.
         given |= {
             "token_file": os.fsencode(given["token_file"]),
             "credential": f"{given['name']}@{origin.authority}",
@@ -103,3 +104,9 @@ def _make_rule(given: dict[str, Any]) -> Rule:
         raise BadInput(Code.BAD_SETTING, "it needs a credential", hint)
     given["root"] = os.fsencode(given["root"])
     return Rule(**given, options=options)
+
+
+def _forbid(given: dict[str, Any], keys: tuple[str, ...], other: str) -> None:
+    for key in keys:
+        if key in given:
+            raise BadInput(Code.BAD_SETTING, f"{key} does not go with {other}")

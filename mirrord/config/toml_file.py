@@ -1,4 +1,4 @@
-"""Parses the settings file, and refuses one that is too large or too deep to work with."""
+"""Parses the settings file, within limits on its size and depth."""
 
 import re
 import tomllib
@@ -24,33 +24,33 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = as_text(read_small_file(path, _MAX_BYTES))
         if re.search(_LONG_DOTTED_KEY, text):
-            raise _refusal(path, _TOO_DEEP)
+            raise _unreadable(path, _TOO_DEEP)
         content = tomllib.loads(text)
     except OSError as error:
-        raise _refusal(path, str(error.strerror)) from None
+        raise _unreadable(path, str(error.strerror)) from None
     except tomllib.TOMLDecodeError as error:
-        raise _refusal(
+        raise _unreadable(
             path, f"it is not valid TOML: {error}{_odd_character(text, error)}"
         ) from None
     except UnicodeError:
-        raise _refusal(path, "it must be saved as UTF-8") from None
+        raise _unreadable(path, "it must be saved as UTF-8") from None
     except ValueError:  # from int(), which tomllib lets through
-        raise _refusal(path, _TOO_MANY_DIGITS) from None
+        raise _unreadable(path, _TOO_MANY_DIGITS) from None
     except RecursionError:
-        raise _refusal(path, _TOO_DEEP) from None
+        raise _unreadable(path, _TOO_DEEP) from None
     _check_limits(path, content, 0)
     return content
 
 
 def _check_limits(path: Path, value: object, depth: int) -> None:
-    """What passes can be turned into text, as the readers of values and their messages do."""
+    """Check that a value is small enough for `str`, which the parsers and messages call."""
     if depth > _MAX_DEPTH:
-        raise _refusal(path, _TOO_DEEP)
+        raise _unreadable(path, _TOO_DEEP)
     if isinstance(value, int) and value.bit_length() > 64:
-        raise _refusal(path, _TOO_MANY_DIGITS)
+        raise _unreadable(path, _TOO_MANY_DIGITS)
     if isinstance(value, dict):
         if any(len(key) > _MAX_KEY for key in value):
-            raise _refusal(path, f"a key in it is longer than {_MAX_KEY} characters")
+            raise _unreadable(path, f"a key in it is longer than {_MAX_KEY} characters")
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
@@ -58,7 +58,10 @@ def _check_limits(path: Path, value: object, depth: int) -> None:
 
 
 def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Names a no-break space or curly quote from a web page, which looks right in an editor."""
+    """Name the non-ASCII character at an error's position, if there is such a character.
+
+    A no-break space or curly quote that was pasted from a web page looks right in an editor.
+    """
     if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():
@@ -66,5 +69,5 @@ def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
     return ""
 
 
-def _refusal(path: Path, cause: str) -> BadInput:
+def _unreadable(path: Path, cause: str) -> BadInput:
     return BadInput(Code.BAD_SETTING, f"cannot read the settings in {readable(str(path))}: {cause}")

@@ -1,4 +1,7 @@
-"""Reads each kind of setting, from TOML or a variable. A ValueError says what it must be."""
+"""A parser for each kind of setting. A value comes from TOML, or as text from a variable.
+
+A parser raises ValueError with text that completes the sentence "The setting must be ...".
+"""
 
 import os
 import re
@@ -10,7 +13,9 @@ from mirrord.errors import BadInput
 from mirrord.model.codes import Code
 from mirrord.text import readable
 
-# What GitHub recommends for one repository.
+Parser = Callable[[object], object]
+
+# Pushes per minute, as GitHub recommends for one repository.
 PUBLISHED_RATES = (("github.com", 6), ("ssh.github.com", 6))
 # Room for the longest path or host key.
 _MAX_TEXT = 4000
@@ -28,6 +33,7 @@ def parse_duration(value: object) -> float:
 
 
 def interval(value: object) -> float:
+    """Parse a duration that may not be zero."""
     if not (seconds := parse_duration(value)):
         raise ValueError("a duration above zero")
     return seconds
@@ -42,9 +48,11 @@ def count(value: object) -> int:
 def size(value: object) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b|b)?", str(value).strip().lower())
     if match:
-        scale = (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2])) if match[2] else 1
+        number, prefix, binary = match.groups()
+        power = 1 + "kmgt".index(prefix) if prefix else 0
+        scale = (1024 if binary else 1000) ** power
         # A bare 500 was surely not meant as bytes.
-        if (amount := int(float(match[1]) * scale)) >= 10_000:
+        if (amount := int(float(number) * scale)) >= 10_000:
             return amount
     raise ValueError("a size of at least 10kB with its unit, such as 500MB or 1GiB")
 
@@ -59,7 +67,7 @@ def switch(value: object) -> bool:
 def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("text in quotes")
-    return _legible(value).strip()
+    return _checked_text(value).strip()
 
 
 def group(value: object) -> str:
@@ -80,7 +88,7 @@ def texts(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise ValueError("a list of quoted texts")
-    return tuple(filter(None, (_legible(item).strip() for item in items)))
+    return tuple(filter(None, (_checked_text(item).strip() for item in items)))
 
 
 def networks(value: object) -> tuple[str, ...]:
@@ -93,7 +101,7 @@ def networks(value: object) -> tuple[str, ...]:
 
 
 def hosts(value: object) -> tuple[str, ...]:
-    """Spelled as URLs' hosts are, or a rule could silently match nothing."""
+    """Parse host patterns, normalised like a URL's host. Otherwise they might never match."""
     from mirrord.policy.net.url import normal_host
 
     def normal(pattern: str) -> str:
@@ -117,8 +125,8 @@ def proxy(value: object) -> str | None:
     return text(value)
 
 
-def exceptions(value: object) -> tuple[str, ...]:
-    """As the usual variable has them: a name stands for its subdomains too."""
+def proxy_exceptions(value: object) -> tuple[str, ...]:
+    """Parse `no_proxy`. As in the usual variable, a name also stands for its subdomains."""
     entries = texts(value)
     names = hosts([entry.removeprefix(".") for entry in entries if "/" not in entry])
     ranges = networks([entry for entry in entries if "/" in entry])
@@ -138,7 +146,7 @@ def repo_patterns(value: object) -> tuple[str, ...]:
 
 
 def rates(value: object) -> tuple[tuple[str, int], ...]:
-    """They come before the published rates, and so can override them."""
+    """Parse rate limits by host. They are put before the published rates, to override those."""
     pairs = (
         value.items() if isinstance(value, dict) else [x.partition("=")[::2] for x in texts(value)]
     )
@@ -159,17 +167,17 @@ def mode(value: object) -> int:
     return int(value, 8)
 
 
-def choice(*words: str) -> Callable[[object], str]:
+def choice(*choices: str) -> Callable[[object], str]:
     def read(value: object) -> str:
-        if (word := str(value).strip().lower()) not in words:
-            raise ValueError(" or ".join(words))
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(" or ".join(choices))
         return word
 
     return read
 
 
 def address(value: object) -> tuple[str, int]:
-    """A port alone is on loopback."""
+    """Parse a host and port. A port alone means loopback."""
     match = re.fullmatch(r"(?:\[?([\w.:-]*?)\]?:)?(\d{1,5})", str(value).strip())
     if not match or not 0 < int(match[2]) < 65536:
         raise ValueError("an address with its port, such as 127.0.0.1:9464")
@@ -186,7 +194,7 @@ def http_url(value: object) -> str:
     return text(value)
 
 
-def _legible(value: str) -> str:
+def _checked_text(value: str) -> str:
     if len(value) > _MAX_TEXT:
         raise ValueError(f"at most {_MAX_TEXT:,} characters long")
     if re.search("[\udc80-\udcff]", value):
@@ -195,19 +203,22 @@ def _legible(value: str) -> str:
 
 
 def read(
-    readers: Mapping[str, Callable[[object], object]],
+    parsers: Mapping[str, Parser],
     key: str,
     value: object,
     where: str,
     base: Path,
     also_known: Sequence[str] = (),
 ) -> Any:
-    """`where` names the setting for a message. A relative path starts at `base`."""
-    if key not in readers:
-        hint = f"The nearest known setting is {nearest(key, [*readers, *also_known], 0)}."
+    """Parse one setting. Raises BadInput if the key is unknown or the value is wrong.
+
+    `where` names the setting in a message. A relative path starts at `base`.
+    """
+    if key not in parsers:
+        hint = f"The nearest known setting is {nearest(key, [*parsers, *also_known], 0)}."
         raise BadInput(Code.BAD_SETTING, f"{readable(where)} is not a setting", hint)
     try:
-        result = readers[key](value)
+        result = parsers[key](value)
     except ValueError as error:
         raise BadInput(Code.BAD_SETTING, f"{where} must be {readable(str(error))}") from None
     return (base / result).absolute() if isinstance(result, Path) else result

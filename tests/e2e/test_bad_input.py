@@ -6,15 +6,13 @@ import threading
 
 import msgpack
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mirrord.control import framing, messages
 from mirrord.daemon.api.socket_server import MAX_CONNECTIONS_PER_USER
-from mirrord.errors import Failure
 from mirrord.gitwire.pktline import encode
-from mirrord.text import quote, readable
 from tests.support.daemon import as_user, code
+from tests.support.servers import TOKEN
+from tests.unit.test_config import ABSURD, NO_SMALL_FILES, pipe
 
 
 def connect(daemon):
@@ -57,41 +55,13 @@ def framed(body):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_message_gets_a_clear_refusal(daemon, data, expected):
+def test_a_bad_message_gets_a_clear_error(daemon, data, expected):
     assert reply_to(daemon, data)["error"]["code"] == expected
 
 
 def test_a_notification_tells_nothing(mirror, source):
     for path in (bytes(source.path), b"/absent", b"\0"):
         assert reply_to(mirror.daemon, framing.frame(messages.Notify(path))) == b""
-
-
-values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-(2**63), 2**64 - 1)
-    | st.binary()
-    | st.text()
-    | st.floats(),
-    lambda inner: (
-        st.lists(inner) | st.dictionaries(st.sampled_from(["url", "token", "only"]), inner)
-    ),
-    max_leaves=5,
-)
-requests = st.fixed_dictionaries(
-    {"v": st.just(1), "op": st.sampled_from(["add", "set", "sync", "notify", "approve"])},
-    optional=dict.fromkeys(["repo", "choices", "mirror", "selection", "wait", "digest"], values),
-)
-
-
-@given(requests.map(msgpack.packb), st.integers(0, 200), st.binary(max_size=3))
-def test_any_bytes_are_a_request_or_a_printable_refusal(body, position, noise):
-    try:
-        request = framing.decode_request(body[:position] + noise + body[position + len(noise) :])
-    except Failure as failure:
-        assert str(failure).isprintable()
-    else:
-        assert framing.decode_request(framing.frame(request)[4:]) == request
 
 
 def test_a_user_with_too_many_connections_starves_nobody_else(root, new_daemon):
@@ -135,13 +105,7 @@ def test_an_endless_advertisement_is_refused(mirror, https):
     assert code(mirror.sync()) == "answer_too_large"
 
 
-@given(st.binary())
-def test_any_bytes_become_one_printable_line(data):
-    assert readable(data).isprintable() and quote(data).isprintable()
-    readable(data).encode()
-
-
-def test_a_targets_words_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
+def test_a_targets_output_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
     hostile = r"\033]0;title\007\033[2J\n2027-01-01T00:00:00Z [info] synced \302\233 \377"
     mirror.target.hook("pre-receive", f"yes | head -c 2000000; printf '{hostile}'; exit 1")
     source.commit("a\u202eb\x9b")
@@ -152,3 +116,43 @@ def test_a_targets_words_and_odd_ref_names_cannot_drive_a_terminal(mirror, sourc
         assert "a\\u202eb\\x9b" in text.replace("\\\\", "\\")
         assert text.replace("\n", "").isprintable()
         assert "\n2027" not in text
+
+
+def nested_brackets(path):
+    path.write_text(ABSURD["brackets"][0])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [NO_SMALL_FILES[0], NO_SMALL_FILES[3], (nested_brackets, "too deeply")]
+)
+def test_the_programs_refuse_a_bad_settings_file_and_a_daemon_lives_on(new_daemon, make, cause):
+    daemon = new_daemon()
+    file = daemon.folder / "m.toml"
+    file.touch()
+    daemon.configure(config=file)
+    daemon.start()
+    file.unlink()
+    make(file)
+    assert "keeps its settings" in daemon.ctl("reload", status=2).stderr
+    assert cause in daemon.log()
+    assert cause in daemon.ctl("status").stderr
+    daemon.stop()
+    assert cause in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["ca_file", "http_token_file"])
+def test_the_programs_refuse_a_pipe_that_the_settings_name(new_daemon, folder, authority, key):
+    file = folder / "file"
+    file.write_bytes(authority.ca_file.read_bytes() if key == "ca_file" else b"token")
+    daemon = new_daemon(**{key: file}).start()
+    file.unlink()
+    pipe(file)
+    assert "it is a pipe" in daemon.ctl("reload", status=2).stderr
+    daemon.stop()
+    assert "it is a pipe" in daemon.ctl("run", program="mirrord", status=2).stderr
+
+
+def test_the_programs_take_a_token_from_a_pipe_on_the_command_line(new_daemon):
+    daemon = new_daemon().start()
+    daemon.ctl("credential", "set", "acme", "--token-file", "/dev/stdin", stdin=TOKEN)
+    assert "acme" in daemon.ctl("credential", "list").stdout

@@ -1,9 +1,12 @@
-"""One verdict on all mirrors, for a monitoring check."""
+"""`mirrorctl health`: one verdict on all mirrors, for a monitoring check."""
 
+import click
 from msgspec import Struct
 
+from mirrord.cli import options
 from mirrord.cli.client import Client
 from mirrord.cli.output import render
+from mirrord.cli.session import NOT_IN_SYNC, Session, with_session
 from mirrord.control import messages as m
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
@@ -21,7 +24,11 @@ class Health(Struct, frozen=True):
 
 
 def judge(client: Client, max_lag: float | None) -> Health:
-    """With `max_lag`, a mirror that is only retrying is healthy until it is that far behind."""
+    """Judge the enabled mirrors and the daemon itself.
+
+    Any error makes a mirror unhealthy. With `max_lag`, so does a greater lag, but a mirror that is
+    only retrying stays healthy until then.
+    """
     try:
         mirrors = [view for view in client.ask(m.Status(), list[m.MirrorView]) if view.enabled]
         concerns = client.ask(m.Concerns(), list[Problem])
@@ -47,3 +54,23 @@ def judge(client: Client, max_lag: float | None) -> Health:
     elif concerns:
         summary = f"unhealthy: {concerns[0].message}"
     return Health(not faults and not concerns, summary, len(mirrors), lag, list(faults), concerns)
+
+
+@click.command("health")
+@click.option(
+    "--max-lag",
+    type=options.duration,
+    metavar="D",
+    help="Fail if a mirror lags by more than this. Until then, retries count as healthy.",
+)
+@with_session
+def check_health(session: Session, max_lag: float | None) -> int:
+    """Print one line, and exit 3 if anything needs attention.
+
+    \b
+    Example:
+      mirrorctl health --max-lag 1h
+    """
+    verdict = judge(session.client, max_lag)
+    session.print(verdict, lambda: verdict.summary)
+    return 0 if verdict.healthy else NOT_IN_SYNC

@@ -1,4 +1,4 @@
-"""Commands for the hook."""
+"""`mirrorctl hook`: installs and removes the hook that reports pushes."""
 
 import os
 from pathlib import Path
@@ -23,10 +23,10 @@ place_argument = click.argument("place", metavar="REPO|PATH", type=options.PATH)
 
 
 def ensure_hook(client: Client, repo: bytes) -> None:
-    """The mirror works without its hook, only later, so a failure is a warning."""
+    """Install a repository's hook. A failure is only a warning: the sweep still finds changes."""
     try:
         _install(repo, client.socket_path)
-        # A push may have come between the first sync's reading and the hook.
+        # A push may have come after the first sync read the refs, and before the hook existed.
         client.notify(repo)
     except Failure as failure:
         click.echo(f"warning: {failure.problem.message}\n{failure.problem.hint}", err=True)
@@ -47,7 +47,7 @@ def hook() -> None:
 @server_option
 @with_session
 def install(session: Session, place: str, server: str | None) -> int:
-    """Install the hook. One that is there keeps running.
+    """Install the hook. An existing hook keeps running.
 
     With --server, PATH is gitolite's home, GitLab's custom_hooks_dir, Gerrit's site, or else the
     folder that holds the repositories.
@@ -75,7 +75,7 @@ def install(session: Session, place: str, server: str | None) -> int:
 @server_option
 @with_session
 def remove(session: Session, place: str, server: str | None) -> int:
-    """Remove the hook, and put back the one that was there before.
+    """Remove the hook, and restore the hook that was there before.
 
     \b
     Example:
@@ -96,11 +96,12 @@ def _install(repo: bytes, socket: Path) -> Path:
     from mirrord.hooks import servers
 
     path = servers.install(repo, socket)
-    _warn_if_out_of_reach(repo, socket)
+    _warn_if_socket_closed(repo, socket)
     return path
 
 
 def _change_server(session: Session, kind: str, typed: str, socket: Path | None) -> int:
+    """Install the hooks for a whole server, or remove them if `socket` is None."""
     from mirrord.hooks import servers
 
     report = servers.change_server(kind, Path(os.path.expanduser(typed)).resolve(), socket)
@@ -111,7 +112,7 @@ def _change_server(session: Session, kind: str, typed: str, socket: Path | None)
         result = {"hooks": paths, "socket": shown, "installed": bool(paths)}
         session.print(result, lambda: f"Installed {what}, to notify {shown}.")
         for path in report.hooks[:1]:
-            _warn_if_out_of_reach(bytes(path), socket)
+            _warn_if_socket_closed(bytes(path), socket)
     else:
         session.print(
             {"hooks": paths, "removed": bool(paths)}, lambda: f"Removed mirrord from {what}."
@@ -121,7 +122,7 @@ def _change_server(session: Session, kind: str, typed: str, socket: Path | None)
     return int(bool(report.failures))
 
 
-def _warn_if_out_of_reach(owned: bytes, socket: Path) -> None:
+def _warn_if_socket_closed(owned: bytes, socket: Path) -> None:
     from mirrord.hooks import socket_access
 
     if problem := socket_access.problem_of(owned, socket):

@@ -1,4 +1,4 @@
-"""Commands that set mirrors up."""
+"""`mirrorctl add`, `set`, `enable`, `disable`, `remove` and `move`."""
 
 import os
 from typing import Any
@@ -7,6 +7,7 @@ import click
 
 from mirrord.cli import options
 from mirrord.cli.commands.hook import ensure_hook
+from mirrord.cli.mirror_options import mirror_options, read_changes
 from mirrord.cli.options import MIRROR
 from mirrord.cli.output import render
 from mirrord.cli.session import Session, with_session, yes_option
@@ -21,7 +22,7 @@ no_hook_option = click.option("--no-hook", is_flag=True, help="Do not install th
 @click.command()
 @click.argument("repo", type=options.PATH)
 @click.argument("url")
-@options.mirror_options
+@mirror_options
 @no_hook_option
 @with_session
 def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> None:
@@ -33,7 +34,7 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
       mirrorctl add . https://example.org/acme/app.git --username ci --token-file token.txt
     """
     path = options.repo_path(repo, to_publish=True)
-    changes = options.read_changes(url, given, needs_token=True)
+    changes = read_changes(url, given, needs_token=True)
     mirror = session.client.ask(m.Add(path, changes), m.MirrorView)
     if not no_hook:
         ensure_hook(session.client, path)
@@ -41,39 +42,39 @@ def add(session: Session, repo: str, url: str, no_hook: bool, **given: Any) -> N
 
 
 def added(mirror: m.MirrorView) -> str:
+    """Return the text that announces a new mirror, and says what to do next."""
     queued = f"The first sync is queued. To follow it: mirrorctl sync {mirror.id} --wait"
     own_key = mirror.public_key and not mirror.credential
-    next_step = render.deploy_key_steps(mirror) if own_key else queued
+    what_next = render.deploy_key_instructions(mirror) if own_key else queued
     sides = render.visibility(mirror.source_public, mirror.target_public).capitalize()
-    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{next_step}"
+    return f"Added mirror {mirror.id}: {mirror.repo} -> {mirror.url}\n{sides}.\n{what_next}"
 
 
 @click.command("set")
 @click.argument("mirror", type=MIRROR)
 @click.option("--url", metavar="URL", help="Another target. Another host needs a new token.")
 @click.option("--new-key", is_flag=True, help="SSH: replace the deploy key.")
-@options.mirror_options
+@mirror_options
 @with_session
 def set_(session: Session, mirror: int, url: str | None, **given: Any) -> None:
     """Change a mirror, or replace its credential.
 
-    Patterns replace the earlier ones of their kind. An empty pattern or host key clears it.
+    Patterns replace the option's earlier patterns. An empty value clears the list, or the host key.
 
     \b
     Example:
       mirrorctl set 1 --token-file new-token.txt
     """
-    changes = options.read_changes(url, given, needs_token=False)
+    changes = read_changes(url, given, needs_token=False)
     if changes == m.MirrorChanges():
         raise click.UsageError("give at least one option to change")
     [before] = session.client.ask(m.Status(mirror), list[m.MirrorView])
     after = session.client.ask(m.Set(mirror, changes), m.MirrorView)
-    needs_key = after.public_key and (after.public_key, after.url) != (
-        before.public_key,
-        before.url,
+    needs_key = after.public_key and (
+        after.public_key != before.public_key or after.url != before.url
     )
-    steps = f"\n\n{render.deploy_key_steps(after)}" if needs_key else ""
-    session.print(after, lambda: render.show(after) + steps)
+    instructions = f"\n\n{render.deploy_key_instructions(after)}" if needs_key else ""
+    session.print(after, lambda: render.show(after) + instructions)
 
 
 @click.command()
@@ -106,7 +107,7 @@ def disable(session: Session, mirror: int) -> None:
 
 @click.command()
 @click.argument("mirror", type=MIRROR, required=False)
-@click.option("--rule", metavar="NAME", help="All mirrors that this rule no longer yields.")
+@click.option("--rule", metavar="NAME", help="Remove the retired mirrors of this rule.")
 @yes_option
 @with_session
 def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) -> None:
@@ -125,7 +126,7 @@ def remove(session: Session, mirror: int | None, rule: str | None, yes: bool) ->
     else:
         views = [view for view in views if view.rule == rule and view.retired]
         if not views:
-            raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has left no mirrors behind")
+            raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has no retired mirrors")
         what = f"{count(len(views), 'retired mirror')} of rule {readable(rule)}"
         session.confirm(f"Remove {what}?", yes)
     for view in views:
@@ -151,9 +152,10 @@ def move(session: Session, old: str, new: str) -> None:
     # A link may stand at the old path now, so only its folder is resolved.
     was = os.path.join(os.path.realpath(os.path.dirname(was)), os.path.basename(was))
     path = options.repo_path(new, to_publish=True)
-    was += b"/.git" if path.endswith(b"/.git") and not was.endswith(b".git") else b""
+    if path.endswith(b"/.git") and not was.endswith(b".git"):
+        was += b"/.git"  # OLD names a working tree
     views = session.client.ask(m.Move(was, path), list[m.MirrorView], None)
-    lines = [f"{readable(path)} has its {count(len(views), 'mirror')}."]
+    lines = [f"{readable(path)} now has {count(len(views), 'mirror')}."]
     lines += [
         f"Rule {view.rule} does not match it there, so mirror {view.id} is retired. "
         f"To go on mirroring: mirrorctl enable {view.id}"

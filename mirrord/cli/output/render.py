@@ -1,4 +1,4 @@
-"""Results as text for people. What comes from the daemon is already safe to print."""
+"""Turns views into text for people. The daemon has already made their text safe to print."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -6,11 +6,12 @@ from datetime import datetime
 
 from mirrord.cli.output import terminal
 from mirrord.control.messages import AttemptView, MirrorView, PlanView, StepView, SyncView
+from mirrord.model.mirror import COMMAND_OPTIONS, Options, OptionSpec
 from mirrord.model.outcome import Change, Problem, Progress
-from mirrord.text import count, size
+from mirrord.text import count, readable, size
 
 _URGENCY = ("failed", "held", "partial", "retrying", "running", "pending", "synced", "disabled")
-COLOURS = {
+_COLOURS = {
     "failed": "red",
     "held": "red",
     "partial": "yellow",
@@ -28,17 +29,28 @@ def by_urgency(mirrors: Iterable[MirrorView]) -> list[MirrorView]:
     return sorted(mirrors, key=lambda m: (not is_failing(m), _URGENCY.index(m.state), m.id))
 
 
+def paint_state(state: str) -> str:
+    return terminal.paint(state, _COLOURS.get(state))
+
+
 def show(mirror: MirrorView) -> str:
-    options, refs = mirror.options, mirror.refs
+    """Return all that is known about a mirror. Rows without a value are left out."""
+    refs = mirror.refs
     tries = f" after {count(mirror.attempts, 'attempt')}" if mirror.attempts else ""
     rows = [
         ("mirror", str(mirror.id)),
         ("repository", mirror.repo),
         ("target", mirror.url),
         ("visibility", visibility(mirror.source_public, mirror.target_public)),
-        ("rule", mirror.rule and mirror.rule + ", which no longer yields it" * mirror.retired),
-        ("state", terminal.paint(mirror.state, COLOURS.get(mirror.state)) + tries),
-        ("warning", mirror.hook == "missed" and "its changes are only found by the sweep"),
+        (
+            "rule",
+            f"{mirror.rule}, which has retired this mirror" if mirror.retired else mirror.rule,
+        ),
+        ("state", paint_state(mirror.state) + tries),
+        (
+            "warning",
+            mirror.hook == "missed" and "no hook reports pushes, so changes wait for the sweep",
+        ),
         ("progress", mirror.progress and describe_progress(mirror.progress)),
         ("waits for", mirror.waiting_for),
         ("error", mirror.error and f"{mirror.error.message} [{mirror.error.code}]"),
@@ -63,18 +75,28 @@ def show(mirror: MirrorView) -> str:
             ("rescued", refs.rescued and rescued),
         ]
     rows += [
-        ("only", " ".join(options.only)),
-        ("include", " ".join(options.include)),
-        ("exclude", " ".join(options.exclude)),
-        ("divergent", options.divergent),
-        ("publish", options.publish and "the target may be public"),
-        ("LFS", not options.lfs and "objects are not mirrored"),
+        *(_option_row(option, mirror.options) for option in COMMAND_OPTIONS),
         ("credential", mirror.credential),
         ("user", mirror.username),
         ("deploy key", mirror.public_key),
         ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
     ]
-    return "\n".join(table([(label, str(value)) for label, value in rows if value]))
+    return "\n".join(terminal.table([(label, str(value)) for label, value in rows if value]))
+
+
+def _option_row(option: OptionSpec, options: Options) -> tuple[str, str]:
+    """Return an option's label and text. An empty list or a switch at its default has no text."""
+    label, value = (
+        option.about.label or option.name.replace("_", " "),
+        getattr(options, option.name),
+    )
+    if option.kind == "list":
+        return label, " ".join(map(readable, value))
+    if option.kind == "choice":
+        return label, value
+    if value == option.default:
+        return label, ""
+    return label, option.about.shown_as or ("yes" if value else "no")
 
 
 def visibility(source_public: bool | None, target_public: bool | None) -> str:
@@ -84,7 +106,7 @@ def visibility(source_public: bool | None, target_public: bool | None) -> str:
 
 
 def activity(mirrors: Sequence[MirrorView]) -> str:
-    """One line: the largest transfer, and how many other mirrors are busy."""
+    """Return one line that names the largest transfer, and counts the other busy mirrors."""
     busy = sum(mirror.state in ("running", "pending") for mirror in mirrors)
     running = [(mirror.id, mirror.progress) for mirror in mirrors if mirror.progress]
     if not running:
@@ -95,7 +117,7 @@ def activity(mirrors: Sequence[MirrorView]) -> str:
     return f"mirror {mirror_id}: {describe_progress(progress)}{others}"
 
 
-def deploy_key_steps(mirror: MirrorView) -> str:
+def deploy_key_instructions(mirror: MirrorView) -> str:
     return (
         "Add this deploy key to the target repository, and give it write access:\n\n"
         f"{mirror.public_key}\n\n"
@@ -119,12 +141,8 @@ def sync_result(view: SyncView) -> str:
         return f"mirror {mirror.id}: {'queued' if mirror.enabled else 'disabled'}"
     state = done.result if done.result != "error" else "not synced"
     line = f"mirror {mirror.id}: {state}, {count(done.change_count, 'ref')} changed on {mirror.url}"
-    if (
-        done.result == "synced"
-        and mirror.refs
-        and mirror.refs.left_out
-        and not mirror.refs.mirrored
-    ):
+    all_left_out = mirror.refs and mirror.refs.left_out and not mirror.refs.mirrored
+    if done.result == "synced" and all_left_out:
         return f"{line}\nBut every ref is left out. Check the patterns: mirrorctl show {mirror.id}"
     return line
 
@@ -137,30 +155,20 @@ def plan(view: PlanView, *, with_visibility: bool = False) -> str:
     ]
     known = with_visibility and view.in_sync is not None
     sides = [f"  {visibility(view.source_public, view.target_public)}"] if known else []
-    return "\n".join([f"mirror {view.id}: {verdict} with {view.url}", *sides, *table(rows)])
+    return "\n".join(
+        [f"mirror {view.id}: {verdict} with {view.url}", *sides, *terminal.table(rows)]
+    )
 
 
 def trouble(mirror_id: int, problem: Problem) -> str:
     return f"mirror {mirror_id}: {problem.message}\n{problem.hint}".rstrip()
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(cells: Iterable[str]) -> str:
-        padded = (cell.ljust(width) for cell, width in zip(cells, widths, strict=True) if width)
-        return "  ".join(padded).rstrip()
-
-    return [line(row) for row in rows]
-
-
 def describe_progress(progress: Progress) -> str:
+    if progress.phase == "pacing":
+        return "waiting, to keep to pushes_per_minute"
     if progress.phase not in ("sending", "lfs"):
-        return (
-            "waiting, to keep to pushes_per_minute"
-            if progress.phase == "pacing"
-            else progress.phase
-        )
+        return progress.phase
     kind = "LFS objects" if progress.phase == "lfs" else "objects"
     objects = f"{progress.objects_sent:,}/{progress.objects:,} {kind}"
     return f"sending {objects}, {size(progress.bytes_sent)}, {size(progress.bytes_per_second)}/s"
@@ -179,6 +187,7 @@ def _dated(stamp: str | None) -> str:
 
 
 def moment(stamp: str) -> str:
+    """Return a timestamp relative to now, as in `5m ago`."""
     ahead = datetime.fromisoformat(stamp).timestamp() - time.time()
     if abs(ahead) < 1.5:
         return "now"
@@ -186,6 +195,7 @@ def moment(stamp: str) -> str:
 
 
 def span(seconds: float) -> str:
+    """Return a duration in the largest unit that it holds at least twice."""
     for unit, scale in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.0f}{unit}"

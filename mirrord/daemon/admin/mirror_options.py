@@ -1,9 +1,9 @@
-"""Applies the options of `add` and `set` to a mirror, and refuses those that do not fit."""
+"""Checks the changes of `add`, `set` or a rule, and builds the mirror that results."""
 
 from collections.abc import Callable
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mirrord.control.messages import MirrorChanges
 from mirrord.errors import BadInput
@@ -23,33 +23,34 @@ NewKey = Callable[[KeyType], keys.KeyPair]
 
 
 class OpenCredential(Struct, frozen=True):
-    """A named credential, opened."""
+    """A named credential with its decrypted secret."""
 
     credential: Credential
     secret: bytes
 
     def __repr__(self) -> str:
-        return "Named(...)"
+        return "OpenCredential(...)"
 
 
 class ValidatedMirror(Struct, frozen=True):
-    """A checked change that waits for the mirror's id."""
+    """A mirror's checked values. The secret is not sealed yet, since that needs the mirror's id."""
 
     url: Url
     username: str
     options: Options
     host_key: str | None
-    # None: the stored secret stays.
+    # None keeps the stored secret.
     secret: bytes | None
     public_key: str | None
     credential: str | None = None
 
     def __repr__(self) -> str:
-        return "Draft(...)"
+        return "ValidatedMirror(...)"
 
     def build(
         self, mirror_id: int, repo: Repository, key: SecretKey, old: Mirror | None = None
     ) -> Mirror:
+        """Return the mirror, with its secret sealed. `old` is the mirror before the change."""
         if self.secret is not None:
             sealed, worked = key.seal(self.secret, binding(mirror_id, self.url)), False
         else:
@@ -77,45 +78,53 @@ class ValidatedMirror(Struct, frozen=True):
 def validate(
     changes: MirrorChanges, old: Mirror | None, named: OpenCredential | None, new_key: NewKey
 ) -> ValidatedMirror:
-    """`named` is the credential that `choices` names."""
-    url = parse_url(changes.url if changes.url is not None else old.url if old else "")
-    given = {name: getattr(changes, name) for name in Options.__struct_fields__}
-    options = replace(
-        old.options if old else Options(),
-        **{name: value for name, value in given.items() if value is not None},
-    )
+    """Apply `changes` to `old`, or to the defaults. Raises BadInput if they do not fit together.
+
+    `named` is the credential that `changes.credential` names.
+    """
+    old_url = old.url if old else ""
+    url = parse_url(old_url if changes.url is None else changes.url)
+    given = {name: value for name, value in asdict(changes.options).items() if value is not None}
+    options = replace(old.options if old else Options(), **given)
     check_patterns(options)
     same_origin = old is not None and parse_url(old.url).origin == url.origin
     if named:
-        return _named_draft(changes, url, options, _host_key(changes, old, same_origin), named)
+        return _with_named_credential(
+            changes, url, options, _host_key(changes, old, same_origin), named
+        )
     if url.scheme == "ssh":
-        return _ssh_draft(changes, url, options, old, same_origin, new_key)
-    return _token_draft(changes, url, options, old, same_origin)
+        return _with_deploy_key(changes, url, options, old, same_origin, new_key)
+    return _with_token(changes, url, options, old, same_origin)
 
 
 def check_login(username: str, token: str | None, shown: str) -> None:
-    """`shown` is other text that will be shown and logged beside the user name."""
+    """Raise BadInput if a user name or token is malformed, or if the token would be shown.
+
+    `shown` is other text that is shown and logged beside the user name.
+    """
     if ":" in username or not username.isprintable() or len(username) > 256:
-        raise _misfit("the user name is too long, or holds a colon or a control character", "")
+        raise _bad_usage("the user name is too long, or holds a colon or a control character", "")
     if token is not None:
         if not (0 < len(token) <= MAX_TOKEN and token.isprintable()):
             raise BadInput(Code.BAD_TOKEN, f"a token is one line of 1 to {MAX_TOKEN} characters")
         if token == username or (len(token) >= 16 and token in shown):
-            raise _misfit(
+            raise _bad_usage(
                 "the token is also in the URL or user name, which are shown and logged",
                 "Give it with --token-file alone.",
             )
 
 
-def _named_draft(
+def _with_named_credential(
     changes: MirrorChanges, url: Url, options: Options, host_key: str | None, named: OpenCredential
 ) -> ValidatedMirror:
     credential, over_ssh = named.credential, url.scheme == "ssh"
     if changes.token is not None or changes.username or changes.key_type or changes.new_key:
-        raise _misfit("--credential stands for the user name, token and key", "Leave those out.")
+        raise _bad_usage(
+            "--credential already supplies the user name, token and key", "Leave those out."
+        )
     if over_ssh != (credential.auth == "ssh") or (changes.host_key and not over_ssh):
         kind = "SSH" if credential.auth == "ssh" else "HTTPS"
-        raise _misfit(
+        raise _bad_usage(
             f"the credential {credential.name} is for {kind}", "Check the URL and options."
         )
     username = credential.username or url.user or ""
@@ -125,12 +134,13 @@ def _named_draft(
 
 
 def _host_key(changes: MirrorChanges, old: Mirror | None, same_origin: bool) -> str | None:
+    """Return the host key to pin. The old key stays only while the URL's origin does."""
     if changes.host_key is None:
         return old.host_key if old and same_origin else None
     return keys.normal_host_key(changes.host_key) if changes.host_key else None
 
 
-def _ssh_draft(
+def _with_deploy_key(
     changes: MirrorChanges,
     url: Url,
     options: Options,
@@ -139,7 +149,7 @@ def _ssh_draft(
     new_key: NewKey,
 ) -> ValidatedMirror:
     if changes.token is not None or changes.username not in (None, url.user):
-        raise _misfit(
+        raise _bad_usage(
             "--username and --token-file are for HTTPS",
             "An SSH mirror takes its user from the URL, and gets a deploy key.",
         )
@@ -149,27 +159,28 @@ def _ssh_draft(
     if public_key is None or changes.new_key:
         secret, public_key = new_key(changes.key_type or kind)
     elif changes.key_type not in (None, kind):
-        raise _misfit("another key type means another key", "Add --new-key.")
+        raise _bad_usage("changing the key type needs a new key", "Add --new-key.")
     return ValidatedMirror(url, url.user or "", options, host_key, secret, public_key)
 
 
-def _token_draft(
+def _with_token(
     changes: MirrorChanges, url: Url, options: Options, old: Mirror | None, same_origin: bool
 ) -> ValidatedMirror:
     if changes.key_type or changes.new_key or changes.host_key:
-        raise _misfit("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
+        raise _bad_usage("--key-type, --new-key and --host-key are for SSH", "HTTPS takes a token.")
     if changes.token is None and not same_origin:
         cause = (
             "a token is only sent to the host it was given for" if old else "HTTPS needs a token"
         )
         raise BadInput(Code.TOKEN_NEEDED, cause, "Give one with --token-file FILE, or - for stdin.")
     if url.user and changes.username not in (None, url.user):
-        raise _misfit("the URL names another user than --username", "Leave it out of the URL.")
+        raise _bad_usage("the URL names another user than --username", "Leave it out of the URL.")
     earlier = old.username if old and old.auth == "token" else DEFAULT_USERNAME
     username = changes.username or url.user or earlier
-    check_login(username, token := changes.token, url.text)
+    token = changes.token
+    check_login(username, token, url.text)
     return ValidatedMirror(url, username, options, None, token.encode() if token else None, None)
 
 
-def _misfit(cause: str, hint: str) -> BadInput:
+def _bad_usage(cause: str, hint: str) -> BadInput:
     return BadInput(Code.BAD_USAGE, cause, hint)
