@@ -1,6 +1,7 @@
 """Calls that touch a source's disk, which may hang for ever, as a lost NFS mount does."""
 
 import math
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,15 +15,57 @@ T = TypeVar("T")
 TIMEOUT = 30.0
 
 
+class Stalled(Failure):
+    """A call that reads the source has not returned in time."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            Code.SOURCE_STALLED, "reading the source has stalled", "Check the source's disk."
+        )
+
+
+stalled = Stalled
+
+
 async def on_own_thread(work: Callable[[], T]) -> T:
-    """The thread is outside trio's shared allowance, so one that hangs costs nobody else theirs."""
+    """Run `work` on a thread. After TIMEOUT, abandon the thread and raise Stalled.
+
+    The thread does not count against trio's shared limit, which hung threads would use up.
+    """
     with trio.move_on_after(TIMEOUT):
         own = trio.CapacityLimiter(math.inf)
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=own)
-    raise stalled()
+    raise Stalled
 
 
-def stalled() -> Failure:
-    return Failure(
-        Code.SOURCE_STALLED, "reading the source has stalled", "Check the source's disk."
-    )
+class DiskCalls:
+    """Runs the blocking calls for one folder, and starts no more while one of them hangs.
+
+    A hung thread cannot be ended, so each retry would otherwise leave another thread behind.
+    """
+
+    __slots__ = ("_start_times",)
+
+    def __init__(self) -> None:
+        # Of the calls that have not returned.
+        self._start_times: list[float] = []
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a call has been running for longer than TIMEOUT."""
+        return any(time.monotonic() - began > TIMEOUT for began in self._start_times)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """As `on_own_thread`, but raise Stalled at once if an earlier call still hangs."""
+        if self.stalled:
+            raise Stalled
+        began = time.monotonic()
+
+        def timed_work() -> T:
+            self._start_times.append(began)
+            try:
+                return work()
+            finally:
+                self._start_times.remove(began)
+
+        return await on_own_thread(timed_work)

@@ -3,8 +3,6 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,8 +20,6 @@ from mirrord.repo.refs.files import RefCache, RefFiles
 from mirrord.repo.refs.reftable import Reftables
 from mirrord.text import readable
 
-T = TypeVar("T")
-
 
 class Reading(Struct, frozen=True):
     snapshot: Snapshot
@@ -35,7 +31,7 @@ class Reading(Struct, frozen=True):
 class Source:
     """Keeps what the repository's config files say for as long as they stand still."""
 
-    __slots__ = ("_calls", "_config", "memory", "repo")
+    __slots__ = ("_config", "_disk", "memory", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
@@ -43,39 +39,23 @@ class Source:
         self.memory: RefCache | None = None
         # Only a config that took git to read is kept.
         self._config: GitConfig | None = None
-        # When each call that has not returned began.
-        self._calls: list[float] = []
+        self._disk = blocking.DiskCalls()
 
     @property
     def stalled(self) -> bool:
-        return any(time.monotonic() - began > blocking.TIMEOUT for began in self._calls)
+        return self._disk.stalled
 
     async def read(self, *, thorough: bool = False) -> Reading:
         """`thorough` reads every file, and so sees a write in place, which stat can miss."""
         if thorough:
             self.memory = self._config = None
         began = time.time_ns()
-        if reading := await self._on_disk(lambda: self._read_if_known(began)):
+        if reading := await self._disk.run(lambda: self._read_if_known(began)):
             return reading
-        config = await read_config(self.repo, self._on_disk)
+        config = await read_config(self.repo, self._disk)
         if not config.conditional and stat_cache.is_settled(config.marks.values(), began):
             self._config = config
-        return await self._on_disk(lambda: self._read_refs(config, began))
-
-    async def _on_disk(self, work: Callable[[], T]) -> T:
-        """While one call hangs, no further thread is sent after it."""
-
-        def call() -> T:
-            self._calls.append(began)
-            try:
-                return work()
-            finally:
-                self._calls.remove(began)
-
-        if self.stalled:
-            raise blocking.stalled()
-        began = time.monotonic()
-        return await blocking.on_own_thread(call)
+        return await self._disk.run(lambda: self._read_refs(config, began))
 
     def _read_if_known(self, began: int) -> Reading | None:
         config = self._config

@@ -11,9 +11,8 @@ import os
 import pwd
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Protocol, TypeVar
 
 import trio
 from msgspec import Struct
@@ -29,7 +28,6 @@ from mirrord.repo.git.process import start_git
 from mirrord.repo.locate import is_trusted
 from mirrord.text import quote, readable, size
 
-T = TypeVar("T")
 _Entries = list[tuple[bytes, bytes]]
 
 _TIMEOUT = 20.0
@@ -61,12 +59,6 @@ class GitConfig(Struct, frozen=True):
     conditional: bool = False
 
 
-class OnDisk(Protocol):
-    """Runs a blocking call away from the event loop."""
-
-    async def __call__(self, work: Callable[[], T], /) -> T: ...
-
-
 def read_plain_config(repo: Repository) -> GitConfig | None:
     """Blocks. None if only `read_config` can tell."""
     files = ConfigFiles(repo)
@@ -76,15 +68,15 @@ def read_plain_config(repo: Repository) -> GitConfig | None:
     return GitConfig(files.marks)
 
 
-async def read_config(repo: Repository, on_disk: OnDisk) -> GitConfig:
+async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
     with trio.move_on_after(_TIMEOUT):
         for _ in range(_TRIES):
-            config = await _GitReader(repo, on_disk).read()
+            config = await _GitReader(repo, disk).read()
             # Otherwise a file may have closed between our reading and git's.
-            if await on_disk(partial(stat_cache.are_current, config.marks)):
+            if await disk.run(partial(stat_cache.are_current, config.marks)):
                 return config
         raise undecided(repo.path + b"/config", "it, or another config file, keeps changing", "")
-    raise blocking.stalled()
+    raise blocking.Stalled
 
 
 def _homes(files: ConfigFiles) -> list[bytes]:
@@ -117,9 +109,9 @@ def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
 class _GitReader:
     """One reading with the help of git."""
 
-    def __init__(self, repo: Repository, on_disk: OnDisk) -> None:
+    def __init__(self, repo: Repository, disk: blocking.DiskCalls) -> None:
         self._repo = repo
-        self._on_disk = on_disk
+        self._disk = disk
         self._files = ConfigFiles(repo)
         self._extensions: dict[bytes, bytes] = {}
         self._includes = 0
@@ -129,7 +121,7 @@ class _GitReader:
 
     async def read(self) -> GitConfig:
         rules: list[bytes] = []
-        for home in await self._on_disk(partial(_homes, self._files)):
+        for home in await self._disk.run(partial(_homes, self._files)):
             env = {"HOME": os.fsdecode(home)}
             for path in _top_files(self._repo, home):
                 await self._visit(path, env, conditional=False)
@@ -156,7 +148,7 @@ class _GitReader:
     async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
         """Reads a file and all that it includes, so that git meets nothing that we have not."""
         try:
-            content = await self._on_disk(partial(_read_if_of_interest, self._files, path))
+            content = await self._disk.run(partial(_read_if_of_interest, self._files, path))
         except Closed as closed:
             if not conditional:
                 raise

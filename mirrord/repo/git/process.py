@@ -61,7 +61,7 @@ class Git:
             with suppress(BlockingIOError):
                 return os.read(self._output, CHUNK)
             if trio.current_time() - heard > self._timeout:
-                raise blocking.stalled()
+                raise blocking.Stalled
 
     async def read_all(self) -> bytes:
         pieces = []
