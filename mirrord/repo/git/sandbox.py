@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mirrord.errors import Failure
+from mirrord.files import read_small_file
 from mirrord.model.codes import Code
-from mirrord.repo.refs.files import read_file
 from mirrord.text import readable
 
 # From linux/landlock.h and linux/prctl.h.
@@ -79,7 +79,7 @@ def confine_this_thread(folders: Sequence[int], program: str) -> None:
 
 def _alternates(objects: int) -> list[bytes]:
     try:
-        content = read_file(objects, "info/alternates", 64 * 1024, os.O_NOFOLLOW)
+        content = read_small_file("info/alternates", 64 * 1024, dir_fd=objects, flags=os.O_NOFOLLOW)
     except FileNotFoundError:
         return []
     except OSError:

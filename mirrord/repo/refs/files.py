@@ -162,7 +162,9 @@ class RefFiles:
         """The id of an ordinary, sound ref."""
         try:
             if not entry.is_symlink():
-                content = read_file(folder, entry.name, _MAX_REF_BYTES, os.O_NOFOLLOW)
+                content = read_small_file(
+                    entry.name, _MAX_REF_BYTES, dir_fd=folder, flags=os.O_NOFOLLOW
+                )
             elif os.readlink(entry.name, dir_fd=folder).startswith("refs/"):
                 content = b"ref:"  # how core.preferSymlinkRefs writes a symbolic ref
             else:
@@ -192,8 +194,8 @@ class RefFiles:
             if self._earlier.packed and self._earlier.packed[0] == mark:
                 self.memory.packed = self._earlier.packed
                 return self._earlier.packed[1]
-            content = read_file(
-                self._git_dir, "packed-refs", MAX_PACKED_REFS_BYTES, self._top_flags
+            content = read_small_file(
+                "packed-refs", MAX_PACKED_REFS_BYTES, dir_fd=self._git_dir, flags=self._top_flags
             )
         except FileNotFoundError:
             return None
@@ -215,7 +217,9 @@ class RefFiles:
 
     def _default_branch(self) -> bytes | None:
         try:
-            head = read_file(self._git_dir, "HEAD", _MAX_REF_BYTES, os.O_NOFOLLOW)
+            head = read_small_file(
+                "HEAD", _MAX_REF_BYTES, dir_fd=self._git_dir, flags=os.O_NOFOLLOW
+            )
         except OSError:
             raise_if_out_of_files()
             return None
@@ -224,7 +228,3 @@ class RefFiles:
     def _damaged(self, key: bytes, what: str, cause: str | None) -> None:
         raise_if_out_of_files()
         self._damage[key] = f"{what} in the source cannot be read: {cause}"
-
-
-def read_file(folder: int | None, name: str | bytes, limit: int, flags: int) -> bytes:
-    return read_small_file(name, limit, dir_fd=folder, flags=flags)

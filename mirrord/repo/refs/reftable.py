@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from mirrord.errors import raise_if_out_of_files
+from mirrord.files import read_small_file
 from mirrord.model.refs import Snapshot
 from mirrord.repo.refs.files import (
     EVERYTHING,
@@ -19,7 +20,6 @@ from mirrord.repo.refs.files import (
     RefCache,
     Table,
     is_valid_name,
-    read_file,
 )
 from mirrord.repo.stat_cache import mark_of
 
@@ -70,11 +70,13 @@ class Reftables:
     def _read_steady(self, folder: int) -> Table:
         """Trouble counts only if the list of tables stood still meanwhile."""
         for _ in range(_TRIES):
-            listed = read_file(folder, _LIST, _MAX_LIST_BYTES, self._flags)
+            listed = read_small_file(_LIST, _MAX_LIST_BYTES, dir_fd=folder, flags=self._flags)
             try:
                 return self._read_stack(folder, os.fsdecode(listed).split())
             except OSError:
-                if listed == read_file(folder, _LIST, _MAX_LIST_BYTES, self._flags):
+                if listed == read_small_file(
+                    _LIST, _MAX_LIST_BYTES, dir_fd=folder, flags=self._flags
+                ):
                     raise
         raise OSError(0, "they keep changing")
 
@@ -88,7 +90,7 @@ class Reftables:
             mark = mark_of(os.stat(name, dir_fd=folder))
             table = self._earlier.tables.get(mark)
             if table is None:
-                table = _parse(read_file(folder, name, room, self._flags))
+                table = _parse(read_small_file(name, room, dir_fd=folder, flags=self._flags))
             room -= mark[2]
             self.memory.tables[mark] = table
             values.update(table)
