@@ -104,7 +104,7 @@ class LfsFiles:
             if not await _matches(file, pointer):
                 cause = "its file in the source is corrupt: it has another size or hash"
                 raise UnusableObject(Code.LFS_CORRUPT, cause)
-            yield lambda: body_of(file.fileno(), pointer.size)
+            yield lambda: body_of(file, pointer.size)
 
     async def _find(self, oid: str) -> BinaryIO:
         own = ["lfs", "objects", oid[:2], oid[2:4], oid]

@@ -4,12 +4,10 @@ A shared pack that outgrows memory goes to a nameless file, which each mirror re
 speed. Whichever is ahead takes the next piece from git, so a slow target holds up no other.
 """
 
-import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import IO
 
 import trio
 from msgspec import Struct
@@ -18,7 +16,7 @@ from mirrord.errors import Failure
 from mirrord.model.body import Body
 from mirrord.model.outcome import Progress
 from mirrord.repo.git.process import Git
-from mirrord.repo.objects.spool import append, open_spool
+from mirrord.repo.objects.spool import Spool, read_at
 
 # Up to here a pack stays in memory, and goes out as one request of known length.
 WHOLE_BYTES = 2**20
@@ -86,7 +84,7 @@ class _Build:
         self._started = False
         self._ended = False
         self._failure: Failure | None = None
-        self._spool: IO[bytes] | None = None
+        self._spool: Spool | None = None
         # For each piece in the spool: its offset, its size, and the objects written by its end.
         self._pieces: list[tuple[int, int, int]] = []
 
@@ -141,9 +139,9 @@ class _Build:
             self._start += await self._from_git(maker)
             self._git = None if self._ended else self._git
         if self._git and self._spool_dir:
-            self._spool = await trio.to_thread.run_sync(open_spool, self._spool_dir)
+            self._spool = await Spool.create(self._spool_dir)
             if self._spool:
-                self._stack.enter_context(self._spool)
+                self._stack.callback(self._spool.close)
         self._started = True
 
     async def _from_git(self, maker: PackSource) -> bytes:
@@ -159,23 +157,24 @@ class _Build:
                 self._failure, self.spoiled = failure, True
         raise self._failure
 
-    async def _from_spool(
-        self, index: int, maker: PackSource, spool: IO[bytes]
-    ) -> tuple[bytes, int]:
+    async def _from_spool(self, index: int, maker: PackSource, spool: Spool) -> tuple[bytes, int]:
+        """The piece with that index, and the number of objects written by its end."""
         if index == len(self._pieces):
             async with self._turn:
+                # Another reader may have fetched the piece while this one waited for the lock.
                 if index == len(self._pieces):
                     piece = await self._from_git(maker)
-                    with trio.CancelScope(shield=True):
-                        await trio.to_thread.run_sync(self._keep, piece, spool)
+                    await self._keep(piece, spool)
                     return piece, self._pieces[index][2]
         offset, size, objects = self._pieces[index]
-        return await trio.to_thread.run_sync(os.pread, spool.fileno(), size, offset), objects
+        return await read_at(spool.file, offset, size), objects
 
-    def _keep(self, piece: bytes, spool: IO[bytes]) -> None:
-        offset = spool.tell()
+    async def _keep(self, piece: bytes, spool: Spool) -> None:
+        offset = spool.size
         try:
-            append(spool, piece)
+            # git gives each piece once, so a cancelled reader must still store it for the others.
+            with trio.CancelScope(shield=True):
+                await spool.append(piece)
         except Failure as failure:
             self._failure, self.spoiled, self.outgrew_disk = failure, True, True
             raise

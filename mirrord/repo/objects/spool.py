@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import IO
 
@@ -18,56 +18,82 @@ from mirrord.repo.git.process import CHUNK
 DISK_RESERVE = 2**30
 
 
-def open_spool(folder: Path) -> IO[bytes] | None:
-    """None if there is no room."""
-    try:
-        if _free_bytes(folder) < 2 * DISK_RESERVE:
+class Spool:
+    """A nameless file that grows at its end, and can be read anywhere. The caller closes it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.size = 0
+
+    @classmethod
+    async def create(cls, folder: Path) -> "Spool | None":
+        """Make an empty spool in `folder`. Returns None if there is no room."""
+
+        def create_file() -> IO[bytes]:
+            if _free_bytes(folder) < 2 * DISK_RESERVE:
+                raise OSError(0, "the disk is nearly full")
+            return tempfile.TemporaryFile(dir=folder, buffering=0)
+
+        try:
+            return cls(await trio.to_thread.run_sync(create_file))
+        except OSError:
             return None
-        return tempfile.TemporaryFile(dir=folder, buffering=0)
-    except OSError:
-        return None
 
+    async def append(self, piece: bytes) -> None:
+        """Raises a Failure if the piece cannot be written, or the disk is nearly full."""
+        try:
+            await trio.to_thread.run_sync(self._write, piece)
+        except OSError as error:
+            raise _failed(str(error.strerror)) from None
+        self.size += len(piece)
 
-def append(spool: IO[bytes], piece: bytes) -> None:
-    try:
-        if _free_bytes(spool.fileno()) < DISK_RESERVE or spool.write(piece) < len(piece):
+    def close(self) -> None:
+        self.file.close()
+
+    def _write(self, piece: bytes) -> None:
+        if _free_bytes(self.file.fileno()) < DISK_RESERVE or self.file.write(piece) < len(piece):
             raise OSError(0, "the disk is nearly full")
-    except OSError as error:
-        raise _failed(str(error.strerror)) from None
 
 
 @asynccontextmanager
 async def finished(body: Body, folder: Path) -> AsyncIterator[Body]:
-    """The same bytes, with their length known, and no pause between them."""
-    spool = await trio.to_thread.run_sync(open_spool, folder)
+    """Copy all of `body` to a spool, and yield it with a known length and no waits for git."""
+    spool = await Spool.create(folder)
     if spool is None:
         raise _failed("it has under 2 GiB free")
-    with spool:
+    with closing(spool):
         piece = body.start
         while piece:
-            await trio.to_thread.run_sync(append, spool, piece)
+            await spool.append(piece)
             piece = await body.more() if body.more else b""
-        yield body_of(spool.fileno(), spool.tell())
+        yield body_of(spool.file, spool.size)
 
 
-def body_of(file: int, length: int) -> Body:
-    at = 0
+def body_of(file: IO[bytes], length: int) -> Body:
+    """The first `length` bytes of an open file. Each Body has its own position."""
+    offset = 0
 
     async def more() -> bytes:
-        nonlocal at
-        try:
-            piece = await trio.to_thread.run_sync(
-                os.pread, file, min(CHUNK, length - at), at, abandon_on_cancel=True
-            )
-            if not piece and at < length:
-                raise OSError(0, "it has shrunk")
-        except OSError as error:
-            cause = f"a file cannot be read while it is sent: {error.strerror}"
-            raise Failure(Code.SOURCE_UNREADABLE, cause) from None
-        at += len(piece)
+        nonlocal offset
+        piece = await read_at(file, offset, min(CHUNK, length - offset))
+        offset += len(piece)
         return piece
 
     return Body(b"", more, length)
+
+
+async def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
+    """Read up to `size` bytes. Raises a Failure if the file fails, or ends at `offset`."""
+    try:
+        piece = await trio.to_thread.run_sync(
+            os.pread, file.fileno(), size, offset, abandon_on_cancel=True
+        )
+        if size and not piece:
+            raise OSError(0, "it has shrunk")
+    except OSError as error:
+        cause = f"a file cannot be read while it is sent: {error.strerror}"
+        raise Failure(Code.SOURCE_UNREADABLE, cause) from None
+    return piece
 
 
 def _free_bytes(place: Path | int) -> int:
