@@ -71,8 +71,8 @@ class ConnectionLost(Failure):
 
 
 class TooLarge(Failure):
-    def __init__(self, said: str) -> None:
-        super().__init__(Code.PUSH_TOO_LARGE, f"the push is too large for the target ({said})")
+    def __init__(self, detail: str) -> None:
+        super().__init__(Code.PUSH_TOO_LARGE, f"the push is too large for the target ({detail})")
 
 
 class GatewayTrouble(Failure):
@@ -156,8 +156,8 @@ def out_of_files(error: BaseException | None) -> Problem | None:
 
 def raise_if_out_of_files() -> None:
     """For a handler that would otherwise go on as if the file were damaged or absent."""
-    if lack := out_of_files(sys.exception()):
-        raise Failure(lack.code, lack.message, lack.hint)
+    if problem := out_of_files(sys.exception()):
+        raise Failure(problem.code, problem.message, problem.hint)
 
 
 def require_spare_file() -> None:
@@ -166,8 +166,8 @@ def require_spare_file() -> None:
 
 
 def internal_error(error: Exception) -> Failure:
-    if lack := out_of_files(error):
-        return Failure(lack.code, lack.message, lack.hint)
+    if problem := out_of_files(error):
+        return Failure(problem.code, problem.message, problem.hint)
     return Failure(
         Code.INTERNAL_ERROR,
         f"mirrord has a bug ({type(error).__name__})",

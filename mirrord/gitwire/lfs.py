@@ -52,17 +52,17 @@ class BatchObject(Struct, frozen=True):
     authenticated: bool | None = None
     actions: dict[str, Action | None] | None = None
     # The old name of `actions`, which some servers still use.
-    links: dict[str, Action | None] | None = field(default=None, name="_links")
+    old_actions: dict[str, Action | None] | None = field(default=None, name="_links")
     error: ErrorMessage | None = None
 
     def action(self, name: str) -> Action | None:
-        return (self.actions or self.links or {}).get(name)
+        return (self.actions or self.old_actions or {}).get(name)
 
     def offers(self, pointer: Pointer) -> bool:
         """Whether this answer to a download request says that the server has the object."""
         download = self.action("download")
-        has_link = bool(download and download.href) and not self.action("upload")
-        return has_link and not self.error and self.size in (None, 0, pointer.size)
+        has_url = bool(download and download.href) and not self.action("upload")
+        return has_url and not self.error and self.size in (None, 0, pointer.size)
 
 
 class BatchAnswer(Struct, frozen=True):

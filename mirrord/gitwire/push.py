@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mirrord import __version__
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import pktline
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, Reader
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT, Reader
 from mirrord.model.refs import Update
 
 AGENT = f"mirrord/{__version__}".encode()
@@ -42,30 +42,30 @@ class ReportReader(Reader):
         super().__init__()
         self._expected = {update.name for update in updates}
         self._nested = pktline.Decoder() if SIDE_BAND in offered else None
-        self._said = b""
+        self._output = b""
         self._unpack: bytes | None = None
-        self._verdicts: dict[bytes, str | None] = {}
+        self._statuses: dict[bytes, str | None] = {}
 
     @property
     def words(self) -> str:
         """What the target and its hooks printed."""
-        return self.show(self._said)
+        return self.show(self._output)
 
     @property
     def complete(self) -> bool:
         """Whether the fate of every ref is known."""
         if self._unpack == b"ok":
-            return len(self._verdicts) == len(self._expected)
+            return len(self._statuses) == len(self._expected)
         return self._unpack is not None
 
     def refusals(self) -> dict[bytes, str]:
         """The refs that a complete report turned down, with its reasons."""
         if self._unpack != b"ok":
             return dict.fromkeys(self._expected, f"unpack failed: {self.show(self._unpack or b'')}")
-        return {name: reason for name, reason in self._verdicts.items() if reason is not None}
+        return {name: reason for name, reason in self._statuses.items() if reason is not None}
 
-    def overhear(self, said: bytes) -> None:
-        self._said = (self._said + said)[-MAX_KEPT_WORDS:]
+    def overhear(self, output: bytes) -> None:
+        self._output = (self._output + output)[-MAX_KEPT_OUTPUT:]
 
     def take(self, packet: bytes | None) -> None:
         if packet is None:
@@ -81,14 +81,14 @@ class ReportReader(Reader):
             raise ProtocolViolation(f"side-band {packet[0]} does not exist")
 
     def _take_status(self, line: bytes) -> None:
-        word, _, rest = line.removesuffix(b"\n").partition(b" ")
+        keyword, _, rest = line.removesuffix(b"\n").partition(b" ")
         name, _, reason = rest.partition(b" ")
-        if word == b"unpack":
+        if keyword == b"unpack":
             # A failure stands, whatever follows it.
             self._unpack = rest if self._unpack in (None, b"ok") else self._unpack
-        elif word not in (b"ok", b"ng"):
+        elif keyword not in (b"ok", b"ng"):
             raise ProtocolViolation(f"expected a ref's status, got '{self.show(line)}'")
-        elif name in self._expected and word == b"ng":
-            self._verdicts[name] = self.show(reason)[:_MAX_REASON] or "refused"
+        elif name in self._expected and keyword == b"ng":
+            self._statuses[name] = self.show(reason)[:_MAX_REASON] or "refused"
         elif name in self._expected:
-            self._verdicts.setdefault(name, None)
+            self._statuses.setdefault(name, None)

@@ -11,16 +11,16 @@ from mirrord.text import quote
 MAX_ANSWER_BYTES = 96 * 2**20
 MAX_REFS = 1_000_000
 # Far more than quote() shows, so that a secret cut in two at this edge is never shown.
-MAX_KEPT_WORDS = 64 * 1024
+MAX_KEPT_OUTPUT = 64 * 1024
 
 
-def redacted(said: bytes, secrets: tuple[bytes, ...]) -> str:
+def redacted(output: bytes, secrets: tuple[bytes, ...]) -> str:
     """A target's words, fit to show even if it echoes our credential."""
-    if len(said) >= MAX_KEPT_WORDS and secrets:
-        said = said[max(map(len, secrets)) :]
+    if len(output) >= MAX_KEPT_OUTPUT and secrets:
+        output = output[max(map(len, secrets)) :]
     for secret in secrets:
-        said = said.replace(secret, b"***")
-    return quote(said)
+        output = output.replace(secret, b"***")
+    return quote(output)
 
 
 def too_large(limit: str) -> Failure:
@@ -34,9 +34,9 @@ def too_large(limit: str) -> Failure:
 class TargetError(Failure):
     """The target sent an error packet."""
 
-    def __init__(self, words: str) -> None:
-        super().__init__(Code.TARGET_ERROR, f"the target says: {words}")
-        self.words = words
+    def __init__(self, text: str) -> None:
+        super().__init__(Code.TARGET_ERROR, f"the target says: {text}")
+        self.text = text
 
 
 class Reader(ABC):
@@ -60,8 +60,8 @@ class Reader(ABC):
                 raise TargetError(self.show(packet[4:]))
             self.take(packet)
 
-    def show(self, said: bytes) -> str:
-        return redacted(said, self.secrets)
+    def show(self, output: bytes) -> str:
+        return redacted(output, self.secrets)
 
     @abstractmethod
     def take(self, packet: bytes | None) -> None: ...

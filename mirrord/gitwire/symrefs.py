@@ -59,6 +59,6 @@ class SymrefReader(Reader):
             self.found[match[1]] = match[2]
 
 
-def named_in_refusal(words: str) -> dict[str, str]:
+def named_in_refusal(output: str) -> dict[str, str]:
     """The aliases that git names when one push treats an alias and its ref differently."""
-    return dict(_CLASH.findall(words))
+    return dict(_CLASH.findall(output))

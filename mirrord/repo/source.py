@@ -50,16 +50,16 @@ class Source:
         if thorough:
             self.memory = self._config = None
         began = time.time_ns()
-        if reading := await self._disk.run(lambda: self._read_if_known(began)):
+        if reading := await self._disk.run(lambda: self._read_without_git(began)):
             return reading
         config = await read_config(self.repo, self._disk)
-        if not config.conditional and stat_cache.is_settled(config.marks.values(), began):
+        if not config.conditional and stat_cache.is_settled(config.states.values(), began):
             self._config = config
         return await self._disk.run(lambda: self._read_refs(config, began))
 
-    def _read_if_known(self, began: int) -> Reading | None:
+    def _read_without_git(self, began: int) -> Reading | None:
         config = self._config
-        if config is None or not stat_cache.are_current(config.marks):
+        if config is None or not stat_cache.are_current(config.states):
             self._config = None
             os.close(self._open())
             config = read_plain_config(self.repo)
@@ -83,8 +83,8 @@ class Source:
             self.memory = None if files.memory == RefCache() else files.memory
         finally:
             os.close(git_dir)
-        vouched = stat_cache.take_stamp(self.repo.path, files.folders, began, config.marks)
-        return Reading(snapshot, _digest(snapshot), None if snapshot.damage else vouched)
+        stamp = stat_cache.take_stamp(self.repo.path, files.folders, began, config.states)
+        return Reading(snapshot, _digest(snapshot), None if snapshot.damage else stamp)
 
     def _open(self) -> int:
         shown = readable(self.repo.path)

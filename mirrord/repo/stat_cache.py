@@ -13,9 +13,9 @@ from msgspec import Struct
 _SETTLING_NS = 2 * 10**9
 _FILES = (b"", b"packed-refs", b"config")
 
-Mark = tuple[int, int, int]
+FileState = tuple[int, int, int]
 # By path. None stands for a missing file.
-Marks = dict[bytes, Mark | None]
+FileStates = dict[bytes, FileState | None]
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
@@ -26,18 +26,18 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
 
 
 def take_stamp(
-    repo: bytes, folders: Sequence[bytes], read_began_ns: int, config: Marks | None = None
+    repo: bytes, folders: Sequence[bytes], read_began_ns: int, config: FileStates | None = None
 ) -> Stamp | None:
     """Taken after a reading. None if something changed too near it to vouch for what was read."""
-    marks = file_marks(_paths(repo, folders))
+    states = file_states(_paths(repo, folders))
     # To keep the sweep cheap, files that are missing from the repository's folder are left out.
     further = {
-        path: mark
-        for path, mark in (config or {}).items()
-        if not path.startswith(repo + b"/") or (mark and path != repo + b"/config")
+        path: state
+        for path, state in (config or {}).items()
+        if not path.startswith(repo + b"/") or (state and path != repo + b"/config")
     }
-    everything = [*marks, *further.values()]
-    if not is_settled(everything, read_began_ns) or None in marks[len(_FILES) :]:
+    everything = [*states, *further.values()]
+    if not is_settled(everything, read_began_ns) or None in states[len(_FILES) :]:
         return None
     return Stamp(tuple(folders), _digest(everything), tuple(further))
 
@@ -45,37 +45,37 @@ def take_stamp(
 def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
     if stamp is None:
         return False
-    return _digest(file_marks([*_paths(repo, stamp.folders), *stamp.config_files])) == stamp.digest
+    return _digest(file_states([*_paths(repo, stamp.folders), *stamp.config_files])) == stamp.digest
 
 
-def are_current(marks: Marks) -> bool:
-    return file_marks(marks) == list(marks.values())
+def are_current(states: FileStates) -> bool:
+    return file_states(states) == list(states.values())
 
 
-def mark_of(status: os.stat_result) -> Mark:
+def state_of(status: os.stat_result) -> FileState:
     return status.st_ctime_ns, status.st_ino, status.st_size
 
 
-def file_marks(paths: Iterable[bytes]) -> list[Mark | None]:
-    marks: list[Mark | None] = []
+def file_states(paths: Iterable[bytes]) -> list[FileState | None]:
+    states: list[FileState | None] = []
     for path in paths:
         try:
-            marks.append(mark_of(os.stat(path)))
+            states.append(state_of(os.stat(path)))
         except (FileNotFoundError, NotADirectoryError):
-            marks.append(None)
+            states.append(None)
         except OSError as error:
             # A file behind a closed folder must not look like a missing one.
-            marks.append((0, 0, error.errno or 0))
-    return marks
+            states.append((0, 0, error.errno or 0))
+    return states
 
 
-def is_settled(marks: Iterable[Mark | None], since_ns: int) -> bool:
-    return all(mark is None or mark[0] < since_ns - _SETTLING_NS for mark in marks)
+def is_settled(states: Iterable[FileState | None], since_ns: int) -> bool:
+    return all(state is None or state[0] < since_ns - _SETTLING_NS for state in states)
 
 
 def _paths(repo: bytes, folders: Sequence[bytes]) -> list[bytes]:
     return [repo + b"/" + part for part in (*_FILES, *folders)]
 
 
-def _digest(marks: object) -> bytes:
-    return hashlib.blake2b(repr(marks).encode(), digest_size=16).digest()
+def _digest(states: object) -> bytes:
+    return hashlib.blake2b(repr(states).encode(), digest_size=16).digest()

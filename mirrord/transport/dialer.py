@@ -94,8 +94,10 @@ class Dialer:
         If it ends well, the stream is the caller's to close.
         """
         await self._check_name(url)
-        turn = self._handshakes.setdefault(url.authority, trio.Semaphore(MAX_HANDSHAKES_PER_HOST))
-        async with turn:
+        handshakes = self._handshakes.setdefault(
+            url.authority, trio.Semaphore(MAX_HANDSHAKES_PER_HOST)
+        )
+        async with handshakes:
             with self._limit_time(url):
                 stream = await self._connect_to_any(url)
                 try:
@@ -131,7 +133,7 @@ class Dialer:
         proxy = None if is_excepted(url.host, self._no_proxy) else self._proxy
         try:
             by_name = proxy and self._leaves_to_proxy(url.host)
-            places = [url.host] if by_name else await self._vetted_addresses(url)
+            destinations = [url.host] if by_name else await self._vetted_addresses(url)
         except OSError as error:
             cause = f"cannot resolve {url.host}: {error.strerror}"
             hint = "If only the proxy can resolve it, list it in proxy_resolves." if proxy else ""
@@ -139,19 +141,19 @@ class Dialer:
                 Code.DNS_FAILED, cause, f"Check the URL's host name. {hint}".strip()
             ) from None
 
-        async def reach(place: str) -> trio.SocketStream:
-            if proxy is None or is_excepted(place, self._no_proxy):
-                return await self._connect(place, url.port)
+        async def reach(destination: str) -> trio.SocketStream:
+            if proxy is None or is_excepted(destination, self._no_proxy):
+                return await self._connect(destination, url.port)
             stream = await self._connect_to_proxy(proxy)
             try:
-                await tunnel(stream, proxy, place, url.port)
+                await tunnel(stream, proxy, destination, url.port)
             except BaseException:
                 stream.socket.close()
                 raise
             return stream
 
         try:
-            return await _first_to_answer(places, reach)
+            return await _first_to_answer(destinations, reach)
         except OSError as error:
             raise Failure(
                 Code.CONNECT_FAILED,
@@ -166,8 +168,12 @@ class Dialer:
     async def _connect_to_proxy(self, proxy: Proxy) -> trio.SocketStream:
         """An administrator named it, so it need not pass the guard."""
         try:
-            places = [proxy.host] if _is_address(proxy.host) else await self._resolve(proxy.host)
-            return await _first_to_answer(places, lambda place: self._connect(place, proxy.port))
+            destinations = (
+                [proxy.host] if _is_address(proxy.host) else await self._resolve(proxy.host)
+            )
+            return await _first_to_answer(
+                destinations, lambda destination: self._connect(destination, proxy.port)
+            )
         except OSError as error:
             raise Failure(
                 Code.PROXY_UNREACHABLE,
@@ -178,15 +184,15 @@ class Dialer:
 
 
 async def _first_to_answer(
-    places: Sequence[str], connect: Callable[[str], Awaitable[trio.SocketStream]]
+    destinations: Sequence[str], connect: Callable[[str], Awaitable[trio.SocketStream]]
 ) -> trio.SocketStream:
     """Tries the next place as soon as one fails or is slow."""
     streams: list[trio.SocketStream] = []
     errors: list[OSError | Failure] = []
 
-    async def try_one(place: str, failed: trio.Event) -> None:
+    async def try_one(destination: str, failed: trio.Event) -> None:
         try:
-            streams.append(await connect(place))
+            streams.append(await connect(destination))
             race.cancel_scope.cancel()
         except (OSError, Failure) as error:
             errors.append(error)
@@ -194,8 +200,8 @@ async def _first_to_answer(
 
     try:
         async with trio.open_nursery() as race:
-            for place in places:
-                race.start_soon(try_one, place, failed := trio.Event())
+            for destination in destinations:
+                race.start_soon(try_one, destination, failed := trio.Event())
                 with trio.move_on_after(_NEXT_ADDRESS_DELAY):
                     await failed.wait()
         if streams:

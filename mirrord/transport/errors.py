@@ -25,10 +25,12 @@ _ABSENT = re.compile(
 )
 # GitLab gives one answer for a token that is "incorrect, expired, or improperly scoped".
 _EXPIRED = re.compile(r"^(?!.*incorrect).*expired", re.I)
-_GITOLITES_NO = "DENIED by fallthru"
+_GITOLITE_DENIED = "DENIED by fallthru"
 # 500 is GitHub's answer to a push that is too large; 524 is Cloudflare's gateway timeout.
-_GATEWAY = (408, 500, 502, 504, 524)
-_CREATE_IT = "Check the URL. The repository must exist, and this credential must be able to see it."
+_GATEWAY_STATUSES = (408, 500, 502, 504, 524)
+_NOT_FOUND_HINT = (
+    "Check the URL. The repository must exist, and this credential must be able to see it."
+)
 
 
 class DeniedOrAbsent(Failure):
@@ -38,9 +40,9 @@ class DeniedOrAbsent(Failure):
 class AccessDenied(CredentialRefused):
     """The target knows the credential, and does not let it do this."""
 
-    def __init__(self, cause: str, said: str, hint: str) -> None:
+    def __init__(self, cause: str, detail: str, hint: str) -> None:
         super().__init__(Code.ACCESS_DENIED, cause, hint)
-        self.said = said
+        self.detail = detail
 
 
 class LfsExpired(Failure):
@@ -57,103 +59,113 @@ class LfsRefused(Failure):
     """About one object; the others can go on."""
 
 
-def from_http(status: int, words: str, retry_after: str) -> Failure:
-    said = f"HTTP {status}: {words}" if words else f"HTTP {status}"
+def from_http(status: int, text: str, retry_after: str) -> Failure:
+    detail = f"HTTP {status}: {text}" if text else f"HTTP {status}"
     wait = _seconds(retry_after)
     if status == 429 or (status == 403 and wait):
         return Failure(
-            Code.RATE_LIMITED, f"the target asks us to slow down ({said})", retry_after=wait
+            Code.RATE_LIMITED, f"the target asks us to slow down ({detail})", retry_after=wait
         )
-    if status in (401, 403) and _EXPIRED.search(words):
+    if status in (401, 403) and _EXPIRED.search(text):
         return CredentialRefused(
             Code.TOKEN_EXPIRED,
-            f"the token has expired ({said})",
+            f"the token has expired ({detail})",
             "Make a new one on the target, then run `mirrorctl set <id> --token-file FILE`.",
         )
     if status == 401:
         return CredentialRefused(
             Code.AUTH_FAILED,
-            f"the target refused the user name or token ({said})",
+            f"the target refused the user name or token ({detail})",
             "It may have expired or been revoked. Give a valid one: "
             "`mirrorctl set <id> --username USER --token-file FILE`.",
         )
-    if status == 403 and "push to create" not in words.lower():
+    if status == 403 and "push to create" not in text.lower():
         return AccessDenied(
-            f"the target does not let this token push ({said})",
-            said,
+            f"the target does not let this token push ({detail})",
+            detail,
             "Give the token write access to the repository.",
         )
     if status in (403, 404, 410):
         return Failure(
-            Code.TARGET_NOT_FOUND, f"the target has no such repository ({said})", _CREATE_IT
+            Code.TARGET_NOT_FOUND, f"the target has no such repository ({detail})", _NOT_FOUND_HINT
         )
     if status == 413:
-        return TooLarge(said)
+        return TooLarge(detail)
     code = Code.TARGET_UNAVAILABLE if status >= 500 else Code.TARGET_ERROR
-    kind = LengthRequired if status == 411 else GatewayTrouble if status in _GATEWAY else Failure
-    return (Failure if wait else kind)(code, f"the target answered {said}", retry_after=wait)
+    kind = (
+        LengthRequired
+        if status == 411
+        else GatewayTrouble
+        if status in _GATEWAY_STATUSES
+        else Failure
+    )
+    return (Failure if wait else kind)(code, f"the target answered {detail}", retry_after=wait)
 
 
-def from_lfs(status: int, words: str, retry_after: str, *, batch: bool) -> Failure:
-    said, wait = f"status {status}: {words}" if words else f"status {status}", _seconds(retry_after)
+def from_lfs(status: int, text: str, retry_after: str, *, batch: bool) -> Failure:
+    detail, wait = f"status {status}: {text}" if text else f"status {status}", _seconds(retry_after)
     if batch and status in (404, 405, 410, 501):
-        return no_lfs(said, LfsBatchRejected if status == 404 else Failure)
+        return no_lfs(detail, LfsBatchRejected if status == 404 else Failure)
     # 507 and 509 are for a quota that is used up.
     if wait or status in (408, 429) or (status >= 500 and status not in (507, 509)):
-        return Failure(Code.TARGET_UNAVAILABLE, f"the LFS server answered {said}", retry_after=wait)
+        return Failure(
+            Code.TARGET_UNAVAILABLE, f"the LFS server answered {detail}", retry_after=wait
+        )
     for_batch = LfsBatchRejected if status == 422 else Failure
     kind = LfsExpired if status in (401, 403) else for_batch if batch else LfsRefused
-    return kind(Code.LFS_REFUSED, f"the target refuses it ({said})")
+    return kind(Code.LFS_REFUSED, f"the target refuses it ({detail})")
 
 
-def no_lfs(said: str, kind: type[Failure] = Failure) -> Failure:
-    return kind(Code.LFS_UNSUPPORTED, f"the target has no Git LFS ({said})")
+def no_lfs(detail: str, kind: type[Failure] = Failure) -> Failure:
+    return kind(Code.LFS_UNSUPPORTED, f"the target has no Git LFS ({detail})")
 
 
-def from_ssh(words: str) -> Failure:
+def from_ssh(text: str) -> Failure:
     """The command ended before it listed any refs, and `words` is what it wrote to stderr."""
-    if not words:
+    if not text:
         return ConnectionLost("it closed without a word")
-    if _GITOLITES_NO in words:
-        return DeniedOrAbsent(Code.ACCESS_DENIED, words)
-    if _ABSENT.search(words):
-        return absent(words)
-    if _DENIED.search(words):
-        return _read_only(words)
-    return TargetError(words)
+    if _GITOLITE_DENIED in text:
+        return DeniedOrAbsent(Code.ACCESS_DENIED, text)
+    if _ABSENT.search(text):
+        return absent(text)
+    if _DENIED.search(text):
+        return _push_denied(text)
+    return TargetError(text)
 
 
-def settled(doubt: DeniedOrAbsent, *, readable: bool) -> Failure:
-    return (_read_only if readable else absent)(doubt.problem.message)
+def resolve_ambiguity(failure: DeniedOrAbsent, *, readable: bool) -> Failure:
+    return (_push_denied if readable else absent)(failure.problem.message)
 
 
-def absent(words: str) -> Failure:
-    return Failure(Code.TARGET_NOT_FOUND, f"the target has no such repository: {words}", _CREATE_IT)
+def absent(text: str) -> Failure:
+    return Failure(
+        Code.TARGET_NOT_FOUND, f"the target has no such repository: {text}", _NOT_FOUND_HINT
+    )
 
 
-def _read_only(words: str) -> Failure:
+def _push_denied(text: str) -> Failure:
     return AccessDenied(
-        f"the target does not let the deploy key push: {words}",
-        words,
+        f"the target does not let the deploy key push: {text}",
+        text,
         "Give the key write access to the repository; `mirrorctl show <id>` prints it.",
     )
 
 
-def about_reading(failure: Failure) -> Failure:
+def for_upload_pack(failure: Failure) -> Failure:
     """Rewords a failure of upload-pack, since the others here take it that a push was refused."""
     if isinstance(failure, TargetError):
-        words, failure = failure.words, from_ssh(failure.words)
+        text, failure = failure.text, from_ssh(failure.text)
         if isinstance(failure, TargetError):
-            return unreadable(words)
+            return read_denied(text)
     if isinstance(failure, DeniedOrAbsent):
         return absent(failure.problem.message)
-    return unreadable(failure.said) if isinstance(failure, AccessDenied) else failure
+    return read_denied(failure.detail) if isinstance(failure, AccessDenied) else failure
 
 
-def unreadable(said: str) -> Failure:
+def read_denied(detail: str) -> Failure:
     return AccessDenied(
-        f"the target does not let this credential read ({said})",
-        said,
+        f"the target does not let this credential read ({detail})",
+        detail,
         "Give it read and write access to the repository.",
     )
 

@@ -14,8 +14,8 @@ _MAX_ANSWER = 16 * 1024
 
 async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) -> None:
     """Raises OSError if another address of the target may do better."""
-    place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    request = f"CONNECT {place} HTTP/1.1\r\nHost: {place}\r\n".encode()
+    destination = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    request = f"CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n".encode()
     if proxy.login:
         request += b"Proxy-Authorization: Basic %s\r\n" % base64.b64encode(proxy.login)
     answer = b""
@@ -44,7 +44,7 @@ async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) 
     if 300 <= status < 500:
         raise Failure(
             Code.PROXY_REFUSED,
-            f"the proxy does not allow a tunnel to {place} (HTTP {status})",
+            f"the proxy does not allow a tunnel to {destination} (HTTP {status})",
             "Allow that port on the proxy. If it allows hosts by name, list them in "
             "proxy_resolves; for a host that needs no proxy, see no_proxy.",
         )

@@ -21,11 +21,11 @@ def other_host_key(kind="ssh-ed25519"):
 @pytest.mark.parametrize("key_type", ["ed25519", "rsa"])
 def test_a_new_key_waits_to_be_authorised(daemon, source, server, key_type):
     target = server.new_repo()
-    said = daemon.ctl("add", source, server.url(target), "--key-type", key_type).stdout
+    output = daemon.ctl("add", source, server.url(target), "--key-type", key_type).stdout
     [view] = daemon.json("status")
     assert view["public_key"].startswith(f"ssh-{key_type} ")
     for part in (view["public_key"], "write access", f"mirrorctl sync {view['id']} --wait"):
-        assert part in said
+        assert part in output
     assert "waiting for the deploy key" in daemon.ctl("sync", view["id"], "--wait", status=3).stderr
     assert daemon.json("show", view["id"])["host_key"] is None
     server.authorize(view["public_key"])

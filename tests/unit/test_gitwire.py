@@ -70,7 +70,7 @@ def test_real_gits_advertisement_is_read(source):
     assert {name.decode(): value.decode() for name, value in found.items()} == source.refs()
 
 
-def test_an_error_packet_carries_the_targets_words():
+def test_an_error_packet_carries_the_targets_text():
     with pytest.raises(Failure, match="no access for you"):
         fed(AdvertisementReader(), encode(b"ERR no access for you\n"))
 
@@ -188,6 +188,6 @@ def test_no_part_of_an_echoed_secret_is_shown(cut, size):
     secret = b"ZZZZZZZZZZZZZZZZZZZZZZZZ"
     report = ReportReader([MAIN], frozenset([SIDE_BAND]))
     report.secrets = (secret,)
-    for piece in pieces(secret + b" " * (reader.MAX_KEPT_WORDS - cut), max(size, 100)):
+    for piece in pieces(secret + b" " * (reader.MAX_KEPT_OUTPUT - cut), max(size, 100)):
         report.overhear(piece)
     assert "Z" not in report.words

@@ -96,23 +96,23 @@ names = st.sampled_from(
 own_commits = st.text("ab", min_size=1, max_size=3).map(commit)
 foreign_commits = st.text("ef", min_size=1, max_size=2).map(commit)
 states = st.dictionaries(names, own_commits).map(without_clashes)
-intrusions = st.dictionaries(names, foreign_commits, max_size=3)
+foreign_refs = st.dictionaries(names, foreign_commits, max_size=3)
 
 
 def in_scope(found):
     return {name: value for name, value in found.items() if not name.startswith(b"refs/pull/")}
 
 
-def disturbed(before, after, foreign, **options):
+def world_with_foreign_refs(before, after, foreign, **options):
     world = World(in_scope(before), **options)
     world.source, world.unknown = after, set(foreign.values())
     world.target = without_clashes(world.target | foreign)
     return world, {(n, v) for n, v in world.target.items() if n in foreign}
 
 
-@given(states, states, intrusions)
+@given(states, states, foreign_refs)
 def test_the_target_ends_equal_with_all_foreign_work_and_only_that_rescued(before, after, foreign):
-    world, theirs = disturbed(before, after, foreign)
+    world, theirs = world_with_foreign_refs(before, after, foreign)
     if world.sync():
         world.approve()
         assert world.sync() is None
@@ -121,9 +121,9 @@ def test_the_target_ends_equal_with_all_foreign_work_and_only_that_rescued(befor
     assert world.rescued() | set(world.target.items()) >= theirs
 
 
-@given(states, states, intrusions)
+@given(states, states, foreign_refs)
 def test_keep_never_touches_a_foreign_value(before, after, foreign):
-    world, theirs = disturbed(before, after, foreign, divergent="keep")
+    world, theirs = world_with_foreign_refs(before, after, foreign, divergent="keep")
     if world.sync():
         world.approve()
         world.sync()
@@ -209,11 +209,11 @@ def test_a_mass_removal_takes_ten_and_more_than_half_of_one_kind():
 
 
 def test_removals_add_up_within_an_hour_only():
-    def left_after_one_by_one(pause):
+    def left_after_one_by_one(interval):
         world = World(many("heads", range(15)))
         for name in many("heads", range(14)):
             del world.source[name]
-            world.now += pause
+            world.now += interval
             world.sync()
         return len(world.target)
 
@@ -309,7 +309,7 @@ def test_no_rescue_applies_only_to_the_plan_that_it_was_given_for():
     assert world.rescued() == set(refs(first="e").items())
 
 
-def test_the_last_branch_does_not_make_room_for_one_that_may_be_refused():
+def test_the_last_branch_does_not_make_room_for_one_that_may_be_rejected():
     world = World(refs(main="a"))
     world.source = {b"refs/heads/main/v2": commit("a")}
     assert (world.sync(), world.target) == ("no_branch_left", refs(main="a"))

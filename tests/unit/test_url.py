@@ -49,9 +49,9 @@ def test_urls_are_read_as_git_reads_them(typed, expected):
     ],
 )
 def test_a_url_with_a_secret_is_refused_and_not_echoed(typed):
-    with pytest.raises(BadInput) as refusal:
+    with pytest.raises(BadInput) as error:
         parse_url(typed)
-    assert "hunter2" not in repr(refusal.value.problem)
+    assert "hunter2" not in repr(error.value.problem)
 
 
 @pytest.mark.parametrize(

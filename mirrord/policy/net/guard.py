@@ -36,10 +36,10 @@ class Guard(Struct, frozen=True):
 
     def check_url(self, url: Url) -> None:
         if url.scheme == "http" and not self.allow_insecure:
-            raise _refused("http:// would send the token in the clear", "Use the https:// URL.")
+            raise _not_allowed("http:// would send the token in the clear", "Use the https:// URL.")
         self._check_not_denied(url.host, url.host)
         if self.allow_hosts and not matches(url.host, self.allow_hosts):
-            raise _refused(f"{url.host} is not in allow_hosts", "An administrator can add it.")
+            raise _not_allowed(f"{url.host} is not in allow_hosts", "An administrator can add it.")
 
     def check_addresses(self, host: str, addresses: Iterable[str]) -> None:
         """One bad address condemns the name, since a connection could get any of them."""
@@ -49,16 +49,16 @@ class Guard(Struct, frozen=True):
             self._check_not_denied(str(address), subject)
             allowed = self.allow_insecure or any(address in n for n in self.allow_networks)
             if not (allowed or _is_public(address)):
-                raise _refused(
+                raise _not_allowed(
                     f"{subject} is not a public address",
                     "An administrator can list its network in allow_networks.",
                 )
 
     def _check_not_denied(self, host: str, subject: str) -> None:
         if matches(host, self.own_hosts):
-            raise _refused(f"{subject} is this server itself", "See the own_hosts setting.")
+            raise _not_allowed(f"{subject} is this server itself", "See the own_hosts setting.")
         if matches(host, self.deny_hosts):
-            raise _refused(f"{subject} is in deny_hosts", "Ask an administrator.")
+            raise _not_allowed(f"{subject} is in deny_hosts", "Ask an administrator.")
 
 
 def _unwrapped(address: Address) -> Address:
@@ -77,5 +77,5 @@ def matches(host: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(host, pattern) for pattern in patterns)
 
 
-def _refused(cause: str, hint: str) -> BadInput:
+def _not_allowed(cause: str, hint: str) -> BadInput:
     return BadInput(Code.TARGET_NOT_ALLOWED, f"the target is not allowed: {cause}", hint)

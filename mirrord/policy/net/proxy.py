@@ -36,11 +36,11 @@ def parse_proxy(typed: str) -> Proxy:
     raise ValueError("an HTTP proxy, as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")
 
 
-def is_excepted(place: str, exceptions: Iterable[str]) -> bool:
+def is_excepted(host: str, exceptions: Iterable[str]) -> bool:
     """`place` is a host or an address; each exception is a host pattern or a range."""
     ranges = [ip_network(entry) for entry in exceptions if "/" in entry]
     try:
-        in_range = any(ip_address(place) in network for network in ranges)
+        in_range = any(ip_address(host) in network for network in ranges)
     except ValueError:
         in_range = False
-    return in_range or matches(place, exceptions)
+    return in_range or matches(host, exceptions)

@@ -15,7 +15,7 @@ from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 
 # A push whose connection was cut can still land, once the target's hooks finish.
-_LATE_ARRIVAL = 86400.0
+_SENT_EXPIRES_AFTER = 86400.0
 MAX_FORMER = 1000
 
 
@@ -30,7 +30,7 @@ def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
         ):
             confirmed[name] = value
     arrived = {key for key in ledger.sent if inputs.target.get(key[0]) == key[1]}
-    expired = {key for key, when in ledger.sent.items() if inputs.now - when > _LATE_ARRIVAL}
+    expired = {key for key, when in ledger.sent.items() if inputs.now - when > _SENT_EXPIRES_AFTER}
 
     # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
     replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
@@ -41,20 +41,20 @@ def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
     former = dict.fromkeys(islice(ledger.former, surplus)) | former
 
     notes = ledger.notes
-    open_names = {step.update.name for step in plan.steps}
+    differing = {step.update.name for step in plan.steps}
     # A target is a stranger until it has taken something, and damage hides nothing to be held.
-    acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
-    undecided = any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps)
-    stranger = holds.holds_everything(plan.hold)
+    has_synced = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
+    damage_hides_drop = any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps)
+    all_held = holds.holds_everything(plan.hold)
     notes = replace(
         notes,
-        contacted=notes.contacted or (acquainted and not undecided and not stranger),
+        contacted=notes.contacted or (has_synced and not damage_hides_drop and not all_held),
         packed_refs_losses=notes.packed_refs_losses
-        if undecided
+        if damage_hides_drop
         else inputs.source.packed_refs_losses,
         hold=plan.hold,
-        approval=_still_needed(notes.approval, open_names),
-        refusals={name: r for name, r in notes.refusals.items() if name in open_names},
+        approval=_still_needed(notes.approval, differing),
+        refusals={name: r for name, r in notes.refusals.items() if name in differing},
         dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
     )
     return Entry(
@@ -142,15 +142,15 @@ def _possible_symrefs(
         if name in ledger.possible_symrefs
         or (name not in ledger.confirmed and Update(name, None, value) not in ledger.open)
     }
-    holders = Counter(inputs.target.values()) if unsure else Counter()
-    twins = {name for name, value in unsure.items() if value and holders[value] > 1}
-    cleared = (unsure.keys() - twins) & ledger.possible_symrefs.keys()
-    return {name: True if name in twins else None for name in twins | cleared}
+    refs_per_id = Counter(inputs.target.values()) if unsure else Counter()
+    sharing = {name for name, value in unsure.items() if value and refs_per_id[value] > 1}
+    cleared = (unsure.keys() - sharing) & ledger.possible_symrefs.keys()
+    return {name: True if name in sharing else None for name in sharing | cleared}
 
 
-def _still_needed(approval: Approval | None, open_names: set[bytes]) -> Approval | None:
+def _still_needed(approval: Approval | None, differing: set[bytes]) -> Approval | None:
     if approval is None:
         return None
-    updates = {name: update for name, update in approval.updates.items() if name in open_names}
+    updates = {name: update for name, update in approval.updates.items() if name in differing}
     causes = frozenset(cause for cause in approval.causes if cause[1] in updates)
     return replace(approval, updates=updates, causes=causes) if updates else None

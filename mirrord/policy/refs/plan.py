@@ -46,14 +46,18 @@ class Plan(Struct, frozen=True):
 
 def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
     steps = [_classify(update, inputs) for update in updates]
-    steps = list(_make_room(steps if inputs.reveals_symrefs else _spare_twins(steps, inputs)))
+    steps = list(
+        _await_name_conflicts(
+            steps if inputs.reveals_symrefs else _spare_possible_symrefs(steps, inputs)
+        )
+    )
     hold = holds.judge(steps, inputs)
     steps = list(_await_replacements(steps, inputs))
     saved = defaultdict(list)
     if any(step.drops for step in steps):
         for copy in rescue.rescued_refs(inputs.target):
             saved[copy.original].append(copy)
-    steps = [_protect(step, saved[step.update.name], inputs) for step in steps]
+    steps = [_decide_rescue(step, saved[step.update.name], inputs) for step in steps]
     if hold:
         causing = {name for _, name in hold.causes}
         held = [step for step in steps if _is_held(step, hold, causing, inputs)]
@@ -75,18 +79,18 @@ def _classify(update: Update, inputs: PlanInputs) -> Step:
     action = _action(update, inputs)
     step = Step(update, action, reason=_REASONS[action])
     if damage := _damage(step, inputs):
-        return _left(step, Code.SOURCE_DAMAGED, damage)
+        return _leave(step, Code.SOURCE_DAMAGED, damage)
     if step.drops and not inputs.ledger.owns(update.name, update.old):
         step = replace(step, reason="the target's value did not come from the source")
         if inputs.divergent == "keep" and action == "delete":
             return replace(step, verdict="ignore", reason="it is the target's own, and is kept")
         if inputs.divergent == "keep":
-            return _left(step, Code.DIVERGED, "it was changed on the target, and is kept")
+            return _leave(step, Code.DIVERGED, "it was changed on the target, and is kept")
     if update.name in inputs.deferred:
-        return _left(step, *inputs.deferred[update.name])
-    refusal = inputs.refused.get(update.name)
-    if refusal and refusal.update == update:
-        return _left(step, refusal.code, refusal.reason)
+        return _leave(step, *inputs.deferred[update.name])
+    rejection = inputs.refused.get(update.name)
+    if rejection and rejection.update == update:
+        return _leave(step, rejection.code, rejection.reason)
     return step
 
 
@@ -112,7 +116,7 @@ def _damage(step: Step, inputs: PlanInputs) -> str | None:
     return next(filter(None, map(inputs.source.damage.get, places)), None)
 
 
-def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -> Step:
+def _decide_rescue(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -> Step:
     """Decide whether a value that is about to be dropped is saved first."""
     update, approval = step.update, inputs.ledger.notes.approval
     if step.verdict != "send" or not step.drops:
@@ -127,7 +131,7 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -
     if any(copy.value == update.old for copy in copies):
         return replace(step, reason=f"{step.reason}; it has been rescued")
     if sum(abs(inputs.now - copy.at) < _DAY for copy in copies) >= MAX_DAILY_RESCUES:
-        return _left(
+        return _leave(
             step, Code.CONTESTED, "it was rescued twice within a day, and has changed again"
         )
     return replace(step, verdict="rescue", reason=f"{step.reason}; it is rescued first")
@@ -136,8 +140,8 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -
 def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) -> bool:
     if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
-    doubted = step.update.name in causing or not holds.is_approved(step, inputs)
-    return step.verdict in ("send", "rescue") and step.drops and doubted
+    unsure = step.update.name in causing or not holds.is_approved(step, inputs)
+    return step.verdict in ("send", "rescue") and step.drops and unsure
 
 
 def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[Step]:
@@ -160,37 +164,37 @@ def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[S
             yield step
 
 
-def _spare_twins(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
+def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
     """Leave a ref that may be symbolic, on a target that would not say so.
 
     Dropping it would hit the branch behind it. Once their ids part, it is known to be ordinary.
     """
-    doubted = {
+    unsure = {
         step.update.name
         for step in steps
         if step.drops and step.verdict == "send" and not inputs.ledger.is_ordinary(step.update.name)
     }
     actions = {step.update.name: step.action for step in steps}
     branches = (
-        [item for item in inputs.target.items() if item[0].startswith(BRANCHES)] if doubted else []
+        [item for item in inputs.target.items() if item[0].startswith(BRANCHES)] if unsure else []
     )
     staying = {value for name, value in branches if actions.get(name) != "delete"}
     mirrored = {value for name, value in branches if inputs.source.refs.get(name) == value}
 
     def spared(step: Step) -> Step:
         name, old = step.update.name, step.update.old
-        has_twin = old in (staying if step.action == "delete" else mirrored)
-        if name not in doubted or not name.startswith(BRANCHES) or not has_twin:
+        shares_id = old in (staying if step.action == "delete" else mirrored)
+        if name not in unsure or not name.startswith(BRANCHES) or not shares_id:
             return step
         reason = "on the target, it may be a symbolic ref to a branch at the same commit"
         if step.action == "delete" and not inputs.ledger.owns(name, old):
             return replace(step, verdict="ignore", reason=reason)
-        return _left(step, Code.ALIAS_ON_TARGET, reason)
+        return _leave(step, Code.ALIAS_ON_TARGET, reason)
 
     return list(map(spared, steps))
 
 
-def _make_room(steps: Sequence[Step]) -> Iterator[Step]:
+def _await_name_conflicts(steps: Sequence[Step]) -> Iterator[Step]:
     """`a` and `a/b` cannot exist together, so such a creation follows the other's deletion."""
     deletions = {step.update.name: step for step in steps if step.action == "delete"}
     below = {folder: step for name, step in deletions.items() for folder in folders_above(name)}
@@ -206,5 +210,5 @@ def _make_room(steps: Sequence[Step]) -> Iterator[Step]:
             yield replace(step, verdict="wait", code=Code.NAME_CONFLICT, reason=reason)
 
 
-def _left(step: Step, code: Code, reason: str) -> Step:
+def _leave(step: Step, code: Code, reason: str) -> Step:
     return replace(step, verdict="leave", code=code, reason=reason)

@@ -70,21 +70,21 @@ def summarise(
     """`stuck` are temporary refs that keep history which the source has dropped. About the refs
     in `unsettled`, the reading proves nothing.
     """
-    open_steps = [step for step in plan.steps if step.verdict != "ignore"]
+    pending = [step for step in plan.steps if step.verdict != "ignore"]
     # A step that could still be sent is one that kept losing races.
     behind = _lfs_faults(inputs, mirror) | {
         step.update.name: (step.code, step.reason)
         if step.code
         else (Code.TARGET_BUSY, "it kept changing on the target")
-        for step in sorted(open_steps, key=lambda step: step.verdict == "wait")
+        for step in sorted(pending, key=lambda step: step.verdict == "wait")
     }
     for name in stuck:
         behind[name] = (
             Code.STEP_REFUSED,
             "it holds dropped history, and the target will not delete it",
         )
-    for name, doubt in unsettled.items():
-        behind.setdefault(name, doubt)
+    for name, fault in unsettled.items():
+        behind.setdefault(name, fault)
     for name, cause in inputs.source.damage.items():
         if inputs.scope.may_cover_below(name) if name.endswith(b"/") else inputs.scope.covers(name):
             behind.setdefault(name, (Code.SOURCE_DAMAGED, cause))

@@ -17,7 +17,7 @@ from mirrord.files import read_small_file
 from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo.locate import is_trusted
-from mirrord.repo.stat_cache import Marks, file_marks
+from mirrord.repo.stat_cache import FileStates, file_states
 from mirrord.text import readable
 
 _MAX_BYTES = 4 * 2**20
@@ -30,7 +30,7 @@ class ConfigFiles:
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
         # Each path that was looked at, as it was just before.
-        self.marks: Marks = {}
+        self.states: FileStates = {}
 
     def read(self, path: bytes, limit: int = _MAX_BYTES, *, system: bool = False) -> bytes | None:
         """None if the file is missing. `system` is for a path that the owner cannot choose."""
@@ -46,9 +46,9 @@ class ConfigFiles:
             raise self._failure(path, error, system) from None
 
     def exists(self, path: bytes, *, system: bool = False) -> bool:
-        [mark] = file_marks([path])
-        self.marks.setdefault(path, mark)
-        if mark is None:
+        [state] = file_states([path])
+        self.states.setdefault(path, state)
+        if state is None:
             return False
         try:
             os.stat(path)
@@ -62,7 +62,7 @@ class ConfigFiles:
         """The failure for a file that the daemon may not read. It names the first obstacle."""
         real = Path(os.path.realpath(os.fsdecode(path)))
         folders = (*reversed(Path(os.fsdecode(path)).parents), *reversed(real.parents))
-        folder = next((step for step in folders if not os.access(step, os.X_OK)), None)
+        folder = next((parent for parent in folders if not os.access(parent, os.X_OK)), None)
         cause, hint = "Permission denied", _MEND
         if folder:
             cause = f"the daemon may not enter {readable(str(folder))}"

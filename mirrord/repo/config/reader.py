@@ -51,7 +51,7 @@ _TOO_NEW = re.compile(
 
 class GitConfig(Struct, frozen=True):
     # The files that it came from, and those that were missing.
-    marks: stat_cache.Marks
+    states: stat_cache.FileStates
     hide_rules: tuple[bytes, ...] = ()
     hash: Hash = "sha1"
     reftable: bool = False
@@ -65,7 +65,7 @@ def read_plain_config(repo: Repository) -> GitConfig | None:
     paths = dict.fromkeys(path for home in _homes(files) for path in _top_files(repo, home))
     if not _SYSTEM_GIT or any(_read_if_of_interest(files, path) for path in paths):
         return None
-    return GitConfig(files.marks)
+    return GitConfig(files.states)
 
 
 async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
@@ -73,7 +73,7 @@ async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
         for _ in range(_TRIES):
             config = await _GitReader(repo, disk).read()
             # Otherwise a file may have closed between our reading and git's.
-            if await disk.run(partial(stat_cache.are_current, config.marks)):
+            if await disk.run(partial(stat_cache.are_current, config.states)):
                 return config
         raise undecided(repo.path + b"/config", "it, or another config file, keeps changing", "")
     raise blocking.Stalled
@@ -137,7 +137,7 @@ class _GitReader:
             kind = quote(b" and ".join(sorted(unknown)))
             raise Failure(Code.SOURCE_UNSUPPORTED, f"mirrord cannot read {kind} repositories")
         return GitConfig(
-            self._files.marks,
+            self._files.states,
             # Each home repeats the repository's rules. Only a rule's last place counts.
             tuple(dict.fromkeys(reversed(rules)))[::-1],
             "sha256" if hash_name == b"sha256" else "sha1",
@@ -171,22 +171,22 @@ class _GitReader:
         try:
             return await _ask_git([f"--git-dir={os.fsdecode(self._repo.path)}", *args], env)
         except _GitError as error:
-            said = error.stderr
-        if self._closed and b"Permission denied" in said:
-            named = (c for c in self._closed if b"'%s'" % c.path in said)
+            stderr = error.stderr
+        if self._closed and b"Permission denied" in stderr:
+            named = (c for c in self._closed if b"'%s'" % c.path in stderr)
             raise next(named, self._closed[0])
-        if _TOO_NEW.search(said):
+        if _TOO_NEW.search(stderr):
             raise Failure(
                 Code.SOURCE_UNSUPPORTED,
-                f"{shown} is too new for the installed git: {quote(said)}",
+                f"{shown} is too new for the installed git: {quote(stderr)}",
                 "Put the git that the server uses first in the daemon's PATH. "
                 "Reftables need git 2.45.",
             )
         # git quotes a value that it rejects, and an included file may be someone else's.
-        discreet = self._includes and not is_trusted(self._repo.owner)
+        hide_stderr = self._includes and not is_trusted(self._repo.owner)
         raise Failure(
             Code.SOURCE_UNREADABLE,
-            f"git cannot read {shown}" + ("" if discreet else f": {quote(said)}"),
+            f"git cannot read {shown}" + ("" if hide_stderr else f": {quote(stderr)}"),
             "Check that the daemon's user may read it, and that `git fsck` passes there.",
         )
 

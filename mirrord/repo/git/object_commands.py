@@ -77,13 +77,15 @@ class ObjectCommands:
                 raise await self.damage(git)
 
     async def damage(self, git: Git) -> SourceDamaged:
-        if lack := await blocking.on_own_thread(self._known_lack):
-            return SourceDamaged(f"the source lacks part of its history, since it is a {lack}")
-        said = git.stderr.replace(b"\r", b"\n").split(b"\n")
-        errors = quote(b"\n".join(line for line in said if line.startswith((b"error", b"fatal"))))
+        if kind := await blocking.on_own_thread(self._incomplete_clone):
+            return SourceDamaged(f"the source lacks part of its history, since it is a {kind}")
+        stderr_lines = git.stderr.replace(b"\r", b"\n").split(b"\n")
+        errors = quote(
+            b"\n".join(line for line in stderr_lines if line.startswith((b"error", b"fatal")))
+        )
         return SourceDamaged(f"git cannot read the source's objects: {errors or 'it was killed'}")
 
-    def _known_lack(self) -> str | None:
+    def _incomplete_clone(self) -> str | None:
         if os.path.exists(self._repo.path + b"/shallow"):
             return "shallow clone; run `git fetch --unshallow` in it"
         if glob.glob(glob.escape(self.folder) + b"/pack/*.promisor"):

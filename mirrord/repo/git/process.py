@@ -20,7 +20,7 @@ from mirrord.model.codes import Code
 from mirrord.repo import blocking
 from mirrord.repo.git import sandbox
 
-CHUNK = 256 * 1024
+READ_BYTES = 256 * 1024
 _KEPT_STDERR = 4096
 _SHORT_RUN = 0.25
 _OUT_OF_FILES = {
@@ -34,33 +34,33 @@ class Git:
     """A running git. Leaving `start_git` kills it."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], timeout: float, feeder: "Git | None"
+        self, process: subprocess.Popen[bytes], timeout: float, upstream: "Git | None"
     ) -> None:
         assert process.stdout and process.stderr
         self._process = process
         self._timeout = timeout
-        self._output, self._errors = process.stdout.fileno(), process.stderr.fileno()
-        os.set_blocking(self._output, False)
-        os.set_blocking(self._errors, False)
+        self._stdout_fd, self._stderr_fd = process.stdout.fileno(), process.stderr.fileno()
+        os.set_blocking(self._stdout_fd, False)
+        os.set_blocking(self._stderr_fd, False)
         with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
-            fcntl.fcntl(self._output, fcntl.F_SETPIPE_SZ, CHUNK)
+            fcntl.fcntl(self._stdout_fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
         self.stderr = b""
-        self.feeder = feeder
-        self._give_way_at = trio.current_time() + _SHORT_RUN
+        self.upstream = upstream
+        self._lower_priority_at = trio.current_time() + _SHORT_RUN
 
     async def read(self) -> bytes:
         """The next piece of output; empty at its end."""
-        heard = trio.current_time()
+        last_output = trio.current_time()
         while True:
-            if trio.current_time() > self._give_way_at:
-                self._give_way()
+            if trio.current_time() > self._lower_priority_at:
+                self._lower_priority()
             with trio.move_on_after(min(_SHORT_RUN, self._timeout)):
-                await trio.lowlevel.wait_readable(self._output)
+                await trio.lowlevel.wait_readable(self._stdout_fd)
             if self._read_stderr():
-                heard = trio.current_time()
+                last_output = trio.current_time()
             with suppress(BlockingIOError):
-                return os.read(self._output, CHUNK)
-            if trio.current_time() - heard > self._timeout:
+                return os.read(self._stdout_fd, READ_BYTES)
+            if trio.current_time() - last_output > self._timeout:
                 raise blocking.Stalled
 
     async def read_all(self) -> bytes:
@@ -79,35 +79,35 @@ class Git:
 
     def hand_over_output(self) -> int:
         """For another git to read."""
-        os.set_blocking(self._output, True)
-        return self._output
+        os.set_blocking(self._stdout_fd, True)
+        return self._stdout_fd
 
     async def status(self) -> int:
         """Call at the end of the output."""
         code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
         self._read_stderr()
-        for words, number in _OUT_OF_FILES.items():
-            if words in self.stderr:  # then its output says nothing about the source
+        for message, number in _OUT_OF_FILES.items():
+            if message in self.stderr:  # then its output says nothing about the source
                 raise internal_error(OSError(number, os.strerror(number)))
         return code
 
-    def _give_way(self) -> None:
+    def _lower_priority(self) -> None:
         """A long job must not take the processor from incoming pushes, or from short syncs."""
-        self._give_way_at = math.inf
+        self._lower_priority_at = math.inf
         with suppress(OSError):  # it has ended, or the daemon is nicer than that already
             os.setpriority(os.PRIO_PGRP, self._process.pid, 10)
-        if self.feeder:
-            self.feeder._give_way()
+        if self.upstream:
+            self.upstream._lower_priority()
 
     def _read_stderr(self) -> bool:
-        if self.feeder:
-            self.feeder._read_stderr()
+        if self.upstream:
+            self.upstream._read_stderr()
         try:
-            said = os.read(self._errors, CHUNK)
+            data = os.read(self._stderr_fd, READ_BYTES)
         except BlockingIOError:
             return False
-        self.stderr = (self.stderr + said)[-_KEPT_STDERR:]
-        return bool(said)
+        self.stderr = (self.stderr + data)[-_KEPT_STDERR:]
+        return bool(data)
 
 
 @asynccontextmanager

@@ -23,7 +23,7 @@ from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo import blocking
 from mirrord.repo.git.object_commands import ObjectCommands
-from mirrord.repo.git.process import CHUNK
+from mirrord.repo.git.process import READ_BYTES
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.objects.spool import body_of
 
@@ -73,7 +73,7 @@ class SharedStore(Struct, frozen=True):
     trusted: tuple[str, ...]
     check: Path | None
 
-    async def lends(self, repo: Repository, oid: str) -> bool:
+    async def allows(self, repo: Repository, oid: str) -> bool:
         if any(fnmatchcase(os.fsdecode(repo.path), pattern) for pattern in self.trusted):
             return True
         if self.check is None:
@@ -115,7 +115,7 @@ class LfsFiles:
         if self._store is None:
             raise UnusableObject(Code.LFS_MISSING, "it is missing from the source's lfs/objects")
         # Asked before looking, so that the answer does not tell what others have stored.
-        if not await self._store.lends(self._repo, oid):
+        if not await self._store.allows(self._repo, oid):
             cause = "the source lacks it, and this repository may not take it from lfs_store"
             raise UnusableObject(Code.LFS_MISSING, cause)
         folder = os.fsencode(self._store.folder)
@@ -152,7 +152,7 @@ async def _matches(file: BinaryIO, pointer: Pointer) -> bool:
     digest = hashlib.sha256()
 
     def hash_some() -> bool:
-        digest.update(piece := file.read(4 * CHUNK))
+        digest.update(piece := file.read(4 * READ_BYTES))
         return len(piece) > 0
 
     if os.fstat(file.fileno()).st_size != pointer.size:

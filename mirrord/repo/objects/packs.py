@@ -21,8 +21,8 @@ from mirrord.repo.objects.spool import Spool, read_at
 # Up to here a pack stays in memory, and goes out as one request of known length.
 WHOLE_BYTES = 2**20
 # A whole pack is kept this long, for mirrors whose turn comes a little later.
-_LINGER = 10.0
-_MAX_LINGERING = 16
+_KEEP_SECONDS = 10.0
+_MAX_KEPT = 16
 _WRITTEN = re.compile(rb".*Writing objects: +\d+% \((\d+)/", re.DOTALL)
 
 
@@ -40,7 +40,7 @@ class Packs:
 
     @asynccontextmanager
     async def open(
-        self, key: Hashable | None, maker: PackSource, progress: Progress
+        self, key: Hashable | None, source: PackSource, progress: Progress
     ) -> AsyncIterator[Body]:
         """Ready once the start is there, so that no target waits while git counts.
 
@@ -49,23 +49,23 @@ class Packs:
         if key is not None:
             self._forget_idle()
             build = self._builds.get(key)
-            if build is None or build.spoiled:
+            if build is None or build.unshareable:
                 build = self._builds[key] = _Build(self._spool_dir)
             try:
-                async with build.joined(maker):
+                async with build.joined(source):
                     if build.claim():
-                        yield build.body(maker, progress)
+                        yield build.body(source, progress)
                         return
             finally:
                 # Otherwise each retry would fill the disk again, and fail again.
                 self._spool_dir = None if build.outgrew_disk else self._spool_dir
-        async with (build := _Build(None)).joined(maker):
-            yield build.body(maker, progress)
+        async with (build := _Build(None)).joined(source):
+            yield build.body(source, progress)
 
     def _forget_idle(self) -> None:
         idle = [key for key, build in self._builds.items() if not build.users]
         for age, key in enumerate(reversed(idle)):
-            if age >= _MAX_LINGERING or self._builds[key].left_at + _LINGER < trio.current_time():
+            if age >= _MAX_KEPT or self._builds[key].left_at + _KEEP_SECONDS < trio.current_time():
                 del self._builds[key]
 
 
@@ -74,11 +74,11 @@ class _Build:
         self.users = 0
         self.left_at = 0.0
         # Of no use to anyone who comes later.
-        self.spoiled = False
+        self.unshareable = False
         self.outgrew_disk = False
         self._spool_dir = spool_dir
         self._stack = AsyncExitStack()
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._git: Git | None = None
         self._start = b""
         self._started = False
@@ -89,28 +89,28 @@ class _Build:
         self._pieces: list[tuple[int, int, int]] = []
 
     @asynccontextmanager
-    async def joined(self, maker: PackSource) -> AsyncIterator[None]:
+    async def joined(self, source: PackSource) -> AsyncIterator[None]:
         self.users += 1
         try:
-            async with self._turn:
+            async with self._lock:
                 if not self._started:
-                    await self._make_start(maker)
+                    await self._make_start(source)
             yield
         finally:
             self.users -= 1
             self.left_at = trio.current_time()
             if not self.users:
-                self.spoiled |= not self._is_whole
+                self.unshareable |= not self._is_whole
                 await self._stack.aclose()
 
     def claim(self) -> bool:
         """With no room for a spool, git's output can go to one reader only."""
         if self._is_whole or self._spool:
             return True
-        first, self.spoiled = not self.spoiled, True
+        first, self.unshareable = not self.unshareable, True
         return first
 
-    def body(self, maker: PackSource, progress: Progress) -> Body:
+    def body(self, source: PackSource, progress: Progress) -> Body:
         if self._is_whole:
             return Body(self._start)
         taken = 0
@@ -118,9 +118,9 @@ class _Build:
         async def more() -> bytes:
             nonlocal taken
             if self._spool is None:
-                piece, progress.objects_sent = await self._from_git(maker), self._objects_written()
+                piece, progress.objects_sent = await self._from_git(source), self._objects_written()
             else:
-                piece, progress.objects_sent = await self._from_spool(taken, maker, self._spool)
+                piece, progress.objects_sent = await self._from_spool(taken, source, self._spool)
             taken += 1
             return piece
 
@@ -130,13 +130,13 @@ class _Build:
     def _is_whole(self) -> bool:
         return self._started and self._git is None
 
-    async def _make_start(self, maker: PackSource) -> None:
+    async def _make_start(self, source: PackSource) -> None:
         """If it is cancelled, the next user goes on from where it was."""
         if self._git is None:
-            made = await maker.begin(self._stack)
+            made = await source.begin(self._stack)
             self._start, self._git = (made, None) if isinstance(made, bytes) else (b"", made)
         while self._git and len(self._start) < WHOLE_BYTES:
-            self._start += await self._from_git(maker)
+            self._start += await self._from_git(source)
             self._git = None if self._ended else self._git
         if self._git and self._spool_dir:
             self._spool = await Spool.create(self._spool_dir)
@@ -144,26 +144,26 @@ class _Build:
                 self._stack.callback(self._spool.close)
         self._started = True
 
-    async def _from_git(self, maker: PackSource) -> bytes:
+    async def _from_git(self, source: PackSource) -> bytes:
         assert self._git
         if self._failure is None:
             try:
                 piece = await self._git.read()
                 if not piece and await self._git.status() != 0:
-                    raise await maker.damage(self._git)
+                    raise await source.damage(self._git)
                 self._ended = not piece
                 return piece
             except Failure as failure:
-                self._failure, self.spoiled = failure, True
+                self._failure, self.unshareable = failure, True
         raise self._failure
 
-    async def _from_spool(self, index: int, maker: PackSource, spool: Spool) -> tuple[bytes, int]:
+    async def _from_spool(self, index: int, source: PackSource, spool: Spool) -> tuple[bytes, int]:
         """The piece with that index, and the number of objects written by its end."""
         if index == len(self._pieces):
-            async with self._turn:
+            async with self._lock:
                 # Another reader may have fetched the piece while this one waited for the lock.
                 if index == len(self._pieces):
-                    piece = await self._from_git(maker)
+                    piece = await self._from_git(source)
                     await self._keep(piece, spool)
                     return piece, self._pieces[index][2]
         offset, size, objects = self._pieces[index]
@@ -176,7 +176,7 @@ class _Build:
             with trio.CancelScope(shield=True):
                 await spool.append(piece)
         except Failure as failure:
-            self._failure, self.spoiled, self.outgrew_disk = failure, True, True
+            self._failure, self.unshareable, self.outgrew_disk = failure, True, True
             raise
         self._pieces.append((offset, len(piece), self._objects_written()))
 

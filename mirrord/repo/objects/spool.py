@@ -12,7 +12,7 @@ import trio
 from mirrord.errors import Failure
 from mirrord.model.body import Body
 from mirrord.model.codes import Code
-from mirrord.repo.git.process import CHUNK
+from mirrord.repo.git.process import READ_BYTES
 
 # They share a disk with the database, which must never be the one to run out.
 DISK_RESERVE = 2**30
@@ -75,7 +75,7 @@ def body_of(file: IO[bytes], length: int) -> Body:
 
     async def more() -> bytes:
         nonlocal offset
-        piece = await read_at(file, offset, min(CHUNK, length - offset))
+        piece = await read_at(file, offset, min(READ_BYTES, length - offset))
         offset += len(piece)
         return piece
 

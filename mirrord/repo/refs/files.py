@@ -14,7 +14,7 @@ from msgspec import Struct
 from mirrord.errors import raise_if_out_of_files
 from mirrord.files import read_small_file
 from mirrord.model.refs import Hash, Refs, Snapshot
-from mirrord.repo.stat_cache import Mark, is_settled, mark_of
+from mirrord.repo.stat_cache import FileState, is_settled, state_of
 from mirrord.text import readable
 
 # About three million refs.
@@ -41,18 +41,18 @@ def is_valid_name(name: bytes) -> bool:
 class _Folder(Struct):
     """A folder's sound refs. Marks are from stat, and None while too fresh to trust."""
 
-    mark: Mark | None
+    state: FileState | None
     loose: Refs = {}
-    file_marks: dict[bytes, Mark | None] = {}
+    file_states: dict[bytes, FileState | None] = {}
     subfolders: list[str] = []
 
 
 class RefCache(Struct):
     """The large parts of a reading, so that the next reads only what has changed."""
 
-    packed: tuple[Mark, Refs] | None = None
+    packed: tuple[FileState, Refs] | None = None
     folders: dict[bytes, _Folder] = {}
-    tables: dict[Mark, Table] = {}
+    tables: dict[FileState, Table] = {}
 
 
 class RefFiles:
@@ -123,8 +123,8 @@ class RefFiles:
 
     def _list(self, folder: int, prefix: bytes) -> _Folder:
         earlier = self._earlier.folders.get(prefix)
-        found = _Folder(self._mark(os.fstat(folder)))
-        if earlier and earlier.mark and earlier.mark == found.mark:
+        found = _Folder(self._settled_state(os.fstat(folder)))
+        if earlier and earlier.state and earlier.state == found.state:
             found = earlier
         else:
             with os.scandir(folder) as listing:
@@ -135,26 +135,26 @@ class RefFiles:
                     found.subfolders.append(entry.name)
                     continue
                 name = prefix + os.fsencode(entry.name)
-                mark = self._mark_entry(entry) if large else None
-                if mark and earlier and earlier.file_marks.get(name) == mark:
+                state = self._entry_state(entry) if large else None
+                if state and earlier and earlier.file_states.get(name) == state:
                     value: bytes | None = earlier.loose[name]
                 else:
                     value = self._read_entry(folder, entry, name)
                 if value:
-                    found.loose[name], found.file_marks[name] = value, mark
+                    found.loose[name], found.file_states[name] = value, state
                 else:
-                    found.mark = None
+                    found.state = None
         if len(found.loose) >= _WORTH_REMEMBERING:
             self.memory.folders[prefix] = found
         return found
 
-    def _mark(self, status: os.stat_result) -> Mark | None:
-        mark = mark_of(status)
-        return mark if is_settled([mark], self._began) else None
+    def _settled_state(self, status: os.stat_result) -> FileState | None:
+        state = state_of(status)
+        return state if is_settled([state], self._began) else None
 
-    def _mark_entry(self, entry: os.DirEntry[str]) -> Mark | None:
+    def _entry_state(self, entry: os.DirEntry[str]) -> FileState | None:
         try:
-            return self._mark(entry.stat(follow_symlinks=False))
+            return self._settled_state(entry.stat(follow_symlinks=False))
         except OSError:
             return None  # reading it will tell why
 
@@ -188,10 +188,10 @@ class RefFiles:
 
     def _read_packed(self) -> Refs | None:
         try:
-            mark = self._mark(
+            state = self._settled_state(
                 os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
             )
-            if self._earlier.packed and self._earlier.packed[0] == mark:
+            if self._earlier.packed and self._earlier.packed[0] == state:
                 self.memory.packed = self._earlier.packed
                 return self._earlier.packed[1]
             content = read_small_file(
@@ -211,8 +211,8 @@ class RefFiles:
             self._damaged(EVERYTHING, "packed-refs", "it is empty")
         elif header + others + sum(map(len, refs)) != len(content):
             self._damaged(EVERYTHING, "packed-refs", "it has a broken line")
-        elif mark and len(refs) >= _WORTH_REMEMBERING:
-            self.memory.packed = mark, refs
+        elif state and len(refs) >= _WORTH_REMEMBERING:
+            self.memory.packed = state, refs
         return refs
 
     def _default_branch(self) -> bytes | None:

@@ -21,7 +21,7 @@ from mirrord.repo.refs.files import (
     Table,
     is_valid_name,
 )
-from mirrord.repo.stat_cache import mark_of
+from mirrord.repo.stat_cache import state_of
 
 _LIST = "tables.list"
 _TABLE_NAME = re.compile(r"(?:0x)?[0-9a-f]+-(?:0x)?([0-9a-f]+)-\w+\.(?:ref|log)")
@@ -87,12 +87,12 @@ class Reftables:
         self.memory, room = RefCache(), MAX_PACKED_REFS_BYTES
         for name in names:
             # A table is never changed, only replaced.
-            mark = mark_of(os.stat(name, dir_fd=folder))
-            table = self._earlier.tables.get(mark)
+            state = state_of(os.stat(name, dir_fd=folder))
+            table = self._earlier.tables.get(state)
             if table is None:
                 table = _parse(read_small_file(name, room, dir_fd=folder, flags=self._flags))
-            room -= mark[2]
-            self.memory.tables[mark] = table
+            room -= state[2]
+            self.memory.tables[state] = table
             values.update(table)
         if not values.get(b"HEAD") or _has_later_table(folder, names[-1]):
             raise OSError(0, f"{_LIST} has lost a line")

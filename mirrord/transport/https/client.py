@@ -12,7 +12,7 @@ import trio
 
 from mirrord.errors import BadInput, ConnectionLost, Failure, ProtocolViolation
 from mirrord.gitwire.push import AGENT
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, redacted
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT, redacted
 from mirrord.model.body import Body
 from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url, parse_http_url
@@ -44,7 +44,7 @@ class Origin:
         self._dialer = dialer
         self._pool = httpcore2.AsyncConnectionPool(
             ssl_context=tls,
-            network_backend=GuardedBackend(url, dialer, tls, self._heard),
+            network_backend=GuardedBackend(url, dialer, tls, self._on_data),
             keepalive_expiry=_IDLE_SECONDS,
         )
 
@@ -69,8 +69,8 @@ class Origin:
             scheme=self._url.scheme, host=self._url.host, port=self._url.port, target=target
         )
         # Only a small request, since an upload may rightly take longer.
-        doubtful, self.resting = self.resting and not (body and body.more), False
-        silence = trio.move_on_after(self._dialer.stale_after if doubtful else math.inf)
+        may_be_dead, self.resting = self.resting and not (body and body.more), False
+        silence = trio.move_on_after(self._dialer.stale_after if may_be_dead else math.inf)
         self._silence, self._first_bytes = silence, b""
         try:
             with silence:
@@ -94,7 +94,7 @@ class Origin:
             # Its text would show the header, which may be a credential.
             raise ProtocolViolation("it asks for a header that HTTP does not allow") from None
 
-    async def read_afresh_if_lost(self, read: Callable[[], Awaitable[T]]) -> T:
+    async def retry_if_stale(self, read: Callable[[], Awaitable[T]]) -> T:
         """Runs `read`, and once more if the kept connection turns out to be dead."""
         if self.resting:
             with suppress(ConnectionLost):
@@ -105,31 +105,31 @@ class Origin:
         with trio.CancelScope(shield=True):
             await self._pool.aclose()
 
-    def _heard(self, data: bytes) -> None:
+    def _on_data(self, data: bytes) -> None:
         self._silence.deadline = math.inf
         self._first_bytes += data[: len(_CONTINUE) - len(self._first_bytes)]
 
 
-async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_WORDS) -> bytes:
+async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_OUTPUT) -> bytes:
     """The whole lines at the start of a body that may be endless, or cut off."""
-    said = b""
+    content = b""
     with suppress(httpcore2.NetworkError, httpcore2.RemoteProtocolError):
         async with aclosing(response.aiter_stream()) as stream:
             async for data in stream:
-                said += data
-                if len(said) > limit:
+                content += data
+                if len(content) > limit:
                     break
             else:
-                return said
-    return said[:limit].rpartition(b"\n")[0]
+                return content
+    return content[:limit].rpartition(b"\n")[0]
 
 
-async def refusal(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> Failure:
+async def error_of(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> Failure:
     """What a git server means by a status other than 200."""
-    said = await start_of(response)
+    content = await start_of(response)
     return errors.from_http(
         response.status,
-        "" if is_html(response) else redacted(said, secrets),
+        "" if is_html(response) else redacted(content, secrets),
         header(response, b"retry-after").decode("latin-1"),
     )
 

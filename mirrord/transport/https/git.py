@@ -49,17 +49,17 @@ class HttpRemote:
         self._greeting: symrefs.VersionReader | None = None
         self._origin = client.Origin(url, dialer, tls)
         # Whether the target answers `Expect: 100-continue`, until it is seen not to.
-        self._continues = True
+        self._sends_continue = True
 
     async def is_public(self) -> bool | None:
         ask = partial(visibility.ask, self._origin, self._url, self._dialer, self._tls)
-        return await self._origin.read_afresh_if_lost(ask)
+        return await self._origin.retry_if_stale(ask)
 
     async def check_exists(self) -> None:
         try:
             self._greeting = await self._greet(_UPLOAD, symrefs.VersionReader)
         except Failure as failure:
-            raise errors.about_reading(failure) from None
+            raise errors.for_upload_pack(failure) from None
 
     async def advertise(self) -> Advertisement:
         return (await self._greet(_RECEIVE, AdvertisementReader)).advertisement
@@ -68,16 +68,16 @@ class HttpRemote:
         """A target is silent while its hooks run, and so is a dead connection. To tell them apart,
         a small push asks for `100 Continue`, without waiting for it.
         """
-        if self._continues and not request.more:
+        if self._sends_continue and not request.more:
             address = f"{self._path}/{_RECEIVE}"
             async with self._request(address, _RECEIVE, request, expect=True) as response:
                 if response.status != _EXPECTATION_FAILED:
                     # A refusal may come in place of the 100, and says nothing about it.
-                    self._continues = self._origin.continued or response.status != 200
+                    self._sends_continue = self._origin.continued or response.status != 200
                     await self._read(response, f"{_RECEIVE}-result", report)
                     return
-            self._continues = False
-        elif self._origin.resting and not self._continues:
+            self._sends_continue = False
+        elif self._origin.resting and not self._sends_continue:
             await self.advertise()  # shows that the connection is alive, or replaces it
         await self._call(_RECEIVE, request, report)
 
@@ -109,7 +109,7 @@ class HttpRemote:
         await self._origin.aclose()
 
     async def _greet(self, service: str, new_reader: Callable[[], R]) -> R:
-        return await self._origin.read_afresh_if_lost(lambda: self._discover(service, new_reader()))
+        return await self._origin.retry_if_stale(lambda: self._discover(service, new_reader()))
 
     async def _discover(self, service: str, reader: R) -> R:
         path = self._url.path
@@ -165,7 +165,7 @@ class HttpRemote:
     async def _read(self, response: httpcore2.Response, kind: str, reader: Reader) -> None:
         content_type = client.media_type(response)
         if response.status != 200:
-            raise await client.refusal(response, self._secrets)
+            raise await client.error_of(response, self._secrets)
         if content_type != f"application/x-{kind}".encode():
             shown = redacted(content_type, self._secrets)
             raise ProtocolViolation(f"its content type is '{shown}'")

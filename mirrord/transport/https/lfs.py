@@ -24,7 +24,7 @@ from mirrord.transport.https import client
 from mirrord.transport.remote import Upload
 
 _JSON = {"accept": lfs.MEDIA_TYPE.decode(), "content-type": lfs.MEDIA_TYPE.decode()}
-_OURS_TO_SET = ("host", "content-length", "transfer-encoding", "connection")
+_RESERVED_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
 # Shorter header values are such as "chunked" or "AES256".
 _SHORTEST_SECRET = 8
 
@@ -43,9 +43,9 @@ def endpoint_of(action: lfs.Action) -> Endpoint:
     headers = {name.lower(): value for name, value in (action.header or {}).items()}
     url = parse_http_url(action.href)
     query = url.path.partition("?")[2]
-    words = [query, *(pair.partition("=")[2] for pair in query.split("&"))]
-    words += [word for value in headers.values() for word in value.split()]
-    return Endpoint(url, headers, tuple(w.encode() for w in words if len(w) >= _SHORTEST_SECRET))
+    values = [query, *(pair.partition("=")[2] for pair in query.split("&"))]
+    values += [word for value in headers.values() for word in value.split()]
+    return Endpoint(url, headers, tuple(w.encode() for w in values if len(w) >= _SHORTEST_SECRET))
 
 
 class HttpLfs:
@@ -61,15 +61,15 @@ class HttpLfs:
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
         api, objects = await self._batch("upload", pointers)
-        verdicts = {verdict.oid: verdict for verdict in objects}
+        answers = {answer.oid: answer for answer in objects}
         wanted: dict[Pointer, Upload | str] = {}
         for pointer in pointers:
-            if (verdict := verdicts.get(pointer.oid)) is None:
+            if (answer := answers.get(pointer.oid)) is None:
                 wanted[pointer] = "it is left out of the answer"
-            elif verdict.error:
-                wanted[pointer] = redacted(verdict.error.message.encode(), api.secrets)
-            elif verdict.action("upload"):
-                wanted[pointer] = partial(self._upload, api, pointer, verdict)
+            elif answer.error:
+                wanted[pointer] = redacted(answer.error.message.encode(), api.secrets)
+            elif answer.action("upload"):
+                wanted[pointer] = partial(self._upload, api, pointer, answer)
         return wanted
 
     async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
@@ -87,15 +87,15 @@ class HttpLfs:
         self, operation: lfs.Operation, pointers: Sequence[Pointer]
     ) -> tuple[Endpoint, list[lfs.BatchObject]]:
         request = Body(msgspec.json.encode(lfs.batch_request(operation, pointers)))
-        said = None
+        reply = None
         if self._api:
             with suppress(errors.LfsExpired):
-                said = await self._ask(self._api, request)
-        if said is None or self._api is None:
+                reply = await self._ask(self._api, request)
+        if reply is None or self._api is None:
             self._api = await self._log_in()
-            said = await self._ask(self._api, request)
+            reply = await self._ask(self._api, request)
         try:
-            answer = msgspec.json.decode(said, type=lfs.BatchAnswer)
+            answer = msgspec.json.decode(reply, type=lfs.BatchAnswer)
         except ValueError:
             raise errors.no_lfs("its answer is not that of the batch API") from None
         if answer.transfer not in (None, "", "basic"):
@@ -111,18 +111,18 @@ class HttpLfs:
         return await self._call("POST", batch, lambda: request, batch=True)
 
     async def _upload(
-        self, api: Endpoint, pointer: Pointer, verdict: lfs.BatchObject, content: Callable[[], Body]
+        self, api: Endpoint, pointer: Pointer, answer: lfs.BatchObject, content: Callable[[], Body]
     ) -> None:
-        def endpoint(action: lfs.Action, usual: Mapping[str, str]) -> Endpoint:
+        def endpoint(action: lfs.Action, defaults: Mapping[str, str]) -> Endpoint:
             given = endpoint_of(action)
-            needs_login = given.url.origin == api.url.origin and not verdict.authenticated
-            headers = {**(api.headers if needs_login else {}), **usual, **given.headers}
+            needs_login = given.url.origin == api.url.origin and not answer.authenticated
+            headers = {**(api.headers if needs_login else {}), **defaults, **given.headers}
             return Endpoint(given.url, headers, given.secrets + api.secrets)
 
-        if upload := verdict.action("upload"):
-            usual = {"content-type": "application/octet-stream"}
-            await self._call("PUT", endpoint(upload, usual), content)
-        if verify := verdict.action("verify"):
+        if upload := answer.action("upload"):
+            defaults = {"content-type": "application/octet-stream"}
+            await self._call("PUT", endpoint(upload, defaults), content)
+        if verify := answer.action("verify"):
             await self._call(
                 "POST", endpoint(verify, _JSON), lambda: Body(msgspec.json.encode(pointer))
             )
@@ -137,19 +137,21 @@ class HttpLfs:
         for _ in range(client.MAX_REDIRECTS + 1):
             if url.origin not in self._origins:
                 self._origins[url.origin] = client.Origin(url, self._dialer, self._tls)
-            sent = [(k.encode(), v.encode()) for k, v in headers.items() if k not in _OURS_TO_SET]
+            sent = [
+                (k.encode(), v.encode()) for k, v in headers.items() if k not in _RESERVED_HEADERS
+            ]
             request = self._origins[url.origin].request
             async with request(method, url.path, sent, content(), endpoint.secrets) as response:
-                said = await client.start_of(response, lfs.MAX_ANSWER_BYTES)
+                reply = await client.start_of(response, lfs.MAX_ANSWER_BYTES)
             if response.status // 100 == 2:
-                return said
+                return reply
             # The others turn a request into a GET, as on the way to a sign-in page.
             if response.status not in (client.REDIRECTS if batch else (307, 308)):
                 with suppress(ValueError):  # then it is shown as it came
-                    said = msgspec.json.decode(said, type=lfs.ErrorMessage).message.encode()
-                words = "" if client.is_html(response) else redacted(said, endpoint.secrets)
+                    reply = msgspec.json.decode(reply, type=lfs.ErrorMessage).message.encode()
+                text = "" if client.is_html(response) else redacted(reply, endpoint.secrets)
                 wait = client.header(response, b"retry-after").decode("latin-1")
-                raise errors.from_lfs(response.status, words, wait, batch=batch)
+                raise errors.from_lfs(response.status, text, wait, batch=batch)
             there = client.follow(url, response)
             if there.origin != url.origin:
                 headers = {k: v for k, v in headers.items() if k in ("user-agent", *_JSON)}

@@ -22,17 +22,17 @@ from mirrord.transport.dialer import Dialer
 # A write below this fits in the socket's buffer, so it does not wait for the target.
 _SMALL_WRITE = 16 * 1024
 _MAX_EARLY_BYTES = 2**20
-_REFUSAL = re.compile(rb"(HTTP/1\.1 100.*?\r\n\r\n)?HTTP/1\.[01] [345]", re.DOTALL)
+_ERROR_STATUS = re.compile(rb"(HTTP/1\.1 100.*?\r\n\r\n)?HTTP/1\.[01] [345]", re.DOTALL)
 
 
 class GuardedBackend(httpcore2.AsyncNetworkBackend):
     """Connects to one origin, whatever it is asked for."""
 
     def __init__(
-        self, url: Url, dialer: Dialer, tls: ssl.SSLContext, heard: Callable[[bytes], None]
+        self, url: Url, dialer: Dialer, tls: ssl.SSLContext, on_data: Callable[[bytes], None]
     ) -> None:
         """`heard` gets all that the server sends, and no bytes when a new connection is begun."""
-        self._heard = heard
+        self._on_data = on_data
         self._url = url
         self._dialer = dialer
         self._tls = tls
@@ -45,11 +45,11 @@ class GuardedBackend(httpcore2.AsyncNetworkBackend):
         local_address: str | None = None,
         socket_options: Iterable[Any] | None = None,
     ) -> httpcore2.AsyncNetworkStream:
-        self._heard(b"")
+        self._on_data(b"")
         async with self._dialer.dial(self._url) as stream:
             tcp = _TcpStream(stream)
             secured = await self._handshake(tcp) if self._url.scheme == "https" else tcp
-        return _HttpStream(tcp, secured, self._dialer.stall_timeout, self._heard)
+        return _HttpStream(tcp, secured, self._dialer.stall_timeout, self._on_data)
 
     async def _handshake(self, tcp: "_TcpStream") -> trio.abc.Stream:
         host = self._url.host
@@ -100,9 +100,9 @@ class _HttpStream(httpcore2.AsyncNetworkStream):
         tcp: _TcpStream,
         stream: trio.abc.Stream,
         stall_timeout: float,
-        heard: Callable[[bytes], None],
+        on_data: Callable[[bytes], None],
     ) -> None:
-        self._heard = heard
+        self._on_data = on_data
         self._tcp = tcp
         self._stream = stream
         self._stall_timeout = stall_timeout
@@ -137,7 +137,7 @@ class _HttpStream(httpcore2.AsyncNetworkStream):
 
     async def _receive(self, max_bytes: int | None = None) -> bytes:
         data = bytes(await self._stream.receive_some(max_bytes))
-        self._heard(data)
+        self._on_data(data)
         return data
 
     async def _send(self, buffer: bytes) -> None:
@@ -150,7 +150,7 @@ class _HttpStream(httpcore2.AsyncNetworkStream):
         with suppress(trio.BrokenResourceError):
             while len(self._early) < _MAX_EARLY_BYTES and (data := await self._receive()):
                 self._early += data
-                if _REFUSAL.match(self._early):
+                if _ERROR_STATUS.match(self._early):
                     self._tcp.hung_up = True
                     # Cancelling the write ends the TLS stream, so the body gets a moment to come.
                     writing.deadline = min(writing.deadline, trio.current_time() + 1)

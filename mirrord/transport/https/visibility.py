@@ -8,7 +8,7 @@ import httpcore2
 from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, Failure
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, TargetError
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT, TargetError
 from mirrord.gitwire.symrefs import VersionReader
 from mirrord.model.codes import Code
 from mirrord.policy.net import forges
@@ -22,7 +22,7 @@ _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 _RATE_LIMIT = re.compile(r"rate.?limit|too many", re.IGNORECASE)
-_CLOSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
+_PRIVATE_CODES = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
 async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
@@ -41,7 +41,7 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
         for _ in range(client.MAX_REDIRECTS + 1):
             async with origin.request("GET", url.path + _QUERY, _HEADERS, None, ()) as response:
                 if response.status not in client.REDIRECTS:
-                    return await _is_from_git(response)
+                    return await _serves_refs(response)
                 await client.start_of(response)
             there = client.follow(url, response)
             path = there.path.partition("?")[0]
@@ -55,20 +55,22 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
     raise Failure(Code.REDIRECTED, "the target redirects in a circle", "Check the URL.")
 
 
-async def _is_from_git(response: httpcore2.Response) -> bool:
+async def _serves_refs(response: httpcore2.Response) -> bool:
     if response.status != 200:
-        refusal = await client.refusal(response, ())
-        if _RATE_LIMIT.search(refusal.problem.message):
-            raise refusal  # GitHub says so with status 403, also of a public repository
+        failure = await client.error_of(response, ())
+        if _RATE_LIMIT.search(failure.problem.message):
+            raise failure  # GitHub says so with status 403, also of a public repository
         # Azure DevOps sends its sign-in page with status 203.
-        if refusal.problem.code in _CLOSED or (response.status < 300 and client.is_html(response)):
+        if failure.problem.code in _PRIVATE_CODES or (
+            response.status < 300 and client.is_html(response)
+        ):
             return False
-        raise refusal
+        raise failure
     start = b""
     async with aclosing(response.aiter_stream()) as stream:
         async for data in stream:
             start += data
-            if len(start) > MAX_KEPT_WORDS:
+            if len(start) > MAX_KEPT_OUTPUT:
                 break
     if client.media_type(response) != _SMART:
         # Anything but a page may be the dumb protocol's list of refs.
@@ -78,9 +80,9 @@ async def _is_from_git(response: httpcore2.Response) -> bool:
         greeting.feed(start)
     except TargetError as error:
         # gitolite refuses with status 200 and an error packet.
-        if errors.from_ssh(error.words).problem.code in _CLOSED:
+        if errors.from_ssh(error.text).problem.code in _PRIVATE_CODES:
             return False
         raise
-    if not greeting.done and len(start) <= MAX_KEPT_WORDS:
+    if not greeting.done and len(start) <= MAX_KEPT_OUTPUT:
         raise ConnectionLost("its answer stopped short")
     return True

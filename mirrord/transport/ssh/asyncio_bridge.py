@@ -37,7 +37,7 @@ class Bridge:
     def call_soon(self, action: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(action)
 
-    def start_beside(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
+    def start_task(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
         """For work that already runs on the bridge."""
         task = self._loop.create_task(work)
         self._background.add(task)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import asyncssh
 
 from mirrord.errors import ConnectionLost, CredentialRefused, Failure
-from mirrord.gitwire.reader import MAX_KEPT_WORDS
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT
 from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url
 from mirrord.text import readable
@@ -28,7 +28,7 @@ _HOST_KEY_TYPES = ("ssh-ed25519", *(f"ecdsa-sha2-nistp{n}" for n in (256, 384, 5
 _READ_BYTES = 64 * 1024
 
 
-async def _across(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+async def _on_bridge(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     try:
         return await bridge.run(work)
     except (asyncssh.Error, OSError) as error:
@@ -43,7 +43,7 @@ class Command:
         self._process = process
         self.stderr = b""
         # Unread, stderr would fill the window that it shares with stdout.
-        self._draining = bridge.start_beside(self._drain_stderr())
+        self._draining = bridge.start_task(self._drain_stderr())
 
     @property
     def ended(self) -> bool:
@@ -58,7 +58,7 @@ class Command:
                 await self._draining
             return data
 
-        return await _across(self._bridge, work)
+        return await _on_bridge(self._bridge, work)
 
     async def write(self, data: bytes, *, last: bool) -> None:
         async def work() -> None:
@@ -67,12 +67,12 @@ class Command:
                 self._process.stdin.write_eof()
             await self._process.stdin.drain()
 
-        await _across(self._bridge, work)
+        await _on_bridge(self._bridge, work)
 
-    def close(self, farewell: bytes = b"") -> None:
+    def close(self, last_bytes: bytes = b"") -> None:
         def work() -> None:
             with suppress(OSError):  # the target has closed it already
-                self._process.stdin.write(farewell)
+                self._process.stdin.write(last_bytes)
             self._process.close()
 
         self._bridge.call_soon(work)
@@ -80,7 +80,7 @@ class Command:
     async def _drain_stderr(self) -> None:
         with suppress(asyncssh.Error, OSError):  # read() reports these
             while data := await self._process.stderr.read(_READ_BYTES):
-                self.stderr = (self.stderr + data)[-MAX_KEPT_WORDS:]
+                self.stderr = (self.stderr + data)[-MAX_KEPT_OUTPUT:]
 
 
 class Session(asyncssh.SSHClient):
@@ -107,8 +107,8 @@ class Session(asyncssh.SSHClient):
     async def connect(self, url: Url, private_key: bytes, dialer: Dialer) -> None:
         try:
             async with dialer.dial(url) as stream:
-                line = socket.socket(fileno=stream.socket.detach())
-                await _across(self._bridge, lambda: self._log_in(url, private_key, line))
+                tcp = socket.socket(fileno=stream.socket.detach())
+                await _on_bridge(self._bridge, lambda: self._log_in(url, private_key, tcp))
         except BaseException:
             self.close()
             raise
@@ -121,12 +121,12 @@ class Session(asyncssh.SSHClient):
             )
             return Command(self._bridge, process)
 
-        return await _across(self._bridge, work)
+        return await _on_bridge(self._bridge, work)
 
     def close(self) -> None:
         self._bridge.call_soon(lambda: self._connection.abort() if self._connection else None)
 
-    async def _log_in(self, url: Url, private_key: bytes, line: socket.socket) -> None:
+    async def _log_in(self, url: Url, private_key: bytes, tcp: socket.socket) -> None:
         pinned_type = self._pinned.split()[0] if self._pinned else None
         # Other types stay on offer, so that a target without the pinned key shows the one it has.
         first = _RSA if pinned_type == "ssh-rsa" else (pinned_type,)
@@ -134,7 +134,7 @@ class Session(asyncssh.SSHClient):
             await asyncssh.connect(
                 url.host,
                 url.port,
-                sock=line,
+                sock=tcp,
                 config=None,
                 client_factory=lambda: self,
                 username=url.user,

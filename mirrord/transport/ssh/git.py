@@ -76,11 +76,11 @@ class SshRemote:
             # A server that refuses to start `info` is not gitolite. If it was the connection that
             # broke, the next command must fail too.
             may_reconnect = False
-        line, greeting = self._git("upload-pack"), symrefs.VersionReader()
+        command_line, greeting = self._git("upload-pack"), symrefs.VersionReader()
         try:
-            command = await self._start(line, _VERSION_2, greeting, may_reconnect)
+            command = await self._start(command_line, _VERSION_2, greeting, may_reconnect)
         except Failure as failure:
-            raise errors.about_reading(failure) from None
+            raise errors.for_upload_pack(failure) from None
         command.close(pktline.FLUSH)
 
     async def advertise(self) -> Advertisement:
@@ -88,8 +88,8 @@ class SshRemote:
         reader = AdvertisementReader()
         try:
             self._waiting = await self._start(self._git("receive-pack"), {}, reader)
-        except errors.DeniedOrAbsent as doubt:
-            raise errors.settled(doubt, readable=await self._may_read()) from None
+        except errors.DeniedOrAbsent as ambiguous:
+            raise errors.resolve_ambiguity(ambiguous, readable=await self._may_read()) from None
         self._waiting_since = trio.current_time()
         return reader.advertisement
 
@@ -129,15 +129,15 @@ class SshRemote:
     async def lfs(self, operation: Operation) -> LfsServer:
         await self.rest()
         start = partial(self._start, self._git_lfs("transfer", operation), {})
-        direct = SshLfs(start, partial(self._exchange, last=False))
+        over_ssh = SshLfs(start, partial(self._exchange, last=False))
         try:
-            await direct.connect()
+            await over_ssh.connect()
         except Failure as failure:
             # Servers have many ways to say that they do not know a command.
             if not (errors.bars_reading(failure) or isinstance(failure, ConnectionLost)):
                 raise
             return HttpLfs(partial(self._log_in_to_lfs, operation), self._dialer, self._tls)
-        return direct
+        return over_ssh
 
     async def rest(self) -> None:
         if self._waiting:
@@ -152,24 +152,24 @@ class SshRemote:
 
     async def _check_with_gitolite(self) -> None:
         """Raises if the server is gitolite, unless it lists the repository."""
-        said, complaint = await self._output_of(gitolite.info_command(self._url.path))
-        if gitolite.UNKNOWN_COMMAND in complaint:
-            raise errors.unreadable("gitolite's info command is turned off")
-        if gitolite.lists(said, self._url.path) is False:
+        stdout, stderr = await self._output_of(gitolite.info_command(self._url.path))
+        if gitolite.UNKNOWN_COMMAND in stderr:
+            raise errors.read_denied("gitolite's info command is turned off")
+        if gitolite.lists(stdout, self._url.path) is False:
             raise errors.absent("gitolite does not list it for this key")
 
-    async def _output_of(self, line: str) -> tuple[bytes, bytes]:
+    async def _output_of(self, command_line: str) -> tuple[bytes, bytes]:
         """Runs a command with no input, and gives its stdout and stderr."""
-        command, said = await self._run(line, {}), b""
+        command, stdout = await self._run(command_line, {}), b""
         try:
-            with self._watchdog():
+            with self._stall_timeout():
                 with suppress(ConnectionLost):  # it has ended already
                     await command.write(b"", last=True)
-                while len(said) < _MAX_OUTPUT and (data := await command.read()):
-                    said += data
+                while len(stdout) < _MAX_OUTPUT and (data := await command.read()):
+                    stdout += data
         finally:
             command.close()
-        return said, command.stderr
+        return stdout, command.stderr
 
     async def _may_read(self) -> bool:
         try:
@@ -189,28 +189,30 @@ class SshRemote:
         return f"git-lfs-{service} {path if plain else shell_quoted(path)} {operation}"
 
     async def _log_in_to_lfs(self, operation: Operation) -> Endpoint:
-        said, complaint = await self._output_of(self._git_lfs("authenticate", operation))
+        stdout, stderr = await self._output_of(self._git_lfs("authenticate", operation))
         try:
-            action = msgspec.json.decode(said, type=Action)
+            action = msgspec.json.decode(stdout, type=Action)
         except ValueError:
-            words = quote(complaint) or "git-lfs-authenticate gave no address"
-            raise errors.no_lfs(words) from None
+            detail = quote(stderr) or "git-lfs-authenticate gave no address"
+            raise errors.no_lfs(detail) from None
         host = f"[{self._url.host}]" if ":" in self._url.host else self._url.host
-        usual = f"https://{host}/{self._url.path.lstrip('/').removesuffix('.git')}.git/info/lfs"
-        return endpoint_of(Action(action.href or usual, action.header))
+        default_url = (
+            f"https://{host}/{self._url.path.lstrip('/').removesuffix('.git')}.git/info/lfs"
+        )
+        return endpoint_of(Action(action.href or default_url, action.header))
 
     async def _start(
-        self, line: str, env: dict[str, str], greeting: Reader, may_reconnect: bool = True
+        self, command_line: str, env: dict[str, str], greeting: Reader, may_reconnect: bool = True
     ) -> Command:
         async with self._starting:
             if self._session and not may_reconnect:
-                with self._watchdog():
-                    command = await self._session.start(line, env)
+                with self._stall_timeout():
+                    command = await self._session.start(command_line, env)
             else:
-                command = await self._run(line, env)
+                command = await self._run(command_line, env)
         try:
-            with self._watchdog() as alive:
-                await _read(command, greeting, alive)
+            with self._stall_timeout() as reset_timeout:
+                await _read(command, greeting, reset_timeout)
             if not greeting.done:
                 raise errors.from_ssh(quote(command.stderr))
         except BaseException:
@@ -218,16 +220,16 @@ class SshRemote:
             raise
         return command
 
-    async def _run(self, line: str, env: dict[str, str]) -> Command:
+    async def _run(self, command_line: str, env: dict[str, str]) -> Command:
         if self._session:
             with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
-                return await self._session.start(line, env)
+                return await self._session.start(command_line, env)
             await self.aclose()
         session = Session(self._bridge, self.host_key)
         await session.connect(self._url, self._private_key, self._dialer)
         self._session, self.host_key = session, session.host_key
-        with self._watchdog():
-            return await session.start(line, env)
+        with self._stall_timeout():
+            return await session.start(command_line, env)
 
     async def _exchange(
         self, command: Command, request: Body, answer: Reader, *, last: bool = True
@@ -244,7 +246,7 @@ class SshRemote:
                 while request.more:
                     piece = await request.more()
                     await command.write(piece, last=last and not piece)
-                    alive()
+                    reset_timeout()
                     if not piece:
                         break
             except ConnectionLost:
@@ -253,11 +255,11 @@ class SshRemote:
                 failures.append(failure)
                 both.cancel_scope.cancel()
 
-        with self._watchdog() as alive:
+        with self._stall_timeout() as reset_timeout:
             async with trio.open_nursery() as both:
                 both.start_soon(write)
                 try:
-                    await _read(command, answer, alive)
+                    await _read(command, answer, reset_timeout)
                 except Failure as failure:
                     failures.append(failure)
                 both.cancel_scope.cancel()
@@ -267,20 +269,20 @@ class SshRemote:
             raise ConnectionLost("its answer stopped short")
 
     @contextmanager
-    def _watchdog(self) -> Iterator[Callable[[], None]]:
+    def _stall_timeout(self) -> Iterator[Callable[[], None]]:
         """Ends the block when nothing has called the given function for stall_timeout."""
         limit = self._dialer.stall_timeout
 
-        def alive() -> None:
+        def reset_timeout() -> None:
             scope.deadline = trio.current_time() + limit
 
         with trio.move_on_after(limit) as scope:
-            yield alive
+            yield reset_timeout
         if scope.cancelled_caught:
             raise timed_out(limit)
 
 
-async def _read(command: Command, reader: Reader, alive: Callable[[], None]) -> None:
+async def _read(command: Command, reader: Reader, reset_timeout: Callable[[], None]) -> None:
     while not reader.done and (data := await command.read()):
         reader.feed(data)
-        alive()
+        reset_timeout()

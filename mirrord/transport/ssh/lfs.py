@@ -24,7 +24,7 @@ class SshLfs:
         says whether it may take a new connection for that.
         """
         self._commands = trio.CapacityLimiter(1)
-        self._most = UPLOADS_AT_ONCE
+        self._max_commands = UPLOADS_AT_ONCE
         self._start = start
         self._exchange = exchange
         self._idle: list[Command] = []
@@ -36,7 +36,7 @@ class SshLfs:
             command.close()
             raise errors.no_lfs("its git-lfs-transfer does not speak version 1")
         self._idle.append(command)
-        await self._say(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
+        await self._request(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
         mentioned, uploads = set(), {}
@@ -45,11 +45,13 @@ class SshLfs:
             if action == "upload":
                 uploads[oid] = [d for d in details if d.startswith(("id=", "token="))]
         # Started later, a command would wait behind the uploads, and look like a dead connection.
-        while len(self._idle) < min(len(uploads), self._most):
+        while len(self._idle) < min(len(uploads), self._max_commands):
             try:
                 await self.connect(spare=True)
             except ConnectionLost:
-                self._most = len(self._idle)  # the server allows no more, as with MaxSessions
+                self._max_commands = len(
+                    self._idle
+                )  # the server allows no more, as with MaxSessions
         self._commands.total_tokens = max(1, len(self._idle))
         return {
             pointer: partial(self._upload, pointer, uploads[pointer.oid])
@@ -71,7 +73,7 @@ class SshLfs:
         """The words of each line of the answer: oid, size, action, and any details."""
         head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
         listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
-        answer = await self._say(
+        answer = await self._request(
             Body(head + pktline.DELIMITER + listed + pktline.FLUSH), batch=True
         )
         return [[*line.decode("latin-1").split(), "", "", ""] for line in answer.body]
@@ -94,10 +96,10 @@ class SshLfs:
 
         secrets = tuple(d.partition("=")[2].encode() for d in details if d.startswith("token="))
         async with self._commands:
-            await self._say(Body(head("put-object") + pktline.DELIMITER, more), secrets)
-            await self._say(Body(head("verify-object") + pktline.FLUSH), secrets)
+            await self._request(Body(head("put-object") + pktline.DELIMITER, more), secrets)
+            await self._request(Body(head("verify-object") + pktline.FLUSH), secrets)
 
-    async def _say(
+    async def _request(
         self, request: Body, secrets: tuple[bytes, ...] = (), *, batch: bool = False
     ) -> lfs.TransferReader:
         while not self._idle:
