@@ -15,16 +15,18 @@ from mirrord.text import readable
 
 # Codes that say nothing about one repository: they would meet any mirror to that host.
 HOST_TROUBLE = (
-    *(
-        Code.DNS_FAILED,
-        Code.CONNECT_FAILED,
-        Code.TIMEOUT,
-        Code.CONNECTION_LOST,
-        Code.TLS_UNTRUSTED,
-        Code.TLS_FAILED,
-    ),
-    *(Code.TARGET_UNAVAILABLE, Code.RATE_LIMITED, Code.TARGET_NOT_ALLOWED),
-    *(Code.PROXY_UNREACHABLE, Code.PROXY_AUTH_FAILED, Code.PROXY_REFUSED),
+    Code.DNS_FAILED,
+    Code.CONNECT_FAILED,
+    Code.TIMEOUT,
+    Code.CONNECTION_LOST,
+    Code.TLS_UNTRUSTED,
+    Code.TLS_FAILED,
+    Code.TARGET_UNAVAILABLE,
+    Code.RATE_LIMITED,
+    Code.TARGET_NOT_ALLOWED,
+    Code.PROXY_UNREACHABLE,
+    Code.PROXY_AUTH_FAILED,
+    Code.PROXY_REFUSED,
 )
 # The target does not know the credential, as opposed to not letting it push to one repository.
 LOGIN_REFUSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.DEPLOY_KEY_PENDING)
@@ -142,11 +144,11 @@ class AlertRejected(Failure):
 def out_of_files(error: BaseException | None) -> Problem | None:
     """The problem to report, if a lack of file descriptors is behind this error."""
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        whose, setting = (
-            ("mirrord", "its hard limit (LimitNOFILE in the systemd unit, or `ulimit -Hn`)")
-            if error.errno == errno.EMFILE
-            else ("this machine", "the sysctl fs.file-max")
-        )
+        if error.errno == errno.EMFILE:
+            whose = "mirrord"
+            setting = "its hard limit (LimitNOFILE in the systemd unit, or `ulimit -Hn`)"
+        else:
+            whose, setting = "this machine", "the sysctl fs.file-max"
         cause = f"{whose} has reached its limit of open files"
         return Problem(Code.TOO_MANY_OPEN_FILES, cause, f"If it happens again, raise {setting}.")
     if isinstance(error, BaseExceptionGroup):

@@ -57,8 +57,11 @@ class Vault:
 
     @property
     def source(self) -> Literal["variable", "systemd", "file"]:
+        """Where the key comes from."""
+        if self._variable:
+            return "variable"
         by_systemd = str(self.key_file.parent) == os.environ.get("CREDENTIALS_DIRECTORY")
-        return "variable" if self._variable else "systemd" if by_systemd else "file"
+        return "systemd" if by_systemd else "file"
 
     async def read_key(self) -> "SecretKey":
         """If there is none, the result raises a Failure when it is used."""

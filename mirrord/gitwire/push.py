@@ -85,7 +85,8 @@ class ReportReader(Reader):
         name, _, reason = rest.partition(b" ")
         if keyword == b"unpack":
             # A failure stands, whatever follows it.
-            self._unpack = rest if self._unpack in (None, b"ok") else self._unpack
+            if self._unpack in (None, b"ok"):
+                self._unpack = rest
         elif keyword not in (b"ok", b"ng"):
             raise ProtocolViolation(f"expected a ref's status, got '{self.show(line)}'")
         elif name in self._expected and keyword == b"ng":

@@ -14,11 +14,14 @@ from mirrord.model.refs import Refs, Step, Update
 K = TypeVar("K")
 V = TypeVar("V")
 
+# Signs of loss, each as a hold's code and the name of a ref that would be dropped.
+Causes = frozenset[tuple[Code, bytes]]
+
 
 class Hold(Struct, frozen=True):
     code: Code
     # (code, ref) for each sign of loss. The hold lasts while any of these refs is to be dropped.
-    causes: frozenset[tuple[Code, bytes]]
+    causes: Causes
     steps: tuple[Step, ...] = ()
     # Of a hold on everything: the other such holds that apply, and the source's folder.
     also: tuple[Code, ...] = ()
@@ -32,7 +35,7 @@ class Hold(Struct, frozen=True):
 class Approval(Struct, frozen=True):
     updates: dict[bytes, Update]
     # The signs of loss that were known when it was given.
-    causes: frozenset[tuple[Code, bytes]]
+    causes: Causes
     first_contact: bool
     not_to_rescue: frozenset[bytes]
 

@@ -17,7 +17,11 @@ from mirrord.repo.locate import inode_of
 from mirrord.repo.public_mark import read_mark
 
 # From linux/fcntl.h and linux/stat.h.
-_AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES, _BTIME_OFFSET, _MAX_HANDLE = 0x1000, 0x800, 256, 80, 128
+_AT_EMPTY_PATH = 0x1000
+_STATX_BTIME = 0x800
+_STATX_BYTES = 256
+_BTIME_OFFSET = 80
+_MAX_HANDLE = 128
 _libc = ctypes.CDLL(None, use_errno=True)
 
 

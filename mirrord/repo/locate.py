@@ -73,7 +73,8 @@ def find_repositories(
             path, inside = entry.path, entry.path + b"/.git"
             is_searched = not entry.name.startswith(b".") or enters(path)
             if entry.is_symlink():
-                found.links += [path] if is_searched or find_git_dir(path) else []
+                if is_searched or find_git_dir(path):
+                    found.links.append(path)
             elif is_git_dir(path) or _is_damaged_git_dir(path):
                 found.repos[path] = entry.inode()
             elif is_git_dir(inside) and not os.path.islink(inside):

@@ -92,18 +92,17 @@ def from_http(status: int, text: str, retry_after: str) -> Failure:
     if status == 413:
         return TooLarge(detail)
     code = Code.TARGET_UNAVAILABLE if status >= 500 else Code.TARGET_ERROR
-    kind = (
-        LengthRequired
-        if status == 411
-        else GatewayTrouble
-        if status in _GATEWAY_STATUSES
-        else Failure
-    )
-    return (Failure if wait else kind)(code, f"the target answered {detail}", retry_after=wait)
+    message = f"the target answered {detail}"
+    if status == 411 and not wait:
+        return LengthRequired(code, message)
+    if status in _GATEWAY_STATUSES and not wait:
+        return GatewayTrouble(code, message)
+    return Failure(code, message, retry_after=wait)
 
 
 def from_lfs(status: int, text: str, retry_after: str, *, batch: bool) -> Failure:
-    detail, wait = f"status {status}: {text}" if text else f"status {status}", _seconds(retry_after)
+    detail = f"status {status}: {text}" if text else f"status {status}"
+    wait = _seconds(retry_after)
     if batch and status in (404, 405, 410, 501):
         return no_lfs(detail, LfsBatchRejected if status == 404 else Failure)
     # 507 and 509 are for a quota that is used up.
@@ -111,9 +110,14 @@ def from_lfs(status: int, text: str, retry_after: str, *, batch: bool) -> Failur
         return Failure(
             Code.TARGET_UNAVAILABLE, f"the LFS server answered {detail}", retry_after=wait
         )
-    for_batch = LfsBatchRejected if status == 422 else Failure
-    kind = LfsExpired if status in (401, 403) else for_batch if batch else LfsRefused
-    return kind(Code.LFS_REFUSED, f"the target refuses it ({detail})")
+    message = f"the target refuses it ({detail})"
+    if status in (401, 403):
+        return LfsExpired(Code.LFS_REFUSED, message)
+    if not batch:
+        return LfsRefused(Code.LFS_REFUSED, message)
+    if status == 422:
+        return LfsBatchRejected(Code.LFS_REFUSED, message)
+    return Failure(Code.LFS_REFUSED, message)
 
 
 def no_lfs(detail: str, kind: type[Failure] = Failure) -> Failure:
@@ -134,7 +138,8 @@ def from_ssh(text: str) -> Failure:
 
 
 def resolve_ambiguity(failure: DeniedOrAbsent, *, readable: bool) -> Failure:
-    return (_push_denied if readable else absent)(failure.problem.message)
+    text = failure.problem.message
+    return _push_denied(text) if readable else absent(text)
 
 
 def absent(text: str) -> Failure:

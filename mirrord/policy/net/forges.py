@@ -5,15 +5,13 @@ from urllib.parse import quote
 
 from mirrord.policy.net.url import Url, parse_url
 
+_FORGES = (
+    *("github.com", "gitlab.com", "bitbucket.org", "codeberg.org", "gitea.com"),
+    *("gitee.com", "git.sr.ht", "framagit.org", "salsa.debian.org", "git.launchpad.net"),
+)
 # From the SSH host to the HTTPS host, where both use the same path.
 _HTTPS_HOSTS = {
-    **{
-        host: host
-        for host in (
-            *("github.com", "gitlab.com", "bitbucket.org", "codeberg.org", "gitea.com"),
-            *("gitee.com", "git.sr.ht", "framagit.org", "salsa.debian.org", "git.launchpad.net"),
-        )
-    },
+    **{host: host for host in _FORGES},
     "ssh.github.com": "github.com",
     "altssh.gitlab.com": "gitlab.com",
     "altssh.bitbucket.org": "bitbucket.org",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mirrord.model.codes import Code
-from mirrord.model.ledger import Hold
+from mirrord.model.ledger import Causes, Hold
 from mirrord.model.refs import BRANCHES, TAGS, Step
 from mirrord.policy.refs.inputs import PlanInputs
 
@@ -37,35 +37,16 @@ def is_approved(step: Step, inputs: PlanInputs) -> bool:
 
 
 def judge(steps: Sequence[Step], inputs: PlanInputs) -> Hold | None:
-    notes = inputs.ledger.notes
+    """Return the hold that these steps need, if any. The planner then fills in its `steps`."""
     drops = [step for step in steps if step.drops and step.verdict == "send"]
     approved = {step.update.name for step in drops if is_approved(step, inputs)}
-    signs = [(code, name) for code, names in _signs_of_loss(steps, drops, inputs) for name in names]
-
-    # An approval answers the signs that were known then. Being one of many is no new harm.
-    known = notes.approval.causes if notes.approval else frozenset()
-    causes = [
-        (code, name)
-        for code, name in signs
-        if name not in approved or not (code == Code.MASS_REMOVAL or (code, name) in known)
-    ]
-    if notes.hold and Code.FIRST_CONTACT not in notes.hold.codes:
-        # Time, new refs and damage change what the rules would find; only a return ends a hold.
-        still_dropped = {s.update.name for s in steps if s.drops and s.verdict != "ignore"}
-        causes += [(code, name) for code, name in notes.hold.causes if name in still_dropped]
-    own = {s.update.name for s in drops if inputs.ledger.owns(s.update.name, s.update.old)}
-    applies = {
-        Code.SOURCE_REPLACED: inputs.facts.other_folder
-        or (inputs.facts.other_history and own - approved),
-        Code.WOULD_PUBLISH: inputs.would_publish,
-        Code.FIRST_CONTACT: not notes.contacted
-        and _may_be_the_wrong_target(drops, approved, inputs),
-    }
-    if codes := [code for code, found in applies.items() if found]:
-        return Hold(codes[0], frozenset(causes), also=tuple(codes[1:]), folder=inputs.source.folder)
+    causes = _new_causes(steps, drops, approved, inputs) | _lasting_causes(steps, inputs)
+    if codes := _holds_on_everything(drops, approved, inputs):
+        return Hold(codes[0], causes, also=tuple(codes[1:]), folder=inputs.source.folder)
     if not causes:
         return None
-    return Hold(min((code for code, _ in causes), key=_GRAVEST_FIRST.index), frozenset(causes))
+    gravest = min((code for code, _ in causes), key=_GRAVEST_FIRST.index)
+    return Hold(gravest, causes)
 
 
 def keeps_a_branch(deleted: set[bytes], inputs: PlanInputs) -> bool:
@@ -77,6 +58,57 @@ def keeps_a_branch(deleted: set[bytes], inputs: PlanInputs) -> bool:
 
 def recently_dropped(dropped_at: dict[bytes, float], now: float) -> dict[bytes, float]:
     return {name: when for name, when in dropped_at.items() if abs(now - when) < MASS_WINDOW}
+
+
+def _new_causes(
+    steps: Sequence[Step], drops: Sequence[Step], approved: set[bytes], inputs: PlanInputs
+) -> Causes:
+    """The signs of loss that no approval covers.
+
+    An approval covers the causes that were shown with it. An approved ref is not held again for
+    mass_removal, since its own loss is no greater for being one of many.
+    """
+    approval = inputs.ledger.notes.approval
+    shown = approval.causes if approval else frozenset()
+    causes = set()
+    for code, names in _signs_of_loss(steps, drops, inputs):
+        for name in names:
+            covered = name in approved and (code == Code.MASS_REMOVAL or (code, name) in shown)
+            if not covered:
+                causes.add((code, name))
+    return frozenset(causes)
+
+
+def _lasting_causes(steps: Sequence[Step], inputs: PlanInputs) -> Causes:
+    """The causes of the present hold whose refs would still be dropped.
+
+    Time, new refs or damage can hide a sign of loss. None of them may lift the hold.
+    """
+    if not (earlier := _earlier_causes(inputs)):
+        return frozenset()
+    still_dropped = {s.update.name for s in steps if s.drops and s.verdict != "ignore"}
+    return frozenset((code, name) for code, name in earlier if name in still_dropped)
+
+
+def _earlier_causes(inputs: PlanInputs) -> Causes:
+    """The causes of the present hold. Those of a first contact do not carry over."""
+    hold = inputs.ledger.notes.hold
+    return hold.causes if hold and Code.FIRST_CONTACT not in hold.codes else frozenset()
+
+
+def _holds_on_everything(
+    drops: Sequence[Step], approved: set[bytes], inputs: PlanInputs
+) -> list[Code]:
+    ledger, facts = inputs.ledger, inputs.facts
+    own = {s.update.name for s in drops if ledger.owns(s.update.name, s.update.old)}
+    codes = []
+    if facts.other_folder or (facts.other_history and own - approved):
+        codes.append(Code.SOURCE_REPLACED)
+    if inputs.would_publish:
+        codes.append(Code.WOULD_PUBLISH)
+    if not ledger.notes.contacted and _may_be_the_wrong_target(drops, approved, inputs):
+        codes.append(Code.FIRST_CONTACT)
+    return codes
 
 
 def _may_be_the_wrong_target(
@@ -104,29 +136,28 @@ def _signs_of_loss(
     yield Code.SOURCE_LOST_WORK, {u.name for u in own if u.old not in inputs.facts.present}
 
     deleted = {step.update.name for step in drops if step.action == "delete"}
-    # A branch that can only come after a deletion may be refused, when it is too late.
-    coming = (s.update.name for s in steps if s.action == "create" and s.verdict != "wait")
-    if not keeps_a_branch(deleted, inputs) and not any(
-        name.startswith(BRANCHES) for name in coming
-    ):
+    # A branch that must wait for a deletion does not count: the target may reject it afterwards.
+    created = (s.update.name for s in steps if s.action == "create" and s.verdict != "wait")
+    gains_a_branch = any(name.startswith(BRANCHES) for name in created)
+    if not gains_a_branch and not keeps_a_branch(deleted, inputs):
         yield Code.NO_BRANCH_LEFT, {name for name in deleted if name.startswith(BRANCHES)}
 
-    earlier = recently_dropped(inputs.ledger.notes.dropped_at, inputs.now)
-    # What came after a hold began is judged apart from what caused it.
-    hold = inputs.ledger.notes.hold
-    held = (
-        {name for _, name in hold.causes}
-        if hold and Code.FIRST_CONTACT not in hold.codes
-        else set()
-    )
-    for kind in (BRANCHES, TAGS):
-        now = {step.update.name for step in drops if step.update.name.startswith(kind)} - held
-        lost = now | {name for name in earlier if name.startswith(kind)}
-        if len(lost) >= MASS_MINIMUM:
-            held_before = lost | {name for name in inputs.target if name.startswith(kind)}
-            if 2 * len(lost) > len(held_before):
-                yield Code.MASS_REMOVAL, now
+    yield Code.MASS_REMOVAL, _mass_removal(BRANCHES, drops, inputs)
+    yield Code.MASS_REMOVAL, _mass_removal(TAGS, drops, inputs)
 
     # git never removes this file, and without it every packed ref reads as deleted.
     if inputs.ledger.notes.packed_refs_losses != inputs.source.packed_refs_losses:
         yield Code.PACKED_REFS_LOST, {update.name for update in own}
+
+
+def _mass_removal(prefix: bytes, drops: Sequence[Step], inputs: PlanInputs) -> set[bytes]:
+    """The refs under `prefix` that are about to be dropped, if that makes a mass removal."""
+    # Refs that caused the present hold are left out, so that a later drop is judged by itself.
+    already_held = {name for _, name in _earlier_causes(inputs)}
+    dropping = {s.update.name for s in drops if s.update.name.startswith(prefix)} - already_held
+    recent = recently_dropped(inputs.ledger.notes.dropped_at, inputs.now)
+    lost = dropping | {name for name in recent if name.startswith(prefix)}
+    if len(lost) < MASS_MINIMUM:
+        return set()
+    existed = lost | {name for name in inputs.target if name.startswith(prefix)}
+    return dropping if 2 * len(lost) > len(existed) else set()

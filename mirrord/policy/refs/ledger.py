@@ -20,48 +20,16 @@ MAX_FORMER = 1000
 
 
 def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
-    ledger = inputs.ledger
-    confirmed: dict[bytes, bytes | None] = dict.fromkeys(
-        ledger.confirmed.keys() - inputs.target.keys()
-    )
-    for name, value in inputs.target.items() - ledger.confirmed.items():
-        if ledger.owns(name, value) or (
-            inputs.source.refs.get(name) == value and inputs.scope.covers(name)
-        ):
-            confirmed[name] = value
-    arrived = {key for key in ledger.sent if inputs.target.get(key[0]) == key[1]}
-    expired = {key for key, when in ledger.sent.items() if inputs.now - when > _SENT_EXPIRES_AFTER}
-
-    # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
-    replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
-    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(
-        replaced[:MAX_FORMER], inputs.now
-    )
-    surplus = max(0, len(ledger.former) + len(former) - MAX_FORMER)
-    former = dict.fromkeys(islice(ledger.former, surplus)) | former
-
-    notes = ledger.notes
-    differing = {step.update.name for step in plan.steps}
-    # A target is a stranger until it has taken something, and damage hides nothing to be held.
-    has_synced = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
-    damage_hides_drop = any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps)
-    all_held = holds.holds_everything(plan.hold)
-    notes = replace(
-        notes,
-        contacted=notes.contacted or (has_synced and not damage_hides_drop and not all_held),
-        packed_refs_losses=notes.packed_refs_losses
-        if damage_hides_drop
-        else inputs.source.packed_refs_losses,
-        hold=plan.hold,
-        approval=_still_needed(notes.approval, differing),
-        refusals={name: r for name, r in notes.refusals.items() if name in differing},
-        dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
-    )
+    """Record what a reading of the target shows, and the hold of the plan made from it."""
+    sent = inputs.ledger.sent
+    arrived = {(name, value) for name, value in sent if inputs.target.get(name) == value}
+    expired = {key for key, when in sent.items() if inputs.now - when > _SENT_EXPIRES_AFTER}
+    confirmed = _confirmed_changes(inputs)
     return Entry(
-        confirmed,
-        dict.fromkeys(arrived | expired),
-        former,
-        notes,
+        confirmed=confirmed,
+        sent=dict.fromkeys(arrived | expired),
+        former=_former_changes(confirmed, inputs),
+        notes=_notes_after_reading(plan, inputs, push_arrived=bool(arrived)),
         possible_symrefs=_possible_symrefs(confirmed, inputs),
         emptied=_is_emptied(inputs),
     )
@@ -107,11 +75,14 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     assert notes.hold is not None
     earlier = notes.approval or Approval({}, frozenset(), False, frozenset())
     shown = {step.update.name: step.update for step in notes.hold.steps}
+    not_to_rescue = earlier.not_to_rescue.difference(shown)
+    if not rescue:
+        not_to_rescue = not_to_rescue.union(shown)
     approval = Approval(
         updates=earlier.updates | shown,
         causes=earlier.causes | notes.hold.causes,
         first_contact=earlier.first_contact or Code.FIRST_CONTACT in notes.hold.codes,
-        not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
+        not_to_rescue=not_to_rescue,
     )
     folder = notes.hold.folder or notes.folder
     known = notes.visibility or Visibility(synced_unchecked=notes.contacted)
@@ -121,6 +92,57 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     known = replace(known, approved=known.approved or Code.WOULD_PUBLISH in notes.hold.codes)
     return replace(
         notes, hold=None, approval=approval, dropped_at={}, folder=folder, visibility=known
+    )
+
+
+def _confirmed_changes(inputs: PlanInputs) -> dict[bytes, bytes | None]:
+    """Forget the refs that the target has lost, and confirm new values that are mirrord's own."""
+    ledger = inputs.ledger
+    gone = ledger.confirmed.keys() - inputs.target.keys()
+    changes: dict[bytes, bytes | None] = dict.fromkeys(gone)
+    for name, value in inputs.target.items() - ledger.confirmed.items():
+        if ledger.owns(name, value) or (
+            inputs.source.refs.get(name) == value and inputs.scope.covers(name)
+        ):
+            changes[name] = value
+    return changes
+
+
+def _former_changes(
+    changed: dict[bytes, bytes | None], inputs: PlanInputs
+) -> dict[tuple[bytes, bytes], float | None]:
+    """Remember the confirmed values that have been replaced, and forget the oldest.
+
+    A stale clone or a restore can put a purged value back on the target. It must still count as
+    mirrord's own then, or it would be rescued and so stay published.
+    """
+    ledger = inputs.ledger
+    replaced = [(name, ledger.confirmed[name]) for name in changed if name in ledger.confirmed]
+    added = dict.fromkeys(replaced[:MAX_FORMER], inputs.now)
+    surplus = max(0, len(ledger.former) + len(added) - MAX_FORMER)
+    forgotten = dict.fromkeys(islice(ledger.former, surplus))
+    return forgotten | added
+
+
+def _notes_after_reading(plan: Plan, inputs: PlanInputs, *, push_arrived: bool) -> Notes:
+    notes = inputs.ledger.notes
+    contacted, packed_refs_losses = notes.contacted, notes.packed_refs_losses
+    # The holds have not judged a drop that source damage blocks. Until they have, the checks for
+    # first contact and for a lost packed-refs file stay on.
+    if not any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps):
+        packed_refs_losses = inputs.source.packed_refs_losses
+        nothing_differs = all(step.verdict == "ignore" for step in plan.steps)
+        if (push_arrived or nothing_differs) and not holds.holds_everything(plan.hold):
+            contacted = True
+    differing = {step.update.name for step in plan.steps}
+    return replace(
+        notes,
+        contacted=contacted,
+        packed_refs_losses=packed_refs_losses,
+        hold=plan.hold,
+        approval=_still_needed(notes.approval, differing),
+        refusals={name: r for name, r in notes.refusals.items() if name in differing},
+        dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
     )
 
 

@@ -46,11 +46,9 @@ class Plan(Struct, frozen=True):
 
 def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
     steps = [_classify(update, inputs) for update in updates]
-    steps = list(
-        _await_name_conflicts(
-            steps if inputs.reveals_symrefs else _spare_possible_symrefs(steps, inputs)
-        )
-    )
+    if not inputs.reveals_symrefs:
+        steps = _spare_possible_symrefs(steps, inputs)
+    steps = list(_await_name_conflicts(steps))
     hold = holds.judge(steps, inputs)
     steps = list(_await_replacements(steps, inputs))
     saved = defaultdict(list)
@@ -140,8 +138,9 @@ def _decide_rescue(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInp
 def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) -> bool:
     if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
-    unsure = step.update.name in causing or not holds.is_approved(step, inputs)
-    return step.verdict in ("send", "rescue") and step.drops and unsure
+    if not step.drops or step.verdict not in ("send", "rescue"):
+        return False
+    return step.update.name in causing or not holds.is_approved(step, inputs)
 
 
 def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[Step]:
@@ -149,15 +148,16 @@ def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[S
     failed = [s.update for s in steps if s.action == "create" and s.verdict == "leave"]
     renamed = {update.new for update in failed}
     deleted = {s.update.name for s in steps if s.action == "delete" and s.verdict == "send"}
-    last = any(u.name.startswith(BRANCHES) for u in failed) and not holds.keeps_a_branch(
-        deleted, inputs
-    )
+    branch_failed = any(update.name.startswith(BRANCHES) for update in failed)
+    keep_branches = branch_failed and not holds.keeps_a_branch(deleted, inputs)
     if failed and deleted:
         # A ref that stays holds those commits anyway.
         renamed -= {value for name, value in inputs.target.items() if name not in deleted}
     for step in steps:
         name = step.update.name
-        if name in deleted and (step.update.old in renamed or (last and name.startswith(BRANCHES))):
+        if name in deleted and (
+            step.update.old in renamed or (keep_branches and name.startswith(BRANCHES))
+        ):
             reason = "it stays until the ref that replaces it has arrived"
             yield replace(step, verdict="wait", code=Code.NOT_REPLACED, reason=reason)
         else:
@@ -174,10 +174,10 @@ def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[S
         for step in steps
         if step.drops and step.verdict == "send" and not inputs.ledger.is_ordinary(step.update.name)
     }
+    if not unsure:
+        return list(steps)
     actions = {step.update.name: step.action for step in steps}
-    branches = (
-        [item for item in inputs.target.items() if item[0].startswith(BRANCHES)] if unsure else []
-    )
+    branches = [(name, tip) for name, tip in inputs.target.items() if name.startswith(BRANCHES)]
     staying = {value for name, value in branches if actions.get(name) != "delete"}
     mirrored = {value for name, value in branches if inputs.source.refs.get(name) == value}
 

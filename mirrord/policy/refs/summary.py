@@ -17,6 +17,8 @@ from mirrord.text import count, readable
 # A status names this many refs; `coverage.behind` counts them all.
 MAX_LISTED = 200
 
+_KEPT_CHANGING = Code.TARGET_BUSY, "it kept changing on the target"
+_NOT_DELETED = Code.STEP_REFUSED, "it keeps dropped history, and the target will not delete it"
 _APPROVE = "see and allow it with `mirrorctl approve <id>`."
 _RETRY = "The upload is repeated at the next retry, or by `mirrorctl sync <id> --wait`."
 _NO_LFS = "To mirror the pointers alone: `mirrorctl set <id> --no-lfs`."
@@ -38,7 +40,8 @@ _HINTS = {
     Code.LFS_MISSING: "Put the object into the source's lfs/objects (`git lfs fetch --all` gets it "
     f"from a remote), or see the lfs_store setting. {_NO_LFS}",
     Code.LFS_CORRUPT: "Replace the object's file in the source with a good copy.",
-    Code.LFS_UNSUPPORTED: f"Turn LFS on there. If it has none over SSH, use its HTTPS URL. {_NO_LFS}",
+    Code.LFS_UNSUPPORTED: "Turn LFS on at the target. If it has no LFS over SSH, use its HTTPS "
+    f"URL. {_NO_LFS}",
     Code.LFS_REFUSED: f"Check the target's LFS quota and limits, and the credential. {_NO_LFS}",
     Code.LFS_FAILED: f"Check that this server may reach the target's LFS storage. {_NO_LFS}",
     Code.DEFAULT_BRANCH: "Switch the target's default branch to the source's, "
@@ -67,33 +70,12 @@ def summarise(
     stuck: Iterable[bytes] = (),
     unsettled: Mapping[bytes, Fault] = {},
 ) -> Outcome:
-    """`stuck` are temporary refs that keep history which the source has dropped. About the refs
-    in `unsettled`, the reading proves nothing.
+    """Turn the last plan of an attempt into its outcome.
+
+    `stuck` are temporary refs that keep history which the source has dropped. `unsettled` are refs
+    with an open update, about which the reading proves nothing.
     """
-    pending = [step for step in plan.steps if step.verdict != "ignore"]
-    # A step that could still be sent is one that kept losing races.
-    behind = _lfs_faults(inputs, mirror) | {
-        step.update.name: (step.code, step.reason)
-        if step.code
-        else (Code.TARGET_BUSY, "it kept changing on the target")
-        for step in sorted(pending, key=lambda step: step.verdict == "wait")
-    }
-    for name in stuck:
-        behind[name] = (
-            Code.STEP_REFUSED,
-            "it holds dropped history, and the target will not delete it",
-        )
-    for name, fault in unsettled.items():
-        behind.setdefault(name, fault)
-    for name, cause in inputs.source.damage.items():
-        if inputs.scope.may_cover_below(name) if name.endswith(b"/") else inputs.scope.covers(name):
-            behind.setdefault(name, (Code.SOURCE_DAMAGED, cause))
-    for name in inputs.scope.target_symrefs:
-        if inputs.scope.wants(name) and inputs.source.refs.get(name) not in (
-            None,
-            inputs.target.get(name),
-        ):
-            behind[name] = Code.ALIAS_ON_TARGET, "on the target, that name is a symbolic ref"
+    behind = _lfs_faults(inputs, mirror) | _refs_behind(plan, inputs, stuck, unsettled)
     copies = rescue.rescued_refs(inputs.target)
     found = partial(
         Outcome,
@@ -124,6 +106,29 @@ def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
         return Problem(hold.code, f"{'; and '.join(causes)}, so nothing was sent", " ".join(hints))
     hint = f"{_how_to_recover(mirror)} If the change is meant, {_APPROVE}"
     return Problem(hold.code, f"{_HOLDS[hold.code]}; {drops} held back", hint)
+
+
+def _refs_behind(
+    plan: Plan, inputs: PlanInputs, stuck: Iterable[bytes], unsettled: Mapping[bytes, Fault]
+) -> dict[bytes, Fault]:
+    """Each ref that is not mirrored, and why. Steps that wait follow those that they wait for."""
+    scope = inputs.scope
+    behind: dict[bytes, Fault] = {}
+    pending = [step for step in plan.steps if step.verdict != "ignore"]
+    for step in sorted(pending, key=lambda step: step.verdict == "wait"):
+        # A step with no code could still be sent, so it lost a race in every round.
+        behind[step.update.name] = (step.code, step.reason) if step.code else _KEPT_CHANGING
+    behind |= dict.fromkeys(stuck, _NOT_DELETED)
+    for name, fault in unsettled.items():
+        behind.setdefault(name, fault)
+    for name, cause in inputs.source.damage.items():
+        in_scope = scope.may_cover_below(name) if name.endswith(b"/") else scope.covers(name)
+        if in_scope:
+            behind.setdefault(name, (Code.SOURCE_DAMAGED, cause))
+    for name in filter(scope.wants, scope.target_symrefs):
+        if inputs.source.refs.get(name) not in (None, inputs.target.get(name)):
+            behind[name] = Code.ALIAS_ON_TARGET, "on the target, that name is a symbolic ref"
+    return behind
 
 
 def _how_to_recover(mirror: Mirror) -> str:

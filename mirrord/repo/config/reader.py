@@ -219,4 +219,5 @@ async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") 
     # `git config` exits 1, in silence, when no key matches.
     if status != 0 and (status != 1 or git.stderr):
         raise _GitError(git.stderr or b"git was killed")
-    return [entry.partition(b"\n")[::2] for entry in output.split(b"\0") if entry]
+    entries = (entry.partition(b"\n") for entry in output.split(b"\0") if entry)
+    return [(key, value) for key, _, value in entries]

@@ -20,7 +20,10 @@ from mirrord.text import readable
 
 # From linux/landlock.h and linux/prctl.h.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION, _PATH_BENEATH, _READ_FILE, _NO_NEW_PRIVS = 1, 1, 1 << 2, 38
+_ASK_VERSION = 1
+_PATH_BENEATH = 1
+_READ_FILE = 1 << 2
+_NO_NEW_PRIVS = 38
 
 _SYSTEM = ("/lib*", "/usr/lib*", "/usr/local/lib*", "/nix/store", "/etc/ld.so.cache", "/dev/null")
 _MAX_STORES = 64

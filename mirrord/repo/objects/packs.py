@@ -58,7 +58,8 @@ class Packs:
                         return
             finally:
                 # Otherwise each retry would fill the disk again, and fail again.
-                self._spool_dir = None if build.outgrew_disk else self._spool_dir
+                if build.outgrew_disk:
+                    self._spool_dir = None
         async with (build := _Build(None)).joined(source):
             yield build.body(source, progress)
 
@@ -107,7 +108,8 @@ class _Build:
         """With no room for a spool, git's output can go to one reader only."""
         if self._is_whole or self._spool:
             return True
-        first, self.unshareable = not self.unshareable, True
+        first = not self.unshareable
+        self.unshareable = True
         return first
 
     def body(self, source: PackSource, progress: Progress) -> Body:
@@ -134,10 +136,14 @@ class _Build:
         """If it is cancelled, the next user goes on from where it was."""
         if self._git is None:
             made = await source.begin(self._stack)
-            self._start, self._git = (made, None) if isinstance(made, bytes) else (b"", made)
+            if isinstance(made, bytes):
+                self._start = made
+            else:
+                self._start, self._git = b"", made
         while self._git and len(self._start) < WHOLE_BYTES:
             self._start += await self._from_git(source)
-            self._git = None if self._ended else self._git
+            if self._ended:
+                self._git = None
         if self._git and self._spool_dir:
             self._spool = await Spool.create(self._spool_dir)
             if self._spool:

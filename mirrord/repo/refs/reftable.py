@@ -144,8 +144,13 @@ def _records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         if stop <= at or not restarts:
             raise ValueError
         start = at = stop if data[stop] else max(stop, start + block_size)
-    # A large index begins before the place that the footer names; a table may hold logs alone.
-    if at != end and data[at] != ord("g" if at == header else "i" if index else "r"):
+    # The ref blocks may stop short of `end` in two cases only.
+    next_block = "r"
+    if at == header:
+        next_block = "g"  # the table has only reflog blocks
+    elif index:
+        next_block = "i"  # a large index begins before the offset that the footer names
+    if at != end and data[at] != ord(next_block):
         raise ValueError
 
 

@@ -130,10 +130,8 @@ class HttpLfs:
     async def _call(
         self, method: str, endpoint: Endpoint, content: Callable[[], Body], *, batch: bool = False
     ) -> bytes:
-        url, headers = (
-            endpoint.url,
-            {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **endpoint.headers},
-        )
+        url = endpoint.url
+        headers = {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **endpoint.headers}
         for _ in range(client.MAX_REDIRECTS + 1):
             if url.origin not in self._origins:
                 self._origins[url.origin] = client.Origin(url, self._dialer, self._tls)

@@ -53,13 +53,13 @@ class SshLfs:
                     self._idle
                 )  # the server allows no more, as with MaxSessions
         self._commands.total_tokens = max(1, len(self._idle))
-        return {
-            pointer: partial(self._upload, pointer, uploads[pointer.oid])
-            if pointer.oid in uploads
-            else "it is left out of the answer"
-            for pointer in pointers
-            if pointer.oid in uploads or pointer.oid not in mentioned
-        }
+        wanted: dict[Pointer, Upload | str] = {}
+        for pointer in pointers:
+            if pointer.oid in uploads:
+                wanted[pointer] = partial(self._upload, pointer, uploads[pointer.oid])
+            elif pointer.oid not in mentioned:
+                wanted[pointer] = "it is left out of the answer"
+        return wanted
 
     async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
         listed = {tuple(line[:3]) for line in await self._batch(pointers)}
