@@ -1,6 +1,6 @@
-"""Failures that are expected: each has a stable code, its cause, and what to try.
+"""Expected failures. Each has a stable code, a cause, and a hint about what to try.
 
-A hint may hold `<id>`, which becomes the mirror's id before anyone reads it.
+A hint may contain `<id>`, which is replaced with the mirror's id before it is shown.
 """
 
 import errno
@@ -13,7 +13,7 @@ from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
 from mirrord.text import readable
 
-# Codes that say nothing about one repository: they would meet any mirror to that host.
+# Codes of failures that would hit every mirror to a host, whatever its repository.
 HOST_TROUBLE = (
     Code.DNS_FAILED,
     Code.CONNECT_FAILED,
@@ -33,10 +33,10 @@ LOGIN_REFUSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.DEPLOY_KEY_PENDING)
 
 
 class Failure(Exception):
-    """During a sync, a plain Failure ends the attempt and the queue backs off.
+    """An expected failure. During a sync it ends the attempt, and the queue backs off.
 
-    One that is made while a lack of file descriptors is being handled reports that lack instead.
-    Any call can meet it, and each caller would otherwise blame the thing that it tried to open.
+    A Failure that is made while handling a lack of file descriptors reports that lack instead. Any
+    call can run out of them, and its caller would otherwise blame what it tried to open.
     """
 
     exit_status = 1
@@ -48,10 +48,14 @@ class Failure(Exception):
 
 
 class BadInput(Failure):
+    """A command, a setting or a URL is wrong."""
+
     exit_status = 2
 
 
 class NotFound(Failure):
+    """A command names something that does not exist."""
+
     exit_status = 4
 
 
@@ -62,31 +66,33 @@ class Unreachable(Failure):
 
 
 class CredentialRefused(Failure):
-    """Repeating this quickly can get the server's address banned."""
+    """The target turned the credential down. Quick retries can get this server banned."""
 
 
 class ConnectionLost(Failure):
-    """Whether the target acted on the request is unknown."""
+    """The connection broke. Whether the target acted on the request is unknown."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(Code.CONNECTION_LOST, f"the connection to the target broke: {detail}")
 
 
 class TooLarge(Failure):
+    """The target says that the push is over its size limit."""
+
     def __init__(self, detail: str) -> None:
         super().__init__(Code.PUSH_TOO_LARGE, f"the push is too large for the target ({detail})")
 
 
 class GatewayTrouble(Failure):
-    """An answer that proxies also give when an upload is too large or too slow for them."""
+    """An HTTP error that proxies also give when an upload is too large or too slow for them."""
 
 
 class LengthRequired(Failure):
-    """The target takes no chunked requests."""
+    """The target takes no request without a Content-Length."""
 
 
 class ProtocolViolation(Failure):
-    """The target's mistake, as opposed to ours."""
+    """The target's answer does not follow the protocol."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(
@@ -101,12 +107,12 @@ class SourceDamaged(Failure):
 
     def __init__(self, detail: str) -> None:
         super().__init__(
-            Code.SOURCE_DAMAGED, detail, "Mend the source; `git fsck` there shows more."
+            Code.SOURCE_DAMAGED, detail, "Repair the source; `git fsck` there shows more."
         )
 
 
 class StoreFailure(Failure):
-    """Nothing was written. It is the daemon's trouble, and uses up no mirror's attempts."""
+    """The database failed, and nothing was written. This uses up no mirror's attempts."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(
@@ -117,7 +123,7 @@ class StoreFailure(Failure):
 
 
 class DatabaseDamaged(StoreFailure):
-    """Only a person can mend this."""
+    """The database file is corrupt. Only a person can repair that."""
 
     def __init__(self, path: Path, detail: str) -> None:
         self.detail = detail
@@ -135,7 +141,7 @@ class DatabaseDamaged(StoreFailure):
 
 
 class AlertRejected(Failure):
-    """The channel answered, so it may well take another alert."""
+    """An alert channel answered with an error. It is up, so it may take other alerts."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(Code.ALERT_FAILED, detail)
@@ -157,17 +163,21 @@ def out_of_files(error: BaseException | None) -> Problem | None:
 
 
 def raise_if_out_of_files() -> None:
-    """For a handler that would otherwise go on as if the file were damaged or absent."""
+    """Raise a Failure if the exception being handled is a lack of file descriptors.
+
+    Call it in a handler that would otherwise take the file for damaged or absent.
+    """
     if problem := out_of_files(sys.exception()):
         raise Failure(problem.code, problem.message, problem.hint)
 
 
 def require_spare_file() -> None:
-    """Raises OSError if no file can be opened. For libraries whose errors do not show that."""
+    """Raise OSError if no file can be opened. Some libraries hide that cause in their errors."""
     os.close(os.open(os.devnull, os.O_RDONLY))
 
 
 def internal_error(error: Exception) -> Failure:
+    """Turn an unexpected exception into a Failure."""
     if problem := out_of_files(error):
         return Failure(problem.code, problem.message, problem.hint)
     return Failure(

@@ -30,28 +30,35 @@ _READ_TIMEOUT = 10.0
 
 
 def binding(mirror_id: int, url: Url) -> str:
+    """The associated data of a mirror's secret: its row, and for a token also its origin."""
     purpose = "ssh" if url.scheme == "ssh" else f"{url.scheme}://{url.authority}"
     return f"push_mirror:{mirror_id}:{purpose}"
 
 
 def binding_of(holder: Mirror | Credential) -> str:
+    """The associated data of the secret that a mirror or a named credential has stored."""
     if isinstance(holder, Credential):
         return f"credential:{holder.name}"
     return binding(holder.id, parse_url(holder.url))
 
 
 class Vault:
-    """Reads the key file at each use, so `mirrord init` or a restored key needs no restart.
+    """Knows where the secret key is, and how an unfinished change of the key stands.
 
-    While the key is being changed, `handover` holds the new one sealed under itself and under each
-    earlier one. So whichever the daemon is given opens the secrets.
+    The key file is read at each use, so `mirrord init` or a restored key needs no restart.
+
+    A change of the key has two stages, and the daemon may die between them:
+    1. One transaction seals every secret under the new key, and stores the handover. That is the
+       new key, sealed under itself and under each earlier key.
+    2. The new key replaces the old one in the key file or the variable.
+    With the handover, either key opens the secrets.
     """
 
     def __init__(self, key: str | None, key_file: Path) -> None:
         self.handover: list[str] = []
         self.key_file = key_file
-        # The keys of this run's changes, oldest first: for a secret or a key file that was read
-        # just as the key changed.
+        # The keys of each change since the daemon started, oldest first. They open a secret that
+        # was loaded, or stand in for a key that was read, just before a change.
         self.changed_keys: list[bytes] = []
         self._variable = (key or "").strip().encode(errors="surrogateescape")
 
@@ -64,7 +71,7 @@ class Vault:
         return "systemd" if by_systemd else "file"
 
     async def read_key(self) -> "SecretKey":
-        """If there is none, the result raises a Failure when it is used."""
+        """Read the key. If there is none, the result raises a Failure when it is used."""
         if self._variable:
             return SecretKey(self, self._variable)
         with trio.move_on_after(_READ_TIMEOUT):
@@ -78,11 +85,12 @@ class Vault:
         return SecretKey(self, b"", "its disk does not answer")
 
     def no_key(self) -> "SecretKey":
+        """A stand-in for callers that need no key. It raises a Failure when it is used."""
         return SecretKey(self, b"", "it was not read")
 
 
 class SecretKey:
-    """The key as it was read. Using it touches no file."""
+    """The secret key as it was read at one moment. Using it touches no file."""
 
     def __init__(self, vault: Vault, given: bytes, why_missing: str = "") -> None:
         self._vault = vault
@@ -90,6 +98,7 @@ class SecretKey:
         self._why_missing = why_missing
 
     def check(self) -> None:
+        """Raise a Failure if the key could not be read."""
         if not self._given:
             shown = readable(str(self._vault.key_file))
             raise Failure(
@@ -113,16 +122,18 @@ class SecretKey:
         )
 
     def credential_of(self, holder: Mirror | Credential) -> bytes:
+        """Decrypt the holder's token or private key."""
         return self.open(holder.sealed_secret, binding_of(holder))
 
     def opens(self, holder: Mirror | Credential) -> bool:
         return _open(self._present(), holder.sealed_secret, binding_of(holder)) is not None
 
     def is_in(self, key_file_content: bytes) -> bool:
+        """Whether a key file with this content has this key, or the key that it hands over to."""
         return _key_in(key_file_content) in (self._present(), self._given)
 
     def is_newest(self) -> bool:
-        """Whether an unfinished change of the key leads to this one."""
+        """Whether this is the new key of an unfinished change."""
         given = self._given
         return bool(given) and any(
             _open(given, s, _HANDOVER) == given for s in self._vault.handover
@@ -132,7 +143,7 @@ class SecretKey:
         return KeyChange(self._vault, self._given, self._present(), _key_in(new_key.encode()))
 
     def _present(self) -> bytes:
-        """The key that the secrets are under."""
+        """The key that the secrets are sealed under. During a change, it is not the given key."""
         self.check()
         if self._given in self._vault.changed_keys:
             return self._vault.changed_keys[-1]
@@ -141,8 +152,10 @@ class SecretKey:
 
 
 class KeyChange:
+    """Seals secrets under a new key. Nothing changes until `take_effect`."""
+
     def __init__(self, vault: Vault, given: bytes, present: bytes, new: bytes) -> None:
-        # To be stored with the secrets.
+        # The caller stores this in the same transaction as the secrets.
         self.handover = [_seal(key, new, _HANDOVER) for key in {given, present, new}]
         self._vault = vault
         self._keys = given, present, new
@@ -157,12 +170,13 @@ class KeyChange:
         return _seal(new, secret, binding_of(holder))
 
     def take_effect(self) -> None:
-        """Call once the secrets and the handover are committed."""
+        """Start to use the new key. Call this once the secrets and the handover are committed."""
         self._vault.handover = self.handover
         self._vault.changed_keys += self._keys
 
 
 def _key_in(content: bytes) -> bytes:
+    """The key in a key file: its content without a byte order mark or surrounding space."""
     return content.decode("utf-8-sig", "surrogateescape").strip().encode(errors="surrogateescape")
 
 

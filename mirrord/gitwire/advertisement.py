@@ -14,6 +14,8 @@ _OTHER_HASH = re.compile(rb"object-format=(?!sha1$|sha256$)")
 
 
 class Advertisement(Struct):
+    """One reading of a target: its refs, and what its receive-pack can do."""
+
     refs: Refs = {}
     # Ids from the target's alternates. They only serve to leave objects out of a pack.
     haves: set[bytes] = set()

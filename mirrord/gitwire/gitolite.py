@@ -11,15 +11,17 @@ _GREETING = re.compile(rb"^hello.* running gitolite", re.MULTILINE)
 
 
 def info_command(path: str) -> str:
-    """The argument shortens the list. It is the longest part of the name that is plain text to a
-    shell and in a regular expression, because gitolite allows no quoting.
+    """The `info` command, with a pattern that shortens the list but still matches `path`.
+
+    gitolite allows no quoting. So the pattern is the longest part of the name that means nothing
+    special to a shell or in a regular expression.
     """
     plain = re.findall(r"[0-9A-Za-z][0-9A-Za-z_-]*", _name(path))
     return f"info {max(plain, key=len, default='')}".strip()
 
 
 def lists(answer: bytes, path: str) -> bool | None:
-    """Whether the answer to `info` has the repository. None if the answer is not gitolite's."""
+    """Whether the answer to `info` lists the repository. None if the answer is not gitolite's."""
     if not _GREETING.search(answer):
         return None
     entry = rb"^[ RW]+\t%s$" % re.escape(_name(path).encode())

@@ -13,7 +13,7 @@ from mirrord.model.body import Pointer
 
 Operation = Literal["upload", "download"]
 
-# git-lfs takes no larger file for a pointer.
+# git-lfs treats only files under this size as pointers.
 POINTER_CUTOFF = 1024
 # What git-lfs sends in one batch, and so what every server takes.
 BATCH_OBJECTS = 100
@@ -27,13 +27,14 @@ _POINTER = re.compile(
 
 
 def parse_pointer(content: bytes) -> Pointer | None:
+    """The object that a blob points to. None if the blob is no pointer to a stored object."""
     match = _POINTER.fullmatch(content) if len(content) < POINTER_CUTOFF else None
     # git-lfs stores nothing for an empty file.
     return Pointer(match[1].decode(), int(match[2])) if match and int(match[2]) else None
 
 
 class Action(Struct, frozen=True):
-    """Also what git-lfs-authenticate prints."""
+    """A URL to call, and the headers to send. git-lfs-authenticate prints the same form."""
 
     href: str = ""
     header: dict[str, str] | None = None
@@ -47,8 +48,11 @@ class ErrorMessage(Struct, frozen=True):
 
 
 class BatchObject(Struct, frozen=True):
+    """The batch API's answer about one object."""
+
     oid: str
     size: int | None = None
+    # The actions carry their own authentication, so the credential must not be added.
     authenticated: bool | None = None
     actions: dict[str, Action | None] | None = None
     # The old name of `actions`, which some servers still use.
@@ -79,13 +83,14 @@ def encode_lines(lines: Iterable[str]) -> bytes:
 
 
 def encode_data(data: bytes) -> bytes:
+    """Frame an object's content as pkt-lines."""
     # git-lfs's own size, which is under the limit of every reader.
     size = 32 * 1024
     return b"".join(pktline.encode(data[at : at + size]) for at in range(0, len(data), size))
 
 
 class TransferReader(Reader):
-    """One message from git-lfs-transfer: `head`, and after a delimiter `body`."""
+    """Reads one message from git-lfs-transfer: the `head` lines, a delimiter, the `body` lines."""
 
     def __init__(self) -> None:
         super().__init__(delimited=True, max_bytes=MAX_ANSWER_BYTES)

@@ -11,6 +11,7 @@ COMMIT, TREE, BLOB, TAG = 1, 2, 3, 4
 
 
 def encode_pack(objects: Collection[tuple[int, bytes]], hash_name: Hash = "sha1") -> bytes:
+    """Build a pack from (type, content) pairs."""
     parts = [struct.pack(">4sII", b"PACK", 2, len(objects))]
     for kind, content in objects:
         parts += [_header(kind, len(content)), zlib.compress(content)]
@@ -19,6 +20,7 @@ def encode_pack(objects: Collection[tuple[int, bytes]], hash_name: Hash = "sha1"
 
 
 def _header(kind: int, size: int) -> bytes:
+    """An object's type and size: four bits of size in the first byte, and seven in each next."""
     header = bytearray([kind << 4 | size & 0x0F])
     size >>= 4
     while size:

@@ -21,7 +21,7 @@ class Decoder:
     """Takes bytes split anywhere, and keeps at most one unfinished packet."""
 
     def __init__(self, *, delimited: bool = False) -> None:
-        """`delimited`: delimiters are allowed, and read as empty packets."""
+        """With `delimited`, delimiter packets are allowed, and read as empty payloads."""
         self._delimited = delimited
         self._rest = b""
 

@@ -1,6 +1,6 @@
 """A push's commands, and the report that answers them.
 
-receive-pack exits 0 after refusing, so success is only `unpack ok` and an `ok` for the ref.
+receive-pack exits 0 after a rejection too. Only `unpack ok` with an `ok` for the ref is success.
 """
 
 from collections.abc import Sequence
@@ -14,12 +14,14 @@ from mirrord.model.refs import Update
 AGENT = f"mirrord/{__version__}".encode()
 SIDE_BAND = b"side-band-64k"
 _WANTED = (b"report-status", SIDE_BAND, b"quiet", b"object-format=sha1", b"object-format=sha256")
-# CodeCommit takes 4,000, the fewest of the known targets. The rest is room for tripwires.
+# CodeCommit takes 4,000 commands in a push, the fewest of the known targets. The difference leaves
+# room for the no-op updates that detect symbolic refs.
 MAX_COMMANDS = 3000
 _MAX_REASON = 300
 
 
 def encode_commands(updates: Sequence[Update], offered: frozenset[bytes]) -> bytes:
+    """Encode the start of a push. It asks only for capabilities that the target has offered."""
     asked = [capability for capability in _WANTED if capability in offered]
     if any(capability.startswith(b"agent=") for capability in offered):
         asked.append(b"agent=" + AGENT)
@@ -30,6 +32,7 @@ def encode_commands(updates: Sequence[Update], offered: frozenset[bytes]) -> byt
 
 
 def in_batches(updates: Sequence[Update]) -> list[Sequence[Update]]:
+    """Split the updates into groups that each fit in one push."""
     return [updates[at : at + MAX_COMMANDS] for at in range(0, len(updates), MAX_COMMANDS)]
 
 
@@ -38,12 +41,16 @@ def needs_pack(updates: Sequence[Update]) -> bool:
 
 
 class ReportReader(Reader):
+    """Reads the answer to a push: a status for each ref, and the output of the target's hooks."""
+
     def __init__(self, updates: Sequence[Update], offered: frozenset[bytes]) -> None:
         super().__init__()
         self._expected = {update.name for update in updates}
+        # With a side band, the status lines are pkt-lines inside the packets of band 1.
         self._nested = pktline.Decoder() if SIDE_BAND in offered else None
         self._output = b""
         self._unpack: bytes | None = None
+        # The reason for each rejected ref, and None for each accepted ref.
         self._statuses: dict[bytes, str | None] = {}
 
     @property
@@ -59,12 +66,13 @@ class ReportReader(Reader):
         return self._unpack is not None
 
     def refusals(self) -> dict[bytes, str]:
-        """The refs that a complete report turned down, with its reasons."""
+        """The reason for each rejected ref. Call this only if the report is complete."""
         if self._unpack != b"ok":
             return dict.fromkeys(self._expected, f"unpack failed: {self.show(self._unpack or b'')}")
         return {name: reason for name, reason in self._statuses.items() if reason is not None}
 
     def overhear(self, output: bytes) -> None:
+        """Add to the target's output, of which only the end is kept."""
         self._output = (self._output + output)[-MAX_KEPT_OUTPUT:]
 
     def take(self, packet: bytes | None) -> None:

@@ -10,12 +10,14 @@ from mirrord.text import quote
 # A million refs with names of ordinary length.
 MAX_ANSWER_BYTES = 96 * 2**20
 MAX_REFS = 1_000_000
-# Far more than quote() shows, so that a secret cut in two at this edge is never shown.
+# How much of a target's output is kept. It is far more than quote() shows, so a secret that this
+# limit cuts in two is never shown.
 MAX_KEPT_OUTPUT = 64 * 1024
 
 
 def redacted(output: bytes, secrets: tuple[bytes, ...]) -> str:
-    """A target's words, fit to show even if it echoes our credential."""
+    """Make a target's output fit to show, even if it echoes our credential."""
+    # Output of this length may have been cut, and may begin with the tail of a secret.
     if len(output) >= MAX_KEPT_OUTPUT and secrets:
         output = output[max(map(len, secrets)) :]
     for secret in secrets:
@@ -40,7 +42,7 @@ class TargetError(Failure):
 
 
 class Reader(ABC):
-    """Feed it until `done`. The transport sets `secrets` before the first byte."""
+    """Parses one answer. Set `secrets` before the first byte, then call `feed` until `done`."""
 
     def __init__(self, *, delimited: bool = False, max_bytes: int | None = None) -> None:
         self.done = False
@@ -61,14 +63,16 @@ class Reader(ABC):
             self.take(packet)
 
     def show(self, output: bytes) -> str:
+        """The output as text for a message, without the secrets."""
         return redacted(output, self.secrets)
 
     @abstractmethod
-    def take(self, packet: bytes | None) -> None: ...
+    def take(self, packet: bytes | None) -> None:
+        """Handle one packet. None is a flush."""
 
 
 class GreetingReader(Reader):
-    """Reads what a service says first, which over HTTP comes after a banner and its flush."""
+    """Reads a service's first message. Over HTTP, it skips the `# service=` banner before it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,4 +90,5 @@ class GreetingReader(Reader):
             self.take_line(packet)
 
     @abstractmethod
-    def take_line(self, line: bytes) -> None: ...
+    def take_line(self, line: bytes) -> None:
+        """Handle one line of the message."""

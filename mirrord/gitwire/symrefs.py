@@ -6,7 +6,7 @@ from collections.abc import Collection
 from mirrord.gitwire import pktline
 from mirrord.gitwire.reader import GreetingReader, Reader
 
-# Past this, listing everything costs the target less than matching each prefix.
+# With more names than this, listing all refs costs the target less than matching each prefix.
 _MAX_PREFIXES = 200
 _LISTED = re.compile(rb"[0-9a-f]{40,64} (\S+)(?: symref-target:(\S+))?(?: peeled:\S+)?\n?")
 _CLASH = re.compile(r"inconsistent update between symref '(\S+)' \(\S+\) and its target '(\S+)'")
@@ -29,6 +29,7 @@ class VersionReader(GreetingReader):
 
 
 def encode_request(names: Collection[bytes], object_format: bytes | None = None) -> bytes:
+    """Encode an `ls-refs` request that asks which of these refs are symbolic."""
     prefixes = names if len(names) <= _MAX_PREFIXES else [b"refs/"]
     arguments = [b"symrefs\n", *(b"ref-prefix %s\n" % prefix for prefix in prefixes)]
     return b"".join(
@@ -43,11 +44,12 @@ def encode_request(names: Collection[bytes], object_format: bytes | None = None)
 
 
 class SymrefReader(Reader):
-    """`found` maps each listed name to the ref behind it, or to None if it is ordinary."""
+    """Reads the answer to `ls-refs`."""
 
     def __init__(self, names: Collection[bytes]) -> None:
         super().__init__()
         self._names = set(names)
+        # For each listed name, the ref that it points to, or None if it is ordinary.
         self.found: dict[bytes, bytes | None] = {}
 
     def take(self, packet: bytes | None) -> None:
@@ -60,5 +62,8 @@ class SymrefReader(Reader):
 
 
 def named_in_refusal(output: str) -> dict[str, str]:
-    """The aliases that git names when one push treats an alias and its ref differently."""
+    """Find the symbolic refs that git's output names, each with the ref that it points to.
+
+    git names them when it rejects a push that gives the two refs different values.
+    """
     return dict(_CLASH.findall(output))

@@ -6,17 +6,17 @@ from msgspec import Struct
 
 
 class Body(Struct, frozen=True):
-    """Bytes to send, of any size."""
+    """Bytes to send, of any size: `start`, followed by whatever `more` returns."""
 
     start: bytes
-    # Gives the next piece, and nothing at the end. None when `start` is all.
+    # Returns the next piece, and b"" at the end. None if `start` is the whole body.
     more: Callable[[], Awaitable[bytes]] | None = None
-    # Of a body with `more`, where that is known beforehand.
+    # The total size of a body that has `more`, if it is known beforehand.
     length: int | None = None
 
 
 class Pointer(Struct, frozen=True):
-    """Names a Git LFS object."""
+    """Names a Git LFS object by the SHA-256 of its content, in hex, and its size in bytes."""
 
     oid: str
     size: int

@@ -7,7 +7,9 @@ from enum import StrEnum, auto
 
 
 class Code(StrEnum):
-    # Of a planned change that nothing is wrong with.
+    """Names the cause of a failure, of a hold, or of a ref that is behind."""
+
+    # The code of a step that has no problem.
     NONE = ""
 
     # Reaching the target.
@@ -97,7 +99,7 @@ class Code(StrEnum):
     SPOOL_FAILED = auto()
     INTERNAL_ERROR = auto()
 
-    # What `doctor` and `health` find apart from any mirror.
+    # Findings of `doctor` and `health` that belong to no single mirror.
     ALERT_FAILED = auto()
     HOOK_MISDIRECTED = auto()
     HOOK_MISSING = auto()
@@ -139,5 +141,5 @@ class Code(StrEnum):
     VERSION_MISMATCH = auto()
 
 
-# A code, and its reason in words.
+# A code, and the reason as users read it.
 Fault = tuple[Code, str]

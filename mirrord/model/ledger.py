@@ -1,6 +1,7 @@
-"""What mirrord remembers about each target.
+"""The ledger: what mirrord remembers about each target. policy/refs/ledger.py has its rules.
 
-`Notes` and all that it holds is stored as msgpack, so the names of its fields never change.
+`Notes` and all that it contains is stored as msgpack, so those fields are never renamed. Times are
+seconds since the epoch.
 """
 
 from collections.abc import Mapping
@@ -19,12 +20,16 @@ Causes = frozenset[tuple[Code, bytes]]
 
 
 class Hold(Struct, frozen=True):
+    """A safety stop that waits for approval. policy/refs/holds.py has the rules."""
+
     code: Code
-    # (code, ref) for each sign of loss. The hold lasts while any of these refs is to be dropped.
+    # The hold lasts while any of these refs would still be dropped.
     causes: Causes
+    # The steps that are held back, as `approve` shows them.
     steps: tuple[Step, ...] = ()
-    # Of a hold on everything: the other such holds that apply, and the source's folder.
+    # For a hold on everything: the other such holds that apply too.
     also: tuple[Code, ...] = ()
+    # For a hold on everything: the id of the source's folder, which an approval adopts.
     folder: str | None = None
 
     @property
@@ -33,57 +38,71 @@ class Hold(Struct, frozen=True):
 
 
 class Approval(Struct, frozen=True):
+    """The steps that a person has allowed. It ends when none of their refs differs any more."""
+
+    # The updates that were shown, by ref name.
     updates: dict[bytes, Update]
-    # The signs of loss that were known when it was given.
+    # The signs of loss that were shown.
     causes: Causes
+    # The person has confirmed that this is the right target.
     first_contact: bool
+    # Refs whose values on the target may be dropped with no copy.
     not_to_rescue: frozenset[bytes]
 
 
 class Rejection(Struct, frozen=True):
+    """The target has turned down an update. It is not sent again until a retry is due."""
+
     update: Update
     code: Code
     reason: str
     at: float
-    # False when the ref only shared a push with whichever one the target objected to.
+    # False if the update only shared a push with the one that the target objected to.
     singled_out: bool = True
-    # It took a large upload to find out, so pushes on top of it wait for the retry too.
+    # The rejection came after a large upload, so updates that build on it wait for the retry too.
     costly: bool = False
 
 
 class OversizedCommit(Struct, frozen=True):
-    """Why the target will not take a commit, which was costly to find out."""
+    """A commit that is too large for the target. It is remembered to spare another upload."""
 
     reason: str
     at: float
 
 
 class LfsCheck(Struct, frozen=True):
-    """Every LFS object under the confirmed refs is on the target, unless `faults` has some."""
+    """The last full check of LFS objects.
 
-    # When all of history was last gone through.
+    Every LFS object that the confirmed refs need is on the target, unless there are `faults`.
+    """
+
+    # When the whole history was last searched for pointers.
     at: float
+    # The source has LFS pointers.
     in_use: bool = False
-    # The code and the reason, by oid. Only the first few hundred are kept.
+    # Why each object is not on the target, by oid. Only the first few hundred are kept.
     faults: dict[str, Fault] = {}
-    # When each of those was turned down after a costly upload.
+    # When the target turned down each object after a large upload, by oid.
     refused_at: dict[str, float] = {}
-    # Confirmed tips that were out of scope then, and so were not gone through.
+    # Confirmed tips that were out of scope then, and so were not searched.
     skipped: frozenset[bytes] = frozenset()
 
 
 class Visibility(Struct, frozen=True):
     """What is known about who can read a mirror's source and its target."""
 
-    # None: it cannot be told, or has not been asked yet.
+    # Whether the target can be read with no credential. None if unknown.
     target_public: bool | None = None
-    # The time of the last audit, and the source's mark, when the target was last asked.
+    # The time of the last audit and the source's mark, as they were when the target was last asked.
+    # A change in either makes mirrord ask again.
     asked_for: tuple[float, str] | None = None
+    # The source has been marked public at some time. If the mark goes, it was made private.
     was_marked: bool = False
+    # The mirror has belonged to a rule at some time, so no person chose this source.
     by_rule: bool = False
-    # A person has let this source go to a public target.
+    # A person has allowed this source to go to a public target.
     approved: bool = False
-    # It synced under a release that did not ask the target.
+    # The mirror synced under an older release, which did not ask whether the target is public.
     synced_unchecked: bool = False
 
 
@@ -92,37 +111,45 @@ class OpenUpdate(Struct, frozen=True, gc=False):
 
     # When its push ended; None while it is being sent.
     ended_at: float | None
+    # The target answered the push with `ok` for this ref.
     acknowledged: bool = False
-    # An earlier push of the same update got no answer.
+    # An earlier push of the same update got no answer, and may still land.
     repeated: bool = False
 
 
 class Notes(Struct, frozen=True):
-    """What the safety rules remember about one target. Stored, so fields are only ever added."""
+    """The part of a ledger that is stored as one value. Fields are only ever added."""
 
+    # First contact is over: a push of ours has arrived, or nothing differed.
     contacted: bool = False
+    # The source's count of these when a plan last judged it. A different count is a new loss.
     packed_refs_losses: int = 0
     hold: Hold | None = None
     approval: Approval | None = None
+    # The target's rejections, by ref name.
     refusals: dict[bytes, Rejection] = {}
+    # When each ref was deleted or rewound without approval, for the mass_removal hold.
     dropped_at: dict[bytes, float] = {}
-    # The target's capabilities, if the confirmed refs can stand in for a reading of it.
+    # The target's capabilities. Set only if a push may be planned from the confirmed refs, with no
+    # reading first.
     capabilities: frozenset[bytes] | None = None
-    # The size that pushes keep under since the target refused a larger one, and until when.
+    # The target has turned down a push as too large: the size to keep under, and until when.
     push_limit: tuple[int, float] | None = None
+    # Commits that are too large for the target, by id.
     obstacles: dict[bytes, OversizedCommit] = {}
-    # The folder of this mirror's temporary refs, once it has made any.
+    # The prefix of this mirror's temporary refs, once it has made any.
     step_prefix: bytes | None = None
     lfs: LfsCheck | None = None
-    # The id of the source's folder. None: the first that shares history with the ledger.
+    # The id of the source's folder. If None, the first folder that shares history with the
+    # confirmed refs is adopted.
     folder: str | None = None
     visibility: Visibility | None = None
-    # Symbolic refs that were found by their behaviour, each with the ref behind it.
+    # The target's symbolic refs that its behaviour gave away, each with the ref that it points to.
     symrefs: dict[bytes, bytes] = {}
 
 
 class Entry(Struct, frozen=True):
-    """A change to a Ledger. A value of None removes its key."""
+    """A change to a Ledger, whose fields it shares. In a dict, a value of None removes the key."""
 
     confirmed: dict[bytes, bytes | None] = {}
     sent: dict[tuple[bytes, bytes], float | None] = {}
@@ -130,23 +157,25 @@ class Entry(Struct, frozen=True):
     notes: Notes | None = None
     open: dict[Update, OpenUpdate | None] = {}
     possible_symrefs: dict[bytes, Literal[True] | None] = {}
-    # The target had been filled, and was found empty.
+    # The target had mirrored refs, and this reading found it empty.
     emptied: bool = False
     pushed_at: float | None = None
 
 
 class Ledger(Struct):
-    """Tells mirrord's own work on a target from anyone else's."""
+    """What mirrord remembers about one target, to tell its own work there from anyone else's."""
 
-    # Values seen on the target that mirrord wrote, or that equalled the source's.
+    # The values that a reading showed, and that mirrord had sent or that equalled the source's.
     confirmed: Refs = {}
-    # (name, id) recorded before a push and not seen on the target since, with the time.
+    # When each (name, id) was about to be pushed. It stays here until a reading shows it.
     sent: dict[tuple[bytes, bytes], float] = {}
-    # (name, id) that were confirmed and have been replaced since, with the time, oldest first.
+    # When each confirmed (name, id) was replaced or deleted, oldest first.
     former: dict[tuple[bytes, bytes], float] = {}
     notes: Notes = Notes()
+    # Updates that were sent, and that no reading has shown yet.
     open: dict[Update, OpenUpdate] = {}
-    # Confirmed refs that mirrord did not create, and that have always shared another ref's id.
+    # Confirmed refs that may be symbolic: mirrord did not create them, and they have always shared
+    # another ref's id. The dict is used as a set.
     possible_symrefs: dict[bytes, Literal[True]] = {}
     # When the target last acknowledged a push.
     pushed_at: float = 0
@@ -156,6 +185,7 @@ class Ledger(Struct):
         return name in self.confirmed and name not in self.possible_symrefs
 
     def owns(self, name: bytes, value: bytes | None) -> bool:
+        """Whether this value of the ref came from the source, and so needs no rescue."""
         return value is not None and (
             self.confirmed.get(name) == value
             or (name, value) in self.sent
@@ -173,6 +203,7 @@ class Ledger(Struct):
 
 
 def _merge(table: dict[K, V], changes: Mapping[K, V | None]) -> None:
+    """Apply `changes`. A changed key moves to the end, so the oldest keys come first."""
     for key, value in changes.items():
         table.pop(key, None)
         if value is not None:

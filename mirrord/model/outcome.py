@@ -6,18 +6,23 @@ from msgspec import Struct
 
 from mirrord.model.codes import Code
 
+# partial: some refs are behind. held: a hold waits for approval. error: the attempt failed, or refs
+# are behind and none is mirrored.
 Result = Literal["synced", "partial", "held", "error"]
 
 
 class Problem(Struct, frozen=True):
+    """A failure as users see it: a stable code, the cause, and what to try."""
+
     code: Code
     message: str
     hint: str = ""
 
 
 class Progress(Struct):
-    """Of the push under way."""
+    """How far the present push or LFS upload has come."""
 
+    # pacing: waiting for the rate limit.
     phase: Literal["comparing", "pacing", "packing", "sending", "lfs"] = "comparing"
     objects: int = 0
     objects_sent: int = 0
@@ -26,44 +31,58 @@ class Progress(Struct):
 
 
 class Behind(Struct, frozen=True):
+    """A ref that is not mirrored, and why."""
+
     ref: str
     reason: str
 
 
 class Change(Struct, frozen=True):
+    """An update that an attempt made, as text. None stands for "no such ref"."""
+
     ref: str
     old: str | None
     new: str | None
 
 
 class Coverage(Struct, frozen=True):
-    """How much of the source a finished comparison found on the target."""
+    """Counts of refs, from the last comparison of source and target."""
 
+    # In scope, and equal on both sides.
     mirrored: int = 0
+    # In the source, and out of scope or symbolic.
     left_out: int = 0
     # Mirrored once, out of scope now, and still on the target.
     stranded: int = 0
+    # Refs and LFS objects that should be on the target, and are not.
     behind: int = 0
+    # Copies under refs/mirrord/rescued/ on the target.
     rescued: int = 0
 
 
 class Outcome(Struct, frozen=True):
+    """How an attempt ended, with what the scheduler needs to plan the next attempt."""
+
     result: Result
     problem: Problem | None = None
+    # Only the first few hundred; `coverage.behind` counts them all.
     behind: tuple[Behind, ...] = ()
     changes: tuple[Change, ...] = ()
     # None when the attempt ended before it could compare.
     coverage: Coverage | None = None
     bytes_sent: int = 0
+    # Seconds that the target asked us to wait.
     retry_after: float = 0
+    # The target turned the credential down. Quick retries could get this server banned.
     credential_refused: bool = False
-    # Seconds until a retry that is due for its own reasons. This attempt then counts as none.
+    # Seconds until the cause is worth testing again. If set, this replaces the usual backoff, and
+    # repeats do not count towards max_attempts.
     retest_in: float | None = None
     # Part of a large transfer arrived, and need not be sent again.
     progressed: bool = False
-    # Rises with each rescue, as text: the time of the newest, and how many have that time.
+    # Text that sorts higher after each new rescue; see `rescue.newest_mark`.
     rescue_mark: str | None = None
-    # Seconds until the target is to be read again, since the fate of a push is open.
+    # Seconds until the target should be read again, because an update is still open.
     reread_in: float | None = None
-    # Such a rereading has changed nothing, so the outcome before it stands.
+    # This attempt was such a rereading and found nothing new, so the previous outcome stands.
     nothing_new: bool = False

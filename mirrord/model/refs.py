@@ -6,32 +6,39 @@ from msgspec import Struct
 
 from mirrord.model.codes import Code
 
+# Object ids by full ref name.
 Refs = dict[bytes, bytes]
 Hash = Literal["sha1", "sha256"]
+# What an update does. forward: a fast-forward. rewind: any other move, and every move of a tag.
 Action = Literal["create", "forward", "rewind", "delete"]
-# private: it lacks git-daemon-export-ok, on a server that gives that file to public repositories.
+# public: the source has git-daemon-export-ok. private: it lacks that file, on a server that gives
+# the file to every public repository. unmarked: it lacks the file on any other server.
 PublicMark = Literal["public", "private", "unmarked"]
 
 BRANCHES = b"refs/heads/"
 TAGS = b"refs/tags/"
-# Ends the id of a folder whose file system offers no birth time and no file handle.
+# The suffix of a folder id that rests on the inode number alone, which a later folder can reuse.
 BY_INODE_ALONE = "inode"
 
 
 class Snapshot(Struct, frozen=True):
     """A source's refs at one moment."""
 
+    # The ordinary refs that could be read.
     refs: Refs
+    # The names of the symbolic refs.
     symbolic: frozenset[bytes] = frozenset()
+    # The hideRefs values from git's config, in order.
     hide_rules: tuple[bytes, ...] = ()
+    # The ref that HEAD names.
     default_branch: bytes | None = None
-    # What could not be read, and why. A key that ends in "/" stands for all refs below it.
+    # Why each of these refs could not be read. A key that ends in "/" stands for all refs below it.
     damage: dict[bytes, str] = {}
     has_packed_refs: bool = False
-    # How often that file has been seen to vanish.
+    # How often the packed-refs file has been seen to vanish.
     packed_refs_losses: int = 0
     hash: Hash = "sha1"
-    # The id of the folder that was read.
+    # The id of the repository's folder; see repo/identity.py.
     folder: str = ""
     mark: PublicMark = "unmarked"
 
@@ -45,16 +52,25 @@ class Update(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """A difference between source and target, and what the planner decided about it."""
+    """One planned change of a ref: a difference from the source, and what to do about it.
+
+    The verdict is one of:
+
+        send    push the update
+        rescue  first save the target's value under refs/mirrord/rescued/
+        wait    another ref must be created or deleted first
+        hold    wait for approval
+        leave   the ref stays behind, for the cause in `code`
+        ignore  the ref stays as it is, and nothing is wrong
+    """
 
     update: Update
     action: Action
-    # rescue: save the old value first. wait: a deletion must make room first.
-    # hold: needs approval. leave: stays behind. ignore: stays, and nothing is wrong.
     verdict: Literal["send", "rescue", "wait", "hold", "leave", "ignore"] = "send"
     reason: str = ""
     code: Code = Code.NONE
 
     @property
     def drops(self) -> bool:
+        """Whether the ref's present commits may be lost from the target."""
         return self.action in ("rewind", "delete")

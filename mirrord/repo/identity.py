@@ -26,14 +26,17 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Found(Struct, frozen=True):
-    """A git directory as it is on the disk. `repo` has no id yet."""
+    """A git directory as it is on the disk."""
 
+    # Its id is 0, since it does not come from the database.
     repo: Repository
+    # The folder's id.
     folder: str
     mark: PublicMark
 
 
 def identify_folder(git_dir: bytes) -> Found | None:
+    """Look up a git directory's owner, id and public mark. None if it cannot be reached."""
     try:
         status = os.stat(git_dir)
     except OSError:
@@ -49,7 +52,7 @@ def folder_id(folder: int) -> str:
 
 
 def folder_id_at(path: bytes) -> str | None:
-    """None if no folder can be opened there."""
+    """The id of the folder at `path`. None if no folder can be opened there."""
     try:
         folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
     except (OSError, ValueError):
@@ -70,7 +73,7 @@ def _birth_time(folder: int) -> str | None:
 
 
 def _file_handle(folder: int) -> str | None:
-    """A handle holds the inode's generation, which changes when the number is used again."""
+    """The folder's NFS-style handle. It has a generation, which changes when an inode is reused."""
     handle = ctypes.create_string_buffer(struct.pack("Ii", _MAX_HANDLE, 0), 8 + _MAX_HANDLE)
     mount = ctypes.c_int()
     if _libc.name_to_handle_at(folder, b"", handle, ctypes.byref(mount), _AT_EMPTY_PATH) != 0:

@@ -1,4 +1,4 @@
-"""From any path to a repository, to the one folder that holds its refs and objects."""
+"""Finds git directories: the folders that contain a repository's refs and objects."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ _MAX_POINTER = 4096 + len("gitdir: \r\n")
 
 
 def find_git_dir(path: bytes) -> bytes | None:
-    """Takes a bare repository, a work tree or a linked one."""
+    """The real path of the git directory of a bare repository, a work tree or a `git worktree`."""
     folder = os.path.realpath(path)
     for candidate in (_follow(folder, b".git") or os.path.join(folder, b".git"), folder):
         common = _follow(candidate, b"commondir") or candidate
@@ -33,7 +33,10 @@ def find_enclosing(path: bytes) -> bytes | None:
 
 
 def find_moved(paths: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
-    """(real path, path) for those that lead through a link. Mostly one lstat each."""
+    """Yield (real path, path) for each path that leads through a link.
+
+    Most paths cost one lstat.
+    """
     real_folder = functools.cache(os.path.realpath)
     for path in paths:
         folder = os.path.dirname(path)
@@ -42,6 +45,8 @@ def find_moved(paths: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Search(Struct):
+    """What `find_repositories` found under a root."""
+
     # Git directories, each with the inode number of its entry.
     repos: dict[bytes, int] = {}
     # Why each of these folders cannot be searched.
@@ -53,8 +58,10 @@ class Search(Struct):
 def find_repositories(
     root: bytes, *, deep: bool = True, enters: Callable[[bytes], bool] = lambda hidden: False
 ) -> Search:
-    """Follows no link, and searches neither a repository's inside nor a hidden folder that
-    `enters` does not ask for. A repository may have a hidden name.
+    """Search `root` for repositories. Without `deep`, only check that it can be listed.
+
+    The search follows no link, and does not look inside a repository. It enters a hidden folder
+    only if `enters` says so. A repository with a hidden name is found all the same.
     """
     found, folders = Search(), [root]
     while folders:
@@ -94,6 +101,7 @@ def _is_folder(entry: os.DirEntry[bytes]) -> bool:
 
 
 def _is_damaged_git_dir(folder: bytes) -> bool:
+    """Whether the folder looks like a bare repository that has lost HEAD or objects."""
     parts = (os.path.lexists(folder + part) for part in (b"/HEAD", b"/objects"))
     return folder.endswith(b".git") and os.path.isdir(folder + b"/refs") and any(parts)
 
@@ -103,7 +111,7 @@ def is_git_dir(folder: bytes) -> bool:
 
 
 def is_trusted(uid: int) -> bool:
-    """Whether this user could read, anyway, all that the daemon can."""
+    """Whether the user is root or the daemon's own, and so can read all that the daemon can."""
     return uid in (0, os.geteuid())
 
 
@@ -126,6 +134,7 @@ def rightful_owner(repo: Repository) -> int | None:
 
 
 def _follow(folder: bytes, pointer: bytes) -> bytes | None:
+    """The path that a `.git` or `commondir` file in `folder` names. None if it names none."""
     try:
         descriptor = os.open(os.path.join(folder, pointer), os.O_RDONLY | os.O_NONBLOCK)
         try:

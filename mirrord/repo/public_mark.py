@@ -14,6 +14,7 @@ def is_marked(repo: bytes) -> bool:
 
 
 def read_mark(repo: bytes) -> PublicMark:
+    """Tell whether the source is public, known to be private, or neither."""
     if is_marked(repo):
         return "public"
     # These servers keep the mark in exactly their public repositories.

@@ -22,31 +22,40 @@ from mirrord.text import readable
 
 
 class Reading(Struct, frozen=True):
+    """One listing of a source's refs."""
+
     snapshot: Snapshot
     # Equal for equal snapshots, however the refs are stored.
     digest: bytes
+    # Tells later, by stat alone, that nothing has changed. None if the source is damaged, or had
+    # changed too recently for stat to tell.
     stamp: stat_cache.Stamp | None
 
 
 class Source:
-    """Keeps what the repository's config files say for as long as they stand still."""
+    """Reads one repository, and caches its config and refs while their files do not change."""
 
     __slots__ = ("_config", "_disk", "memory", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
-        # Anyone may set this to None, to free it.
+        # The refs of the last reading, for the next to reuse. Anyone may set this to None to free
+        # it.
         self.memory: RefCache | None = None
-        # Only a config that took git to read is kept.
+        # The config is cached only if git was needed to read it.
         self._config: GitConfig | None = None
         self._disk = blocking.DiskCalls()
 
     @property
     def stalled(self) -> bool:
+        """Whether a call to the source's disk hangs."""
         return self._disk.stalled
 
     async def read(self, *, thorough: bool = False) -> Reading:
-        """`thorough` reads every file, and so sees a write in place, which stat can miss."""
+        """Read the source's refs. Raises a Failure if it is missing or cannot be read.
+
+        `thorough` drops the caches, and so sees a write in place, which stat can miss.
+        """
         if thorough:
             self.memory = self._config = None
         began = time.time_ns()
@@ -58,6 +67,7 @@ class Source:
         return await self._disk.run(lambda: self._read_refs(config, began))
 
     def _read_without_git(self, began: int) -> Reading | None:
+        """Read the refs if the config is cached or plain. None if git must read the config."""
         config = self._config
         if config is None or not stat_cache.are_current(config.states):
             self._config = None
@@ -87,6 +97,7 @@ class Source:
         return Reading(snapshot, _digest(snapshot), None if snapshot.damage else stamp)
 
     def _open(self) -> int:
+        """Open the git directory, and check that it is still a repository of the same owner."""
         shown = readable(self.repo.path)
         try:
             git_dir = os.open(self.repo.path, os.O_RDONLY | os.O_DIRECTORY)

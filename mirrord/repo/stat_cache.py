@@ -13,13 +13,18 @@ from msgspec import Struct
 _SETTLING_NS = 2 * 10**9
 _FILES = (b"", b"packed-refs", b"config")
 
+# A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
 # By path. None stands for a missing file.
 FileStates = dict[bytes, FileState | None]
 
 
 class Stamp(Struct, frozen=True, array_like=True, gc=False):
+    """The state of a repository's files at a reading. `is_unchanged` compares it with the disk."""
+
+    # The folders that contain refs, relative to the repository.
     folders: tuple[bytes, ...]
+    # A hash of the states of all the files and folders.
     digest: bytes
     # Whole paths of the further files that decide which refs are hidden.
     config_files: tuple[bytes, ...] = ()
@@ -28,7 +33,11 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
 def take_stamp(
     repo: bytes, folders: Sequence[bytes], read_began_ns: int, config: FileStates | None = None
 ) -> Stamp | None:
-    """Taken after a reading. None if something changed too near it to vouch for what was read."""
+    """Stamp a repository just after a reading.
+
+    Returns None if a file changed during the reading or shortly before it. A further change in the
+    same clock tick would not show, so the repository must be read again.
+    """
     states = file_states(_paths(repo, folders))
     # To keep the sweep cheap, files that are missing from the repository's folder are left out.
     further = {
@@ -49,6 +58,7 @@ def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
 
 
 def are_current(states: FileStates) -> bool:
+    """Whether each file is still in the state that was recorded."""
     return file_states(states) == list(states.values())
 
 
@@ -70,6 +80,7 @@ def file_states(paths: Iterable[bytes]) -> list[FileState | None]:
 
 
 def is_settled(states: Iterable[FileState | None], since_ns: int) -> bool:
+    """Whether every file last changed long enough before `since_ns` for a new change to show."""
     return all(state is None or state[0] < since_ns - _SETTLING_NS for state in states)
 
 

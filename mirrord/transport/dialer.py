@@ -1,4 +1,8 @@
-"""The only way out. It resolves once, vets every address, and connects to a vetted one."""
+"""Opens every outbound connection.
+
+A name is resolved once, the guard checks each address, and only those addresses are dialled. So a
+second answer from DNS cannot lead anywhere else.
+"""
 
 import os
 import socket
@@ -19,7 +23,7 @@ from mirrord.policy.net.url import Url, normal_host
 from mirrord.transport.proxy import tunnel
 
 CONNECT_TIMEOUT = 20.0
-# A kept connection that is silent for longer was probably dropped by a firewall.
+# A cached connection that does not answer in this time was probably dropped by a firewall.
 STALE_AFTER = 8.0
 # OpenSSH starts to drop connections at 10 unauthenticated ones.
 MAX_HANDSHAKES_PER_HOST = 9
@@ -57,6 +61,8 @@ async def system_connect(address: str, port: int) -> trio.SocketStream:
 
 
 class Dialer:
+    """Connects to targets, directly or through the proxy, within the guard's limits."""
+
     def __init__(
         self,
         settings: Settings,
@@ -82,16 +88,20 @@ class Dialer:
         self._handshakes: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     async def check(self, url: Url) -> None:
-        """For a new URL. A name that does not resolve passes, as each connection asks again."""
+        """Raise BadInput if the guard forbids a new URL.
+
+        A name that does not resolve passes, since each connection is checked again.
+        """
         await self._check_name(url)
         with trio.move_on_after(_CHECK_TIMEOUT), suppress(OSError):
             await self._vetted_addresses(url)
 
     @asynccontextmanager
     async def dial(self, url: Url) -> AsyncIterator[trio.SocketStream]:
-        """The block is for the TLS or SSH handshake, and shares the time limit for connecting.
+        """Connect, and yield the stream for the TLS or SSH handshake.
 
-        If it ends well, the stream is the caller's to close.
+        The connect timeout covers the block too. If the block raises, the stream is closed.
+        Otherwise the caller must close it.
         """
         await self._check_name(url)
         handshakes = self._handshakes.setdefault(
@@ -162,11 +172,11 @@ class Dialer:
             ) from None
 
     def _leaves_to_proxy(self, host: str) -> bool:
-        """Any other host is resolved here, and the proxy is given an address that was vetted."""
+        """Whether the proxy resolves this name. For other hosts it gets a checked address."""
         return not _is_address(host) and matches(host, self._proxy_resolves)
 
     async def _connect_to_proxy(self, proxy: Proxy) -> trio.SocketStream:
-        """An administrator named it, so it need not pass the guard."""
+        """Connect to the proxy. An administrator named it, so it need not pass the guard."""
         try:
             destinations = (
                 [proxy.host] if _is_address(proxy.host) else await self._resolve(proxy.host)
@@ -186,7 +196,7 @@ class Dialer:
 async def _first_to_answer(
     destinations: Sequence[str], connect: Callable[[str], Awaitable[trio.SocketStream]]
 ) -> trio.SocketStream:
-    """Tries the next place as soon as one fails or is slow."""
+    """Return the first connection that succeeds. The next begins when one fails or is slow."""
     streams: list[trio.SocketStream] = []
     errors: list[OSError | Failure] = []
 
@@ -225,9 +235,11 @@ def _is_address(host: str) -> bool:
 
 
 def _own_names() -> tuple[str, ...]:
+    """This machine's names, which are the default of own_hosts."""
     names = []
     for name in (socket.gethostname(), socket.getfqdn()):
         with suppress(BadInput):  # then no URL can name it either
             names.append(normal_host(name))
-    # Many machines have this as their FQDN. The address rules cover it, and development needs it.
+    # Many machines have localhost as their FQDN. The address rules cover that name already, and
+    # development needs it.
     return tuple(name for name in names if name != "localhost")

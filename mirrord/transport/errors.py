@@ -1,4 +1,4 @@
-"""Turns the ways in which targets say no into failures with a code and a hint."""
+"""Turns a target's HTTP, SSH and LFS errors into failures with a code and a hint."""
 
 import re
 import time
@@ -34,7 +34,7 @@ _NOT_FOUND_HINT = (
 
 
 class DeniedOrAbsent(Failure):
-    """gitolite says the same of a repository that is missing and of one that is closed."""
+    """gitolite's error, which is the same for a missing repository and a forbidden one."""
 
 
 class AccessDenied(CredentialRefused):
@@ -46,20 +46,22 @@ class AccessDenied(CredentialRefused):
 
 
 class LfsExpired(Failure):
-    """A link or a login that may only need to be asked for again."""
+    """An LFS URL or login was turned down. It may have expired, so asking anew may help."""
 
 
 class LfsBatchRejected(Failure):
-    """Status 404 or 422 for a whole batch, which is also how giftless says that it has none of
-    the objects to be downloaded.
+    """Status 404 or 422 for a whole batch.
+
+    giftless also answers so when it has none of the objects in a download request.
     """
 
 
 class LfsRefused(Failure):
-    """About one object; the others can go on."""
+    """The server will not take one object. The others can still be sent."""
 
 
 def from_http(status: int, text: str, retry_after: str) -> Failure:
+    """The failure for a git server's HTTP error. `text` is its body, with secrets removed."""
     detail = f"HTTP {status}: {text}" if text else f"HTTP {status}"
     wait = _seconds(retry_after)
     if status == 429 or (status == 403 and wait):
@@ -101,6 +103,7 @@ def from_http(status: int, text: str, retry_after: str) -> Failure:
 
 
 def from_lfs(status: int, text: str, retry_after: str, *, batch: bool) -> Failure:
+    """The failure for an LFS server's error, about a whole `batch` or about one object."""
     detail = f"status {status}: {text}" if text else f"status {status}"
     wait = _seconds(retry_after)
     if batch and status in (404, 405, 410, 501):
@@ -125,9 +128,9 @@ def no_lfs(detail: str, kind: type[Failure] = Failure) -> Failure:
 
 
 def from_ssh(text: str) -> Failure:
-    """The command ended before it listed any refs, and `words` is what it wrote to stderr."""
+    """The failure for a command that ended before it listed any refs. `text` is its stderr."""
     if not text:
-        return ConnectionLost("it closed without a word")
+        return ConnectionLost("it closed with no message")
     if _GITOLITE_DENIED in text:
         return DeniedOrAbsent(Code.ACCESS_DENIED, text)
     if _ABSENT.search(text):
@@ -138,6 +141,7 @@ def from_ssh(text: str) -> Failure:
 
 
 def resolve_ambiguity(failure: DeniedOrAbsent, *, readable: bool) -> Failure:
+    """Decide what gitolite meant: a repository that can be read exists, so the push is denied."""
     text = failure.problem.message
     return _push_denied(text) if readable else absent(text)
 
@@ -157,7 +161,7 @@ def _push_denied(text: str) -> Failure:
 
 
 def for_upload_pack(failure: Failure) -> Failure:
-    """Rewords a failure of upload-pack, since the others here take it that a push was refused."""
+    """Reword a failure of upload-pack. The other messages here assume that a push failed."""
     if isinstance(failure, TargetError):
         text, failure = failure.text, from_ssh(failure.text)
         if isinstance(failure, TargetError):
@@ -176,7 +180,7 @@ def read_denied(detail: str) -> Failure:
 
 
 def bars_reading(failure: Failure) -> bool:
-    """Whether this, from upload-pack, means a target that takes pushes and serves no fetches."""
+    """Whether this failure of upload-pack means that the target serves us no fetches at all."""
     lasting = (
         Code.ACCESS_DENIED,
         Code.TARGET_NOT_FOUND,
@@ -188,6 +192,7 @@ def bars_reading(failure: Failure) -> bool:
 
 
 def _seconds(retry_after: str) -> float:
+    """Parse a Retry-After header, which is a number of seconds or a date. 0 if it is neither."""
     try:
         if retry_after.strip().isdecimal():
             return float(retry_after)

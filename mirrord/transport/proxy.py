@@ -13,7 +13,10 @@ _MAX_ANSWER = 16 * 1024
 
 
 async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) -> None:
-    """Raises OSError if another address of the target may do better."""
+    """Make `stream` a tunnel to the host.
+
+    Raises OSError if another address of the target may work, and a Failure if none will.
+    """
     destination = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     request = f"CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n".encode()
     if proxy.login:
@@ -28,7 +31,7 @@ async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) 
             answer += byte
     except trio.BrokenResourceError:
         raise OSError("the proxy hung up") from None
-    # Its words are never shown: they may echo the password.
+    # The proxy's text is never shown, since it may echo the password.
     match = re.match(rb"HTTP/1\.[01] (\d{3})", answer)
     status = int(match[1]) if match and len(answer) < _MAX_ANSWER else 0
     if status in (401, 407):

@@ -12,20 +12,22 @@ from mirrord.model.codes import Code
 
 # Well under the 10 commands that OpenSSH allows on a connection.
 UPLOADS_AT_ONCE = 4
-# Sends one LFS object. It gets a function that gives the content, anew for each try.
+# Sends one LFS object. Its argument makes a new Body of the content for each try.
 Upload = Callable[[Callable[[], Body]], Awaitable[None]]
 
 
 class LfsServer(Protocol):
-    """Several uploads may run at once."""
+    """A target's Git LFS server. Several uploads may run at once."""
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
-        """For uploading: how to send each object that the target asks for, or why it will not
-        take it. That an object is not asked for is no proof that the target has it.
+        """Offer objects. Return an Upload for each that the target asks for, or its error.
+
+        An object that the target does not ask for is left out. That is no proof that it has the
+        object.
         """
 
     async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
-        """For downloading: the objects that the target offers. None of them is fetched."""
+        """The objects that the target offers for download. None of them is fetched."""
 
     async def aclose(self) -> None: ...
 
@@ -33,7 +35,7 @@ class LfsServer(Protocol):
 class Remote(Protocol):
     """One target under one credential. It connects when needed, and serves one task at a time."""
 
-    # The SSH host key that the target proved.
+    # The SSH host key: the pinned key, or else the key that the target proved at the first login.
     host_key: str | None
     # Whether a push can go out without an advertisement before it.
     stateless: bool
@@ -42,25 +44,28 @@ class Remote(Protocol):
         """Whether the target can be read with no credential; None if there is no way to ask."""
 
     async def check_exists(self) -> None:
-        """Raises target_not_found for a missing target, and never creates it.
+        """Raise target_not_found if the target is missing. This never creates it.
 
-        A target that does not let the credential read raises access_denied.
+        Raises access_denied if the target does not let the credential read.
         """
 
     async def advertise(self) -> Advertisement:
-        """Some servers create a missing repository when they are asked for this."""
+        """Read the target's refs. Some servers create a missing repository when asked for them."""
 
     async def push(self, request: Body, report: ReportReader) -> None:
-        """Feeds `report` as far as the answer goes."""
+        """Send one push, and feed `report` as much of the answer as arrives."""
 
     async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
-        """The ref behind each name, None for an ordinary one; absent if the target cannot tell."""
+        """Map each name to the ref that it points to, or to None if it is an ordinary ref.
+
+        A name is left out if the target cannot tell.
+        """
 
     async def lfs(self, operation: Operation) -> LfsServer:
-        """A server for that one operation. The caller closes it."""
+        """Open the target's LFS server for one operation. The caller closes it."""
 
     async def rest(self) -> None:
-        """End whatever runs on the target, and keep the connection."""
+        """End any command that runs on the target, and keep the connection for later."""
 
     async def aclose(self) -> None: ...
 

@@ -1,3 +1,5 @@
+"""Deploy keys, host keys and logins over SSH, through the real daemon."""
+
 import asyncssh
 import pytest
 

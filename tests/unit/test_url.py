@@ -1,3 +1,5 @@
+"""How target URLs are parsed, and which are turned down."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -21,7 +21,10 @@ _AZURE_PATH = re.compile(r"v3/([^/]+/[^/]+)/([^/]+)")
 
 
 def https_address(ssh: Url) -> Url | None:
-    """None for any other host, whose web server may have nothing to do with its SSH server."""
+    """The HTTPS URL of the same repository, or None if the host is not a known forge.
+
+    The web server of any other host may have nothing to do with its SSH server.
+    """
     # Azure's own SSH URLs have %20 for a space, so an escape is left as it is.
     path = quote(ssh.path.strip("/"), safe="/%")
     if host := _HTTPS_HOSTS.get(ssh.host):

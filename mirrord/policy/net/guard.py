@@ -28,6 +28,8 @@ _CARRIES_IPV4 = (IPv6Network("::ffff:0:0/96"), IPv6Network("64:ff9b::/96"))
 
 
 class Guard(Struct, frozen=True):
+    """The settings that limit outbound connections. Each check raises BadInput if it fails."""
+
     own_hosts: tuple[str, ...] = ()
     allow_hosts: tuple[str, ...] = ()
     deny_hosts: tuple[str, ...] = ()
@@ -35,6 +37,7 @@ class Guard(Struct, frozen=True):
     allow_insecure: bool = False
 
     def check_url(self, url: Url) -> None:
+        """Check the scheme and the host's name."""
         if url.scheme == "http" and not self.allow_insecure:
             raise _not_allowed("http:// would send the token in the clear", "Use the https:// URL.")
         self._check_not_denied(url.host, url.host)
@@ -42,7 +45,7 @@ class Guard(Struct, frozen=True):
             raise _not_allowed(f"{url.host} is not in allow_hosts", "An administrator can add it.")
 
     def check_addresses(self, host: str, addresses: Iterable[str]) -> None:
-        """One bad address condemns the name, since a connection could get any of them."""
+        """Check what the host resolves to. All must pass, since a connection may use any."""
         for text in addresses:
             address = _unwrapped(ip_address(text))
             subject = host if host == str(address) else f"{host} ({address})"
@@ -62,6 +65,7 @@ class Guard(Struct, frozen=True):
 
 
 def _unwrapped(address: Address) -> Address:
+    """The IPv4 address inside an IPv4-mapped or NAT64 address; any other address as it is."""
     if any(address in network for network in _CARRIES_IPV4):
         return IPv4Address(int(address) & 0xFFFFFFFF)
     return address

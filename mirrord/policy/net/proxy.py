@@ -27,7 +27,7 @@ class Proxy(Struct, frozen=True):
 
 
 def parse_proxy(typed: str) -> Proxy:
-    """Raises ValueError, which never repeats the text."""
+    """Parse the proxy setting. Its ValueError never quotes the text, which may have a password."""
     try:
         if (match := _FORM.fullmatch(typed)) and 0 < (port := int(match[3] or 80)) < 65536:
             return Proxy(normal_host(match[2]), port, unquote_to_bytes(match[1] or ""))
@@ -37,7 +37,7 @@ def parse_proxy(typed: str) -> Proxy:
 
 
 def is_excepted(host: str, exceptions: Iterable[str]) -> bool:
-    """`place` is a host or an address; each exception is a host pattern or a range."""
+    """Whether a host name or address matches one of the host patterns or CIDR ranges."""
     ranges = [ip_network(entry) for entry in exceptions if "/" in entry]
     try:
         in_range = any(ip_address(host) in network for network in ranges)

@@ -1,4 +1,4 @@
-"""Target URLs. A refused URL is never repeated in the message, since it may hold a secret."""
+"""Parses target URLs. An error never quotes the URL, which may contain a secret."""
 
 import ipaddress
 import re
@@ -27,6 +27,9 @@ _TOKEN_LIKE = re.compile(r"gh[pousr]_.*|github_pat_.*|gl[a-z]+-.{20,}|[A-Za-z0-9
 
 
 class Url(Struct, frozen=True):
+    """A parsed URL, with its host in normal form."""
+
+    # As it was typed, without surrounding space.
     text: str
     scheme: str
     user: str | None
@@ -41,6 +44,7 @@ class Url(Struct, frozen=True):
 
     @property
     def authority(self) -> str:
+        """The host, with the port unless that is the default."""
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.port == DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
 
@@ -55,27 +59,29 @@ class Url(Struct, frozen=True):
 
     @property
     def collision_key(self) -> str:
-        """Equal for URLs that may be one repository. Forges ignore case; a shell account not."""
+        """Equal for URLs that may name one repository, given that forges ignore case."""
         return self.identity.lower() if self.may_ignore_case else self.identity
 
     @property
     def may_ignore_case(self) -> bool:
+        """Whether the server may be a forge. Paths in a shell account are case-sensitive."""
         return self.scheme != "ssh" or self.user == "git"
 
 
 def parse_url(typed: str) -> Url:
+    """Parse a repository's URL as git does. Raises BadInput if it is wrong or has a secret."""
     text = typed.strip()
     if len(text) > MAX_URL:
         raise _bad(f"is longer than {MAX_URL} characters")
     if not text.isprintable():
-        raise _bad("holds a control or invisible character", "Type it again by hand.")
+        raise _bad("contains a control or invisible character", "Type it again by hand.")
     if "?" in text or "#" in text:
-        raise _bad("has a query or fragment, which may hold a secret", _SECRET_HINT)
+        raise _bad("has a query or fragment, which may contain a secret", _SECRET_HINT)
     if match := _SCHEME.fullmatch(text):
         return _parse_with_scheme(text, *match.groups())
     if re.match(r"[^/@\[]*:[^@]*@[^/]*:", text):
         raise _bad(
-            "holds a password", "mirrord makes a deploy key for SSH; leave the password out."
+            "contains a password", "mirrord makes a deploy key for SSH; leave the password out."
         )
     match = _SCP.fullmatch(text)
     if not match or match[2].startswith(":") or match[1].lower() in DEFAULT_PORTS:
@@ -85,10 +91,13 @@ def parse_url(typed: str) -> Url:
 
 
 def parse_http_url(href: str) -> Url:
-    """An HTTP address that is no repository's. Its `path` keeps the query, and its `text` not."""
+    """Parse an HTTP URL that names no repository, such as an LFS URL or a redirect.
+
+    The query may be a secret. It is kept in `path`, and left out of `text`.
+    """
     match = re.fullmatch(r"(https?)://([^/?#@]+)([/?][^#]*)?(?:#.*)?", href, re.IGNORECASE)
     if not match or not href.isprintable():
-        raise _bad("of a link is not an https address, or holds a password", "")
+        raise _bad("to be called is not an https address, or contains a password", "")
     origin = _parse_with_scheme(f"{match[1]}://{match[2]}", match[1], match[2], "/-")
     target = quote(match[3] or "", safe=string.punctuation)
     return replace(origin, path=target if target.startswith("/") else f"/{target}")
@@ -104,7 +113,7 @@ def _parse_with_scheme(text: str, scheme: str, authority: str, path: str) -> Url
     # A password with a slash in it ends the authority early, and leaves its "@" in the path.
     cut_short = ":" in address.rpartition("]")[2] and "@" in path
     if ":" in user or cut_short or (scheme != "ssh" and _TOKEN_LIKE.fullmatch(user)):
-        raise _bad("holds a password or token", _SECRET_HINT)
+        raise _bad("contains a password or token", _SECRET_HINT)
     match = _HOST_PORT.fullmatch(address)
     if not match or not 0 < (port := int(match[2] or DEFAULT_PORTS[scheme])) < 65536:
         raise _bad("has no valid port number after the host's colon")
@@ -115,7 +124,7 @@ def _parse_with_scheme(text: str, scheme: str, authority: str, path: str) -> Url
     if not path:
         raise _bad("names no repository")
     if not (user + unquote(path)).isprintable():
-        raise _bad("holds an escaped control character")
+        raise _bad("contains an escaped control character")
     return Url(text, scheme, user or None, host, port, path)
 
 
@@ -131,7 +140,7 @@ def _ssh(text: str, user: str, host: str, port: int, path: str) -> Url:
 
 
 def normal_host(host: str) -> str:
-    """One spelling for each host, so that no rule is passed by writing it another way."""
+    """Give each host one spelling, so that another spelling cannot get past the guard."""
     try:
         if host.startswith("[") or ":" in host:
             if "%" in host:

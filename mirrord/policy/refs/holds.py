@@ -1,4 +1,32 @@
-"""When a sync looks like an accident, and so waits for a person."""
+"""Holds: a sync that looks like an accident stops, and waits for a person's approval.
+
+To drop a ref is to delete or rewind it on the target. A mirror is in one of three states:
+
+    clear     no hold
+    held      `Notes.hold` lists the steps that are held back
+    approved  `Notes.approval` lists the steps that a person has allowed
+
+Every plan is judged anew, so an approved mirror is held again if it would lose more. Three holds
+stop everything:
+
+    source_replaced   another repository, or an unrelated history, is at the source's path
+    would_publish     the target is public, and the source may be private
+    first_contact     the first sync would drop a ref, or the target is unrelated to the source
+
+Four holds are signs of loss. They stop only drops, so new refs and fast-forwards still go:
+
+    source_lost_work  a commit to be dropped came from the source, which no longer has it
+    no_branch_left    the target would lose its last branch
+    packed_refs_lost  the source's packed-refs file has vanished
+    mass_removal      over half of the branches or of the tags, and at least MASS_MINIMUM,
+                      would be dropped within MASS_WINDOW seconds
+
+The rules:
+- A hold on everything lifts by itself when its condition no longer applies.
+- A hold for loss lifts by itself only when none of the refs that caused it would be dropped.
+- An approval covers the updates that were shown, or smaller losses from the same old values.
+- An approval is used once: a ref leaves it as soon as that ref no longer differs.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,6 +46,7 @@ MASS_MINIMUM = 10
 
 
 def holds_everything(hold: Hold | None) -> bool:
+    """Whether the hold stops every step, and not only the drops."""
     return hold is not None and hold.code in (
         Code.FIRST_CONTACT,
         Code.SOURCE_REPLACED,
@@ -26,7 +55,7 @@ def holds_everything(hold: Hold | None) -> bool:
 
 
 def is_approved(step: Step, inputs: PlanInputs) -> bool:
-    """An approval covers the same loss or a smaller one, never a greater."""
+    """Whether an approval covers this step: the same loss as was shown, or a smaller loss."""
     approval = inputs.ledger.notes.approval
     shown = approval.updates.get(step.update.name) if approval else None
     if shown is None or shown.old != step.update.old:
@@ -50,6 +79,7 @@ def judge(steps: Sequence[Step], inputs: PlanInputs) -> Hold | None:
 
 
 def keeps_a_branch(deleted: set[bytes], inputs: PlanInputs) -> bool:
+    """Whether the target still has an ordinary branch after these deletions."""
     return any(
         name.startswith(BRANCHES) and name not in deleted and name not in inputs.scope.symbolic
         for name in inputs.target
@@ -57,6 +87,7 @@ def keeps_a_branch(deleted: set[bytes], inputs: PlanInputs) -> bool:
 
 
 def recently_dropped(dropped_at: dict[bytes, float], now: float) -> dict[bytes, float]:
+    """The drops that still count towards a mass removal."""
     return {name: when for name, when in dropped_at.items() if abs(now - when) < MASS_WINDOW}
 
 
@@ -114,7 +145,8 @@ def _holds_on_everything(
 def _may_be_the_wrong_target(
     drops: Sequence[Step], approved: set[bytes], inputs: PlanInputs
 ) -> bool:
-    # A value in `sent` is from a first push that landed just before a crash.
+    """Whether a first sync would drop a ref unapproved, or finds only unrelated refs."""
+    # A value in `sent` is ours: a first push landed just before a crash.
     theirs = (s.update for s in drops if (s.update.name, s.update.old) not in inputs.ledger.sent)
     if any(update.name not in approved for update in theirs):
         return True
@@ -130,6 +162,7 @@ def _may_be_the_wrong_target(
 def _signs_of_loss(
     steps: Sequence[Step], drops: Sequence[Step], inputs: PlanInputs
 ) -> Iterator[tuple[Code, set[bytes]]]:
+    """Yield the code of each sign of loss, with the refs that show it. There may be no refs."""
     if not drops:
         return
     own = [step.update for step in drops if inputs.ledger.owns(step.update.name, step.update.old)]
@@ -145,7 +178,7 @@ def _signs_of_loss(
     yield Code.MASS_REMOVAL, _mass_removal(BRANCHES, drops, inputs)
     yield Code.MASS_REMOVAL, _mass_removal(TAGS, drops, inputs)
 
-    # git never removes this file, and without it every packed ref reads as deleted.
+    # git never removes packed-refs, and without that file every packed ref reads as deleted.
     if inputs.ledger.notes.packed_refs_losses != inputs.source.packed_refs_losses:
         yield Code.PACKED_REFS_LOST, {update.name for update in own}
 

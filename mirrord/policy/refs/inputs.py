@@ -1,4 +1,4 @@
-"""All that the planner knows when it decides."""
+"""The planner's inputs. sync/planning.py gathers them, so that the planner does no I/O."""
 
 from msgspec import Struct
 
@@ -10,38 +10,45 @@ from mirrord.policy.refs.scope import Scope
 
 
 class Facts(Struct):
-    """Answers from the source's object database."""
+    """What the source's objects say about the ids in a plan."""
 
+    # The ids that were looked up, and that the source has.
     present: set[bytes] = set()
-    # (ancestor, descendant)
+    # The (old, new) pairs that were checked, and are fast-forwards.
     forward: set[tuple[bytes, bytes]] = set()
-    # Ids whose history could not be read, and why.
+    # Why the history of each of these ids could not be read.
     unreadable: dict[bytes, str] = {}
     # Another repository is at the source's path.
     other_folder: bool = False
-    # Many mirrored commits would go, and none would stay in common.
+    # The source's history was replaced: many mirrored commits would go, and none would stay.
     other_history: bool = False
 
 
 class PlanInputs(Struct, frozen=True):
+    """All that the planner knows when it plans one round."""
+
     source: Snapshot
+    # The target's refs, from a reading or from the ledger.
     target: Refs
     scope: Scope
     ledger: Ledger
     facts: Facts
+    # What to do with a value on the target that did not come from the source.
     divergent: Divergent
+    # When the attempt began, in seconds since the epoch.
     now: float
-    # Refusals that stand for now: their updates are not to be sent again.
+    # Rejections that are not due for a retry, by ref name. The same update is not sent again.
     refused: dict[bytes, Rejection] = {}
-    # Refs that are not to be sent for now, whatever their update, each with a code and a reason.
+    # Refs that must not be sent in this round, whatever their update, and why.
     deferred: dict[bytes, Fault] = {}
     # The target is public, and the source may be private.
     would_publish: bool = False
-    # Whether the target can be made to name its symbolic refs.
+    # Whether the target has a way to tell which of its refs are symbolic.
     reveals_symrefs: bool = True
 
 
 def differences(source: Snapshot, target: Refs, scope: Scope) -> list[Update]:
+    """The updates that would make the target equal the source within the scope, by name."""
     names = {name for name, _ in source.refs.items() ^ target.items()}
     return [
         Update(name, target.get(name), source.refs.get(name))

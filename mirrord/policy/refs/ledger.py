@@ -1,4 +1,21 @@
-"""What each reading of the target, and each push, adds to the ledger."""
+"""The ledger's rules: what a reading, a push and an approval add to it.
+
+The ledger tells which values on the target are mirrord's own. Those are dropped with no copy, while
+anyone else's are rescued first. An own value of a ref passes through three states:
+
+    sent       about to be pushed, or pushed, and not yet shown by a reading
+    confirmed  shown by a reading
+    former     was confirmed, and has since been replaced or deleted
+
+The rules:
+- A value is recorded as sent before its push, so a crash cannot make it look foreign.
+- Only a reading confirms a value. The answer to a push does not.
+- A value that equals the source's is confirmed too, whoever wrote it, if its ref is in scope.
+- A sent value that no reading shows is forgotten after a day.
+- Only the newest MAX_FORMER former values are kept.
+
+The functions here change nothing. They return an Entry or Notes for the caller to store.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +31,7 @@ from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 
-# A push whose connection was cut can still land, once the target's hooks finish.
+# A push whose connection was cut can still land later, once the target's hooks finish.
 _SENT_EXPIRES_AFTER = 86400.0
 MAX_FORMER = 1000
 
@@ -36,10 +53,11 @@ def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
 
 
 def has_gone_back(entry: Entry, inputs: PlanInputs, pushed: set[bytes]) -> bool:
-    """Whether a reading may be from a replica that is behind an earlier reading.
+    """Whether a reading may come from a replica that is behind an earlier reading.
 
-    Only where believing it would do harm: it shows an empty target, or a ref that has gone back,
-    with no push of ours, to just what the source wants.
+    Only the readings that it would be harmful to believe count. Such a reading shows an empty
+    target, or a ref that went back to exactly what the source wants with no push of ours. `pushed`
+    names the refs that this attempt has sent.
     """
     ledger = inputs.ledger
     return entry.emptied or any(
@@ -52,7 +70,10 @@ def has_gone_back(entry: Entry, inputs: PlanInputs, pushed: set[bytes]) -> bool:
 
 
 def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
-    """Written first, so that no crash can make mirrord's own push look like a stranger's."""
+    """Record the values that are about to be pushed, and the drops that have no approval.
+
+    The caller must store this entry before it pushes.
+    """
     sending = [step for step in steps if step.verdict == "send"]
     dropped = {
         s.update.name: inputs.now for s in sending if s.drops and not holds.is_approved(s, inputs)
@@ -65,13 +86,20 @@ def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
 
 
 def can_stand_in(confirmed: Refs, target: Refs) -> bool:
-    """Not if a ref outside them shares an id with one of them: that one could be its alias."""
+    """Whether a push may be planned from the confirmed refs, with no reading of the target.
+
+    It may not if an unconfirmed ref shares its id with a confirmed ref, because one of the two
+    could be a symbolic ref to the other.
+    """
     others = {target[name] for name in target.keys() - confirmed.keys()}
     return not others or others.isdisjoint(confirmed.values())
 
 
 def approving(notes: Notes, *, rescue: bool) -> Notes:
-    """Let through exactly what the present hold lists."""
+    """Replace the present hold with an approval of exactly the steps that it lists.
+
+    If `rescue` is false, foreign values in those steps are dropped with no copy.
+    """
     assert notes.hold is not None
     earlier = notes.approval or Approval({}, frozenset(), False, frozenset())
     shown = {step.update.name: step.update for step in notes.hold.steps}
@@ -147,6 +175,7 @@ def _notes_after_reading(plan: Plan, inputs: PlanInputs, *, push_arrived: bool) 
 
 
 def _is_emptied(inputs: PlanInputs) -> bool:
+    """Whether the target has lost all mirrored refs, other than by mirrord's own deletions."""
     confirmed = inputs.ledger.confirmed
     if any(name in confirmed or inputs.scope.covers(name) for name in inputs.target):
         return False
@@ -156,7 +185,10 @@ def _is_emptied(inputs: PlanInputs) -> bool:
 def _possible_symrefs(
     changed: dict[bytes, bytes | None], inputs: PlanInputs
 ) -> dict[bytes, Literal[True] | None]:
-    """A ref that mirrord created is ordinary, and so is one whose id no other ref shares."""
+    """Work out which of the changed refs may be symbolic, and which no longer may.
+
+    A ref is ordinary if mirrord created it, or if no other ref shares its id.
+    """
     ledger = inputs.ledger
     unsure = {
         name: value
@@ -171,6 +203,7 @@ def _possible_symrefs(
 
 
 def _still_needed(approval: Approval | None, differing: set[bytes]) -> Approval | None:
+    """Cut the approval down to the refs that still differ. None if no such ref is left."""
     if approval is None:
         return None
     updates = {name: update for name, update in approval.updates.items() if name in differing}

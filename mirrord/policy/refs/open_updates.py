@@ -1,8 +1,16 @@
-"""What a reading of the target proves about the updates that were sent before it.
+"""Open updates: what a reading of the target proves about the pushes before it.
 
-Large forges list refs from replicas, so a reading may be older than a push that was acknowledged.
-And a push that got no answer may land minutes later, as long as the ref still has its old value.
-An update is open until a reading shows it, or until stall_timeout has passed.
+Large forges list refs from replicas, so a reading may be older than an acknowledged push. A push
+that got no answer may land minutes later, as long as the ref still has its old value. So an update
+is open from the moment it is sent, in one of these states:
+
+    acknowledged  the target answered `ok`. It closes when a reading shows the new value, or a
+                  third value that is not a former value of the ref.
+    unanswered    no answer came. It closes when a reading shows the new value.
+    repeated      an earlier push of the same update got no answer. A reading does not close it,
+                  since that push could still land if the ref goes back.
+
+Every open update closes once stall_timeout has passed since its push ended.
 """
 
 from collections.abc import Mapping
@@ -19,12 +27,14 @@ _FIRST_REREADING = 1.0
 
 
 def may_still_land(earlier: OpenUpdate | None) -> bool:
+    """Whether an unanswered push of this update could still change the target."""
     return earlier is not None and (earlier.repeated or not earlier.acknowledged)
 
 
 def still_open(
     updates: OpenUpdates, target: Refs, ledger: Ledger, now: float, timeout: float
 ) -> dict[Update, OpenUpdate]:
+    """The updates that remain open after a reading that shows `target`."""
     remaining = {}
     for update, sent in updates.items():
         shown = target.get(update.name)
@@ -58,11 +68,16 @@ def has_landed_since(updates: OpenUpdates, target: Refs, confirmed: Refs) -> boo
 
 
 def next_rereading(ages: list[float], timeout: float) -> float | None:
-    """Seconds until the target is read again. Each wait is as long as all before it together."""
+    """Seconds until the target should be read again, given the ages of the open updates.
+
+    Each wait is as long as all earlier waits together. The last ends just after the timeout.
+    Returns None if no update is open.
+    """
     if not ages or (youngest := min(ages)) > timeout:
         return None
     return min(max(youngest, _FIRST_REREADING), timeout - youngest + _FIRST_REREADING / 10)
 
 
 def age(sent: OpenUpdate, now: float) -> float:
+    """Seconds since the update's push ended; 0 while it is being sent."""
     return 0 if sent.ended_at is None else abs(now - sent.ended_at)

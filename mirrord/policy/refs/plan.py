@@ -30,11 +30,13 @@ _REASONS: dict[Action, str] = {
 
 
 class Plan(Struct, frozen=True):
+    """A step for each ref that differs, and the hold that stops some of them, if any."""
+
     steps: tuple[Step, ...]
     hold: Hold | None = None
 
     def next_round(self, inputs: PlanInputs) -> list[Step]:
-        """What to send now: whatever loses nothing, and only after that the rest."""
+        """The steps to send now. Drops go only when no step that loses nothing is left."""
         ready = [step for step in self.steps if step.verdict in ("send", "rescue")]
         harmless = [step for step in ready if not step.drops or step.verdict == "rescue"]
         if not any(name.startswith(BRANCHES) for name in inputs.target):
@@ -45,6 +47,7 @@ class Plan(Struct, frozen=True):
 
 
 def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
+    """Give each update a verdict: first by itself, then in the light of the other steps."""
     steps = [_classify(update, inputs) for update in updates]
     if not inputs.reveals_symrefs:
         steps = _spare_possible_symrefs(steps, inputs)
@@ -69,11 +72,13 @@ def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
 
 
 def folders_above(name: bytes) -> Iterator[bytes]:
+    """For refs/heads/a/b, yield refs/heads/a, refs/heads and refs."""
     while name := name.rpartition(b"/")[0]:
         yield name
 
 
 def _classify(update: Update, inputs: PlanInputs) -> Step:
+    """Decide what can be decided about an update without looking at the others."""
     action = _action(update, inputs)
     step = Step(update, action, reason=_REASONS[action])
     if damage := _damage(step, inputs):
@@ -103,6 +108,7 @@ def _action(update: Update, inputs: PlanInputs) -> Action:
 
 
 def _damage(step: Step, inputs: PlanInputs) -> str | None:
+    """The damage in the source that makes this step impossible or unsafe, if any."""
     name, new = step.update.name, step.update.new
     if new is not None and new not in inputs.facts.present:
         return f"the source lacks its object {new.decode()}"
@@ -136,6 +142,7 @@ def _decide_rescue(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInp
 
 
 def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) -> bool:
+    """Whether the hold stops this step. `causing` names the refs that caused the hold."""
     if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
     if not step.drops or step.verdict not in ("send", "rescue"):
@@ -144,14 +151,17 @@ def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) ->
 
 
 def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[Step]:
-    """While a new ref has failed to arrive, keep the one that it renames, and the last branches."""
+    """Delay the deletions that depend on a new ref which has failed to arrive.
+
+    Those are the deletions of that ref's old name, and of the target's last branches.
+    """
     failed = [s.update for s in steps if s.action == "create" and s.verdict == "leave"]
     renamed = {update.new for update in failed}
     deleted = {s.update.name for s in steps if s.action == "delete" and s.verdict == "send"}
     branch_failed = any(update.name.startswith(BRANCHES) for update in failed)
     keep_branches = branch_failed and not holds.keeps_a_branch(deleted, inputs)
     if failed and deleted:
-        # A ref that stays holds those commits anyway.
+        # No need to wait if a ref that stays on the target keeps the same commit.
         renamed -= {value for name, value in inputs.target.items() if name not in deleted}
     for step in steps:
         name = step.update.name
@@ -165,9 +175,10 @@ def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[S
 
 
 def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
-    """Leave a ref that may be symbolic, on a target that would not say so.
+    """Do not drop a branch that may be symbolic, on a target that cannot tell.
 
-    Dropping it would hit the branch behind it. Once their ids part, it is known to be ordinary.
+    Dropping a symbolic ref would hit the branch that it points to. A branch may be symbolic while
+    it shares its id with another branch. Once their ids differ, it is known to be ordinary.
     """
     unsure = {
         step.update.name
@@ -195,7 +206,7 @@ def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[S
 
 
 def _await_name_conflicts(steps: Sequence[Step]) -> Iterator[Step]:
-    """`a` and `a/b` cannot exist together, so such a creation follows the other's deletion."""
+    """Delay each creation that a deletion must precede: `a` and `a/b` cannot exist together."""
     deletions = {step.update.name: step for step in steps if step.action == "delete"}
     below = {folder: step for name, step in deletions.items() for folder in folders_above(name)}
     for step in steps:

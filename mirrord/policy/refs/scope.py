@@ -13,7 +13,7 @@ from mirrord.text import readable
 OWN_NAMESPACE = b"refs/mirrord/"
 MAX_PATTERNS = 200
 
-# Kept for themselves by GitHub, Bitbucket, GitLab, Gitea, Gerrit and git.
+# Refs that GitHub, Bitbucket, GitLab, Gitea, Gerrit or git itself manages.
 _SERVER_NAMESPACE = re.compile(
     rb"refs/(pull|pull-requests|merge-requests|pipelines|environments|keep-around|tmp|remotes"
     rb"|for|changes|meta|users|groups|sequences|draft-comments|starred-changes|cache-automerge"
@@ -22,10 +22,17 @@ _SERVER_NAMESPACE = re.compile(
 
 
 class Scope:
+    """Decides by a ref's name whether a mirror covers it. The first rule that applies wins:
+
+    1. Symbolic, hidden and excluded refs, and mirrord's own, are out.
+    2. A ref that matches `include` is in.
+    3. Refs that a server manages are out.
+    4. Any other ref is in, unless `only` is set and does not match it.
+    """
+
     def __init__(
         self, options: Options, source: Snapshot, target_symrefs: Collection[bytes] = ()
     ) -> None:
-        """`aliases` are the target's symbolic refs."""
         self._only = _compile(options.only) if options.only else None
         self._include = _compile(options.include)
         self._exclude = _compile(options.exclude)
@@ -38,7 +45,7 @@ class Scope:
         return name not in self.symbolic and self.wants(name)
 
     def wants(self, name: bytes) -> bool:
-        """Whether it would be covered if it were an ordinary ref."""
+        """Whether the ref would be covered if it were not symbolic."""
         if self._barred(name):
             return False
         if self._include.match(name):
@@ -48,7 +55,7 @@ class Scope:
         )
 
     def may_cover_below(self, folder: bytes) -> bool:
-        """False only where no ref in the folder can be in scope."""
+        """Whether a ref in this folder could be in scope. If in doubt, the answer is yes."""
         return not folder.startswith(OWN_NAMESPACE) and (
             self._has_includes or not _SERVER_NAMESPACE.match(folder)
         )
@@ -59,7 +66,7 @@ class Scope:
         )
 
     def _hides(self, name: bytes) -> bool:
-        """git's hideRefs: whole path components, the last rule wins, and `!` reveals."""
+        """Apply git's hideRefs: whole path components match, the last rule wins, `!` reveals."""
         for rule in reversed(self._hide_rules):
             prefix = rule.removeprefix(b"!").removeprefix(b"^").rstrip(b"/")
             if name == prefix or name.startswith(prefix + b"/"):
@@ -68,6 +75,7 @@ class Scope:
 
 
 def check_patterns(options: Options) -> None:
+    """Raise BadInput if there are too many patterns, or if a pattern can match no ref."""
     patterns = options.only + options.include + options.exclude
     if len(patterns) > MAX_PATTERNS:
         raise BadInput(Code.BAD_PATTERN, f"a mirror takes at most {MAX_PATTERNS} patterns")

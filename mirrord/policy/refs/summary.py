@@ -1,4 +1,4 @@
-"""Puts the last plan of an attempt into words: what is mirrored, what is not, and what to try."""
+"""Turns the last plan of an attempt into its outcome: what is behind, why, and what to try."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -51,7 +51,7 @@ _HINTS = {
     "then run `mirrorctl set <id> --divergent overwrite`.",
     Code.CONTESTED: "Stop whatever else pushes to the target, or use `--divergent keep`.",
     Code.DIVERGED: "Merge it into the source, or use `mirrorctl set <id> --divergent rescue`.",
-    Code.SOURCE_DAMAGED: "Mend the source. Until then, the target keeps these refs as they are.",
+    Code.SOURCE_DAMAGED: "Repair the source. Until then, the target keeps these refs as they are.",
     Code.NAME_CONFLICT: "Remove or rename one of the two refs.",
     Code.NOT_REPLACED: "Let the target accept the new ref.",
     Code.ALIAS_ON_TARGET: "Remove the symbolic ref on the target, or rename the ref in the source.",
@@ -100,6 +100,7 @@ def summarise(
 
 
 def explain_hold(hold: Hold, mirror: Mirror) -> Problem:
+    """The message and the hint for a hold."""
     drops = count(sum(step.drops for step in hold.steps), "ref")
     if holds.holds_everything(hold):
         causes, hints = zip(*(_explain(code, hold, mirror) for code in hold.codes), strict=True)
@@ -173,7 +174,7 @@ def describe(update: Update) -> Change:
 
 
 def _lfs_faults(inputs: PlanInputs, mirror: Mirror) -> dict[bytes, Fault]:
-    """They come first, since a target may refuse refs because of them."""
+    """The LFS objects that are behind. They are listed first, as they can cause rejections."""
     check = inputs.ledger.notes.lfs
     faults = check.faults if check and mirror.options.lfs else {}
     return {b"lfs:" + oid.encode(): fault for oid, fault in faults.items()}

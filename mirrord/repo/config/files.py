@@ -1,8 +1,8 @@
-"""Reads the files that decide which refs a source hides, and says how to open one that is closed.
+"""Reads the files that decide which refs a source hides, and says how to get access to them.
 
 A file that is missing hides nothing. Any other trouble stops the source's mirrors, because the
 file might hide refs. The repository's owner chooses most of these paths, through links, includes
-and hooks. So a file that is closed to the owner is not read, and no hint offers to open it.
+and hooks. So mirrord reads no file that the owner may not read, and no hint offers access to it.
 """
 
 import os
@@ -21,7 +21,7 @@ from mirrord.repo.stat_cache import FileStates, file_states
 from mirrord.text import readable
 
 _MAX_BYTES = 4 * 2**20
-_MEND = "Mend or remove that file, or the line that names it."
+_MEND = "Repair or remove that file, or the line that names it."
 
 
 class ConfigFiles:
@@ -29,11 +29,14 @@ class ConfigFiles:
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
-        # Each path that was looked at, as it was just before.
+        # The state of each path, from just before it was first looked at.
         self.states: FileStates = {}
 
     def read(self, path: bytes, limit: int = _MAX_BYTES, *, system: bool = False) -> bytes | None:
-        """None if the file is missing. `system` is for a path that the owner cannot choose."""
+        """Read a file, or return None if it is missing. Any other trouble raises a Failure.
+
+        `system` marks a path that the owner cannot choose, and so need not be allowed to read.
+        """
         if not self.exists(path, system=system):
             return None
         try:
@@ -46,6 +49,7 @@ class ConfigFiles:
             raise self._failure(path, error, system) from None
 
     def exists(self, path: bytes, *, system: bool = False) -> bool:
+        """Whether the file exists. Raises a Failure if that cannot be told."""
         [state] = file_states([path])
         self.states.setdefault(path, state)
         if state is None:
@@ -59,7 +63,7 @@ class ConfigFiles:
         return True
 
     def closed(self, path: bytes, *, system: bool = False) -> "Closed":
-        """The failure for a file that the daemon may not read. It names the first obstacle."""
+        """The failure for a file that the daemon may not read, naming the first obstacle."""
         real = Path(os.path.realpath(os.fsdecode(path)))
         folders = (*reversed(Path(os.fsdecode(path)).parents), *reversed(real.parents))
         folder = next((parent for parent in folders if not os.access(parent, os.X_OK)), None)
@@ -79,6 +83,7 @@ class ConfigFiles:
         return undecided(path, str(error.strerror))
 
     def _owner_may(self, status: os.stat_result, others_bit: int) -> bool:
+        """Whether the repository's owner has a right to the file: S_IROTH or S_IXOTH."""
         owner = self.repo.owner
         if is_trusted(owner) or status.st_uid == owner or status.st_mode & others_bit:
             return True
@@ -99,6 +104,7 @@ class Closed(Failure):
 
 
 def undecided(path: bytes, cause: str, hint: str = _MEND) -> Failure:
+    """The failure for a config file that cannot be read, so that the hidden refs are unknown."""
     return Failure(Code.SOURCE_UNREADABLE, _message(path, cause), hint)
 
 

@@ -22,9 +22,10 @@ _USUAL_HOMES = (b"../home", b"../../home", b"../../gitea/home")
 
 
 def find_home(files: ConfigFiles) -> bytes | None:
-    """None for a repository of any other server, or if the server's files are not on this machine.
+    """Find the HOME that Gitea or Forgejo gives git for this repository.
 
-    Raises Failure if app.ini is here, and the home cannot be found.
+    Returns None for a repository of any other server, or if the server's files are not on this
+    machine. Raises a Failure if app.ini is here, and the home cannot be found.
     """
     scripts = (files.read(files.repo.path + hook, _MAX_HOOK) for hook in _HOOKS)
     app_ini = next(filter(None, (_named_in(script) for script in scripts if script)), None)
@@ -35,7 +36,7 @@ def find_home(files: ConfigFiles) -> bytes | None:
     try:
         configured = list(_configured_homes(files, app_ini, _root_of(files.repo.path)))
     except Closed:
-        # app.ini holds the server's secrets. It may stay closed if the home is in a usual place.
+        # app.ini contains the server's secrets. It may stay closed if the home is in a usual place.
         if home := next(usual, None):
             return home
         raise
@@ -51,12 +52,13 @@ def find_home(files: ConfigFiles) -> bytes | None:
 
 
 def home_with_central_hooks(repo: bytes) -> bytes | None:
-    """Newer Forgejo keeps its hooks in its home, and none in the repositories."""
+    """Find the home of a newer Forgejo, which keeps its hooks there and not in repositories."""
     homes = filter(os.path.isdir, _usual_homes(repo))
     return next((h for h in homes if any(os.path.lexists(h + hook) for hook in _HOOKS)), None)
 
 
 def has_own_hook(repo: bytes) -> bool:
+    """Whether the repository has Gitea's or Forgejo's hook."""
     return any(os.path.lexists(repo + hook) for hook in _HOOKS)
 
 

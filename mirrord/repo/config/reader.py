@@ -50,17 +50,20 @@ _TOO_NEW = re.compile(
 
 
 class GitConfig(Struct, frozen=True):
+    """What mirrord needs from a source's git config."""
+
     # The files that it came from, and those that were missing.
     states: stat_cache.FileStates
     hide_rules: tuple[bytes, ...] = ()
     hash: Hash = "sha1"
     reftable: bool = False
-    # An includeIf can come to apply while no file changes.
+    # The config has an includeIf. That can begin to apply while no file changes, so such a config
+    # is not cached.
     conditional: bool = False
 
 
 def read_plain_config(repo: Repository) -> GitConfig | None:
-    """Blocks. None if only `read_config` can tell."""
+    """Read the config without starting git. Blocks. None if `read_config` is needed."""
     files = ConfigFiles(repo)
     paths = dict.fromkeys(path for home in _homes(files) for path in _top_files(repo, home))
     if not _SYSTEM_GIT or any(_read_if_of_interest(files, path) for path in paths):
@@ -69,10 +72,11 @@ def read_plain_config(repo: Repository) -> GitConfig | None:
 
 
 async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
+    """Read the config with the help of git."""
     with trio.move_on_after(_TIMEOUT):
         for _ in range(_TRIES):
             config = await _GitReader(repo, disk).read()
-            # Otherwise a file may have closed between our reading and git's.
+            # If a file changed meanwhile, git may have skipped it as unreadable. Try again then.
             if await disk.run(partial(stat_cache.are_current, config.states)):
                 return config
         raise undecided(repo.path + b"/config", "it, or another config file, keeps changing", "")
@@ -80,7 +84,7 @@ async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
 
 
 def _homes(files: ConfigFiles) -> list[bytes]:
-    """In the order in which their rules apply; a later rule wins."""
+    """The homes whose git config applies, in order. A later rule wins."""
     owner = files.repo.owner
     try:
         home = os.path.expanduser("~") if owner == os.geteuid() else pwd.getpwuid(owner).pw_dir
@@ -96,6 +100,7 @@ def _top_files(repo: Repository, home: bytes) -> list[bytes]:
 
 
 def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
+    """The file's content, if it may hide refs, include a file or change the format."""
     system = path == _SYSTEM_FILE
     content = files.read(path, system=system)
     if not (content and _OF_INTEREST.search(content)):
@@ -107,7 +112,7 @@ def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
 
 
 class _GitReader:
-    """One reading with the help of git."""
+    """Reads a config once, with the help of git."""
 
     def __init__(self, repo: Repository, disk: blocking.DiskCalls) -> None:
         self._repo = repo
@@ -146,7 +151,7 @@ class _GitReader:
         )
 
     async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
-        """Reads a file and all that it includes, so that git meets nothing that we have not."""
+        """Read a file and all that it includes, so that git opens no file that was not checked."""
         try:
             content = await self._disk.run(partial(_read_if_of_interest, self._files, path))
         except Closed as closed:
@@ -209,6 +214,7 @@ class _GitError(Exception):
 
 
 async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") -> _Entries:
+    """Run git, and parse its output as the (key, value) pairs of `git config -z`."""
     output = b""
     async with start_git(args, env, timeout=_TIMEOUT, stdin=stdin) as git:
         while piece := await git.read():

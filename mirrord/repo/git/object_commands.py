@@ -2,7 +2,7 @@
 
 git is pointed at them from an empty repository of the daemon's own. So it never sees the source's
 config, which can name commands to run, nor its replace refs and grafts, which would make a rewind
-look like a fast-forward. On the objects of another user, it is confined.
+look like a fast-forward. On another user's objects, git runs in a sandbox.
 """
 
 import glob
@@ -24,6 +24,7 @@ Args = Sequence[str | bytes]
 
 
 def make_empty_repo(state_dir: Path, hash_name: Hash) -> Path:
+    """Create or repair the empty repository that git runs in, and return its path."""
     files = {"HEAD": "ref: refs/heads/unused\n"}
     repo = state_dir / "empty.git"
     if hash_name != "sha1":
@@ -44,6 +45,8 @@ def lines(items: Iterable[bytes]) -> bytes:
 
 
 class ObjectCommands:
+    """Starts git commands on one source's objects. `closing` owns the folders that it opens."""
+
     def __init__(
         self, repo: Repository, empty_repo: Path, timeout: float, closing: ExitStack
     ) -> None:
@@ -56,6 +59,7 @@ class ObjectCommands:
 
     @asynccontextmanager
     async def start(self, args: Args, stdin: bytes | Git = b"") -> AsyncIterator[Git]:
+        """Start git. The caller checks its exit status."""
         if not is_trusted(self._repo.owner) and self._confined_to is None:
             self._confined_to = await blocking.on_own_thread(self._open_own_folders)
         env = {
@@ -70,13 +74,14 @@ class ObjectCommands:
 
     @asynccontextmanager
     async def run(self, args: Args, stdin: bytes | Git = b"") -> AsyncIterator[Git]:
-        """The block reads all the output. Raises SourceDamaged if git then fails."""
+        """Start git, and raise SourceDamaged if it fails. The block must read all the output."""
         async with self.start(args, stdin) as git:
             yield git
             if await git.status() != 0:
                 raise await self.damage(git)
 
     async def damage(self, git: Git) -> SourceDamaged:
+        """The failure that explains why this git has failed."""
         if kind := await blocking.on_own_thread(self._incomplete_clone):
             return SourceDamaged(f"the source lacks part of its history, since it is a {kind}")
         stderr_lines = git.stderr.replace(b"\r", b"\n").split(b"\n")

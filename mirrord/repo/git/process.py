@@ -1,4 +1,4 @@
-"""Runs git. It gets an environment made from nothing: no URL, no secret, no way to the network."""
+"""Runs git in a minimal environment, with no URL, no secret and no way to the network."""
 
 import errno
 import fcntl
@@ -22,6 +22,7 @@ from mirrord.repo.git import sandbox
 
 READ_BYTES = 256 * 1024
 _KEPT_STDERR = 4096
+# Seconds after which git gets a lower priority. stderr is polled at this interval too.
 _SHORT_RUN = 0.25
 _OUT_OF_FILES = {
     b": Too many open files\n": errno.EMFILE,
@@ -42,14 +43,20 @@ class Git:
         self._stdout_fd, self._stderr_fd = process.stdout.fileno(), process.stderr.fileno()
         os.set_blocking(self._stdout_fd, False)
         os.set_blocking(self._stderr_fd, False)
-        with suppress(OSError):  # over the user's quota of pipe memory: smaller reads, no more
+        with suppress(OSError):  # over the user's quota of pipe memory: reads are just smaller
             fcntl.fcntl(self._stdout_fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
+        # The end of what git has written to stderr.
         self.stderr = b""
+        # The git whose output is this git's input.
         self.upstream = upstream
         self._lower_priority_at = trio.current_time() + _SHORT_RUN
 
     async def read(self) -> bytes:
-        """The next piece of output; empty at its end."""
+        """Return the next piece of stdout, or b"" at its end. Raises Stalled if git is silent.
+
+        This also drains stderr, where progress counts as a sign of life. No background task does
+        that, because a shared pack's git outlives the task that started it.
+        """
         last_output = trio.current_time()
         while True:
             if trio.current_time() > self._lower_priority_at:
@@ -70,7 +77,7 @@ class Git:
         return b"".join(pieces)
 
     async def each_line(self, take: Callable[[bytes], None]) -> None:
-        """For output of any length."""
+        """Pass each line of stdout to `take`, without keeping all the output in memory."""
         rest = b""
         while piece := await self.read():
             *lines, rest = (rest + piece).split(b"\n")
@@ -78,12 +85,12 @@ class Git:
                 take(line)
 
     def hand_over_output(self) -> int:
-        """For another git to read."""
+        """Return stdout's descriptor, to be the stdin of another git."""
         os.set_blocking(self._stdout_fd, True)
         return self._stdout_fd
 
     async def status(self) -> int:
-        """Call at the end of the output."""
+        """Wait for git to exit, and return its status. Call this at the end of the output."""
         code = await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
         self._read_stderr()
         for message, number in _OUT_OF_FILES.items():
@@ -92,7 +99,7 @@ class Git:
         return code
 
     def _lower_priority(self) -> None:
-        """A long job must not take the processor from incoming pushes, or from short syncs."""
+        """Renice git, so that a long job does not slow incoming pushes or short syncs."""
         self._lower_priority_at = math.inf
         with suppress(OSError):  # it has ended, or the daemon is nicer than that already
             os.setpriority(os.PRIO_PGRP, self._process.pid, 10)
@@ -100,6 +107,7 @@ class Git:
             self.upstream._lower_priority()
 
     def _read_stderr(self) -> bool:
+        """Read what is waiting on stderr. Returns whether there was anything."""
         if self.upstream:
             self.upstream._read_stderr()
         try:
@@ -119,7 +127,11 @@ async def start_git(
     stdin: bytes | Git = b"",
     confined_to: Sequence[int] | None = None,
 ) -> AsyncIterator[Git]:
-    """`confined_to` are open folders: git can read no other, besides its own libraries."""
+    """Start git, and kill it at the end of the block.
+
+    `timeout` is how long git may be silent. `confined_to` are open folders: git can then read only
+    those, and its own libraries.
+    """
     try:
         process = await trio.to_thread.run_sync(_spawn, args, env, stdin, confined_to)
     except OSError as error:

@@ -1,8 +1,8 @@
-"""Keeps git inside the objects of the repository's owner.
+"""Lets git read only the objects that belong to the repository's owner.
 
-The daemon may read more than that owner may. Alternates and links could lend the owner that
-power, so alternates must be the owner's too, and the kernel (Landlock) holds git to those folders:
-a link that is swapped in after our check leads nowhere.
+The daemon may read more than that owner may. With alternates or links, the owner could make it
+mirror someone else's objects. So alternates must belong to the owner too, and the kernel (Landlock)
+confines git to those folders. A link that is swapped in after the check leads nowhere.
 """
 
 import ctypes
@@ -55,6 +55,7 @@ def open_object_stores(objects: bytes, owner: int, closing: ExitStack) -> list[i
 
 
 def refuse_links(objects: bytes) -> None:
+    """Raise a Failure if there is a link among the objects. For kernels without Landlock."""
     for parent, folders, files in os.walk(objects):
         for name in folders + files:
             if os.path.islink(os.path.join(parent, name)):

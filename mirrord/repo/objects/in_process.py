@@ -1,7 +1,7 @@
-"""Answers about the last few commits, in process, without the cost of starting git.
+"""The fast path: reads the last few commits in-process, without the cost of starting git.
 
-pygit2 holds the GIL, so the work is bounded. Anything larger, or at all odd, raises TooFar, and
-git takes over. Objects are read raw, so replace refs and grafts play no part.
+pygit2 keeps the GIL, so the work is bounded. Anything larger or unusual raises NeedsGit, and git
+takes over. Objects are read raw, so replace refs and grafts play no part.
 """
 
 import os
@@ -27,10 +27,12 @@ _FOLDER, _SUBMODULE = b"40000", b"160000"
 
 
 class NeedsGit(Exception):
-    pass
+    """The fast path cannot answer, so the caller must ask git."""
 
 
 class InProcessReader:
+    """Reads a SHA-1 repository's objects. The limits apply to all of its calls together."""
+
     def __init__(self, objects: bytes) -> None:
         try:
             self._odb = pygit2.Odb(os.fsdecode(objects))
@@ -40,7 +42,7 @@ class InProcessReader:
         self._bytes = 0
 
     def present(self, ids: Collection[bytes]) -> set[bytes]:
-        """Only says yes to all: whether an object is really gone is for git to tell."""
+        """Return the ids if all exist. Only git can tell that an object is really gone."""
         if len(ids) > MAX_OBJECTS:
             raise NeedsGit
         for object_id in ids:
@@ -48,6 +50,7 @@ class InProcessReader:
         return set(ids)
 
     def descends(self, ancestor: bytes, descendant: bytes) -> bool:
+        """Whether `descendant` has `ancestor` in its recent history. Only git can rule that out."""
         if self._header(ancestor)[0] != COMMIT or self._header(descendant)[0] != COMMIT:
             return False
         queue, seen = deque([descendant]), {descendant}
@@ -63,7 +66,7 @@ class InProcessReader:
         return encode_pack(self._collect(wants, haves))
 
     def pointers(self, wants: Iterable[bytes], haves: Collection[bytes]) -> dict[Pointer, bytes]:
-        """Only says that there are none: git knows their paths."""
+        """Confirm that there are no new LFS pointers. If there are, git must find their paths."""
         if any(parse_pointer(content) for _, content in self._collect(wants, haves)):
             raise NeedsGit
         return {}
@@ -71,7 +74,7 @@ class InProcessReader:
     def _collect(
         self, wants: Iterable[bytes], haves: Collection[bytes]
     ) -> Collection[tuple[int, bytes]]:
-        """All that `wants` reach and the target's `haves` do not."""
+        """The (type, content) of each object that `wants` reach and the target's `haves` do not."""
         packed: dict[bytes, tuple[int, bytes]] = {}
         queue, commits = deque(wants), 0
         while queue:
@@ -84,6 +87,7 @@ class InProcessReader:
                 continue
             packed[object_id] = kind, content
             if kind == TAG:
+                # The id in the first line: "object ID" in a tag, and "tree ID" in a commit.
                 queue.append(content[7:47])
             elif kind == COMMIT:
                 parents = self._parents(object_id)
@@ -116,6 +120,7 @@ class InProcessReader:
                     packed[raw.hex().encode()] = self._read(raw.hex().encode(), BLOB)
 
     def _entries(self, tree: bytes) -> list[tuple[bytes, bytes, bytes]]:
+        """The (mode, name, raw id) of each entry in a tree."""
         content = self._read(tree, TREE)[1]
         # Charged at each visit: a few trees that share subtrees can spell out billions of paths.
         self._charge(len(content) // 4 + 64)
@@ -153,6 +158,7 @@ class InProcessReader:
             raise NeedsGit from error
 
     def _charge(self, size: int) -> None:
+        """Count bytes towards MAX_TOTAL_BYTES."""
         self._bytes += size
         if self._bytes > MAX_TOTAL_BYTES:
             raise NeedsGit

@@ -1,6 +1,6 @@
 """A source's Git LFS pointers, and the files that they stand for.
 
-Nothing that the source says about LFS is heeded: neither `.lfsconfig` nor its config.
+The source's own LFS settings are ignored, both in `.lfsconfig` and in its git config.
 """
 
 import hashlib
@@ -31,11 +31,15 @@ _CHECK_TIMEOUT = 30.0
 
 
 class UnusableObject(Failure):
-    """Other objects can still be sent."""
+    """One LFS object is missing or corrupt in the source. The others can still be sent."""
 
 
 async def find_pointers(git: ObjectCommands, revisions: bytes) -> dict[Pointer, bytes]:
-    """Bitmaps spare the walk, as they do for the pack, but know no paths."""
+    """Find the LFS pointers in these revisions, each with one of its paths.
+
+    The first search uses bitmaps, which are fast but know no paths. So it is repeated without them
+    if it finds a pointer with no path.
+    """
     found = await _search(git, revisions, "--use-bitmap-index")
     return found if all(found.values()) else await _search(git, revisions)
 
@@ -64,9 +68,10 @@ async def _search(git: ObjectCommands, revisions: bytes, *options: str) -> dict[
 
 
 class SharedStore(Struct, frozen=True):
-    """A forge's one folder for all LFS objects.
+    """A forge's single folder for the LFS objects of all its repositories.
 
-    Anyone can commit a pointer to anything in it, so an administrator's word is needed too.
+    Anyone can commit a pointer to any object in it. So a repository may take an object only if it
+    matches a `trusted` pattern, or the administrator's `check` program allows it.
     """
 
     folder: Path
@@ -74,6 +79,7 @@ class SharedStore(Struct, frozen=True):
     check: Path | None
 
     async def allows(self, repo: Repository, oid: str) -> bool:
+        """Whether the repository may take this object from the store."""
         if any(fnmatchcase(os.fsdecode(repo.path), pattern) for pattern in self.trusted):
             return True
         if self.check is None:
@@ -93,13 +99,15 @@ class SharedStore(Struct, frozen=True):
 
 
 class LfsFiles:
+    """Opens the files of a source's LFS objects, in the source or else in the shared store."""
+
     def __init__(self, repo: Repository, store: SharedStore | None) -> None:
         self._repo = repo
         self._store = store
 
     @asynccontextmanager
     async def open(self, pointer: Pointer) -> AsyncIterator[Callable[[], Body]]:
-        """Gives the content anew at each call. No byte is given before all have been checked."""
+        """Check an object's size and hash, then yield a function that makes a new Body of it."""
         with await self._find(pointer.oid) as file:
             if not await _matches(file, pointer):
                 cause = "its file in the source is corrupt: it has another size or hash"
@@ -130,6 +138,7 @@ class LfsFiles:
 
 
 def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
+    """Open a regular file below `top`, with `flags` for each part. None if there is none."""
     try:
         with ExitStack() as closing:
             place = os.open(top, os.O_PATH)
@@ -149,6 +158,7 @@ def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
 
 
 async def _matches(file: BinaryIO, pointer: Pointer) -> bool:
+    """Whether the file has the pointer's size and hash."""
     digest = hashlib.sha256()
 
     def hash_some() -> bool:

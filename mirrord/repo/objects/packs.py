@@ -1,7 +1,13 @@
-"""Packs in the making. Mirrors of one source that need the same pack share one build of it.
+"""Builds packs. Mirrors of one source that need the same pack share one build of it.
 
-A shared pack that outgrows memory goes to a nameless file, which each mirror reads at its own
-speed. Whichever is ahead takes the next piece from git, so a slow target holds up no other.
+A build reads the first WHOLE_BYTES from git. It is then in one of three states:
+
+    whole     the pack fits in memory. Any number of mirrors can send it, for _KEEP_SECONDS.
+    spooled   the rest goes to a spool, which each mirror reads at its own speed. The mirror that
+              is ahead takes the next piece from git, so a slow target delays no other.
+    streamed  there is no spool, so one mirror reads from git. Others start builds of their own.
+
+git ends, and the spool goes, when the last mirror leaves the build.
 """
 
 import re
@@ -27,13 +33,17 @@ _WRITTEN = re.compile(rb".*Writing objects: +\d+% \((\d+)/", re.DOTALL)
 
 
 class PackSource(Struct, frozen=True):
-    # Gives the whole pack, or a git that writes it and lasts as long as the stack.
+    """How to make one pack."""
+
+    # Returns the whole pack, or a git that writes it. The stack owns that git.
     begin: Callable[[AsyncExitStack], Awaitable[bytes | Git]]
     # Explains a git that has failed.
     damage: Callable[[Git], Awaitable[Failure]]
 
 
 class Packs:
+    """The builds that mirrors can share, by key."""
+
     def __init__(self, spool_dir: Path) -> None:
         self._spool_dir: Path | None = spool_dir
         self._builds: dict[Hashable, _Build] = {}
@@ -42,9 +52,9 @@ class Packs:
     async def open(
         self, key: Hashable | None, source: PackSource, progress: Progress
     ) -> AsyncIterator[Body]:
-        """Ready once the start is there, so that no target waits while git counts.
+        """Yield the pack once its start is ready, so that no target waits while git counts.
 
-        Without a key, the pack is this caller's alone.
+        Callers with equal keys share a build. Without a key, the pack is this caller's alone.
         """
         if key is not None:
             self._forget_idle()
@@ -57,7 +67,7 @@ class Packs:
                         yield build.body(source, progress)
                         return
             finally:
-                # Otherwise each retry would fill the disk again, and fail again.
+                # Stop spooling, or each retry would fill the disk again and fail again.
                 if build.outgrew_disk:
                     self._spool_dir = None
         async with (build := _Build(None)).joined(source):
@@ -71,10 +81,12 @@ class Packs:
 
 
 class _Build:
+    """One pack, and the mirrors that are reading it."""
+
     def __init__(self, spool_dir: Path | None) -> None:
         self.users = 0
         self.left_at = 0.0
-        # Of no use to anyone who comes later.
+        # No further mirror may join: the build failed, was abandoned, or has its only reader.
         self.unshareable = False
         self.outgrew_disk = False
         self._spool_dir = spool_dir
@@ -91,6 +103,7 @@ class _Build:
 
     @asynccontextmanager
     async def joined(self, source: PackSource) -> AsyncIterator[None]:
+        """Count the caller as a user for the block, which begins once the pack's start is ready."""
         self.users += 1
         try:
             async with self._lock:
@@ -105,7 +118,7 @@ class _Build:
                 await self._stack.aclose()
 
     def claim(self) -> bool:
-        """With no room for a spool, git's output can go to one reader only."""
+        """Whether the caller may read this build. A streamed pack goes only to the first caller."""
         if self._is_whole or self._spool:
             return True
         first = not self.unshareable
@@ -133,7 +146,7 @@ class _Build:
         return self._started and self._git is None
 
     async def _make_start(self, source: PackSource) -> None:
-        """If it is cancelled, the next user goes on from where it was."""
+        """Read the pack's first WHOLE_BYTES. If this is cancelled, the next user continues it."""
         if self._git is None:
             made = await source.begin(self._stack)
             if isinstance(made, bytes):
@@ -151,6 +164,7 @@ class _Build:
         self._started = True
 
     async def _from_git(self, source: PackSource) -> bytes:
+        """The next piece from git. Once git has failed, every reader gets the same failure."""
         assert self._git
         if self._failure is None:
             try:
@@ -187,5 +201,6 @@ class _Build:
         self._pieces.append((offset, len(piece), self._objects_written()))
 
     def _objects_written(self) -> int:
+        """How many objects git has written, by its progress output."""
         match = _WRITTEN.match(self._git.stderr) if self._git else None
         return int(match[1]) if match else 0

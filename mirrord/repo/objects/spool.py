@@ -1,4 +1,4 @@
-"""Nameless files in state_dir, for packs that are too large for memory."""
+"""Spools: nameless files in state_dir, for packs that are too large for memory."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from mirrord.model.body import Body
 from mirrord.model.codes import Code
 from mirrord.repo.git.process import READ_BYTES
 
-# They share a disk with the database, which must never be the one to run out.
+# Spools leave this much of the disk free, because the database must never run out of room.
 DISK_RESERVE = 2**30
 
 

@@ -21,8 +21,10 @@ from mirrord.text import readable
 MAX_PACKED_REFS_BYTES = 256 * 2**20
 _MAX_REF_BYTES = 4200
 _MAX_DEPTH = 64
+# A folder or a packed-refs file with fewer refs than this is not cached.
 _WORTH_REMEMBERING = 100
 _MAX_NAME = 4096
+# The key in `Snapshot.damage` that stands for all refs.
 EVERYTHING = b"refs/"
 
 _PACKED_LINE = rb"(?m)^([0-9a-f]{%d}) (refs/[^\x00-\x20\x7f]{1,4090})\n"
@@ -39,7 +41,7 @@ def is_valid_name(name: bytes) -> bool:
 
 
 class _Folder(Struct):
-    """A folder's sound refs. Marks are from stat, and None while too fresh to trust."""
+    """The readable refs in one folder. A state is None if it cannot show the next change."""
 
     state: FileState | None
     loose: Refs = {}
@@ -56,7 +58,7 @@ class RefCache(Struct):
 
 
 class RefFiles:
-    """One reading of the repository whose folder is open as `git_dir`."""
+    """One reading of the loose and packed refs of the repository that is open as `git_dir`."""
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class RefFiles:
     ) -> None:
         self._digits = 64 if hash_name == "sha256" else 40
         self._loose_id = re.compile(_LOOSE % self._digits)
+        # What the next reading can reuse.
         self.memory = RefCache()
         self._earlier = earlier or RefCache()
         self._began = time.time_ns()
@@ -76,6 +79,7 @@ class RefFiles:
         self._loose: Refs = {}
         self._symbolic: set[bytes] = set()
         self._damage: dict[bytes, str] = {}
+        # The folders that were read, for the stamp.
         self.folders: list[bytes] = []
 
     def read(self, hide_rules: tuple[bytes, ...]) -> Snapshot:
@@ -122,6 +126,7 @@ class RefFiles:
                 self._damaged(prefix, f"the folder {readable(prefix)}", error.strerror)
 
     def _list(self, folder: int, prefix: bytes) -> _Folder:
+        """Read a folder's refs, reusing what has not changed since the earlier reading."""
         earlier = self._earlier.folders.get(prefix)
         found = _Folder(self._settled_state(os.fstat(folder)))
         if earlier and earlier.state and earlier.state == found.state:
@@ -159,7 +164,7 @@ class RefFiles:
             return None  # reading it will tell why
 
     def _read_entry(self, folder: int, entry: os.DirEntry[str], name: bytes) -> bytes | None:
-        """The id of an ordinary, sound ref."""
+        """Return the id in a loose ref. If it is symbolic or damaged, record that instead."""
         try:
             if not entry.is_symlink():
                 content = read_small_file(
@@ -187,6 +192,7 @@ class RefFiles:
         return None
 
     def _read_packed(self) -> Refs | None:
+        """Read packed-refs, and record any damage. None if there is no such file."""
         try:
             state = self._settled_state(
                 os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
@@ -204,7 +210,7 @@ class RefFiles:
             return {}
         # finditer, since one findall would hold the GIL for the whole file.
         refs = {line[2]: line[1] for line in re.finditer(_PACKED_LINE % self._digits, content)}
-        # Besides refs there is a header, and a line for each peeled tag.
+        # Every byte must be accounted for: by the header, a ref's line or a peeled tag's line.
         header = content.find(b"\n") + 1 if content.startswith(b"# pack-refs") else 0
         others = (self._digits + 2) * (len(refs) + content.count(b"\n^"))
         if not content:

@@ -26,14 +26,14 @@ from mirrord.repo.stat_cache import state_of
 _LIST = "tables.list"
 _TABLE_NAME = re.compile(r"(?:0x)?[0-9a-f]+-(?:0x)?([0-9a-f]+)-\w+\.(?:ref|log)")
 _MAX_LIST_BYTES = 2**20
-# Each compaction that overtakes a reading costs one.
+# A reading starts again when git compacts the tables under it.
 _TRIES = 10
 _DELETED, _ID, _PEELED, _SYMBOLIC = range(4)
 _SYMREF = b"ref:"
 
 
 class Reftables:
-    """One reading of the repository whose folder is open as `git_dir`."""
+    """One reading of the reftables of the repository that is open as `git_dir`."""
 
     def __init__(
         self, git_dir: int, earlier: RefCache | None = None, *, follow_links: bool
@@ -68,7 +68,7 @@ class Reftables:
         )
 
     def _read_steady(self, folder: int) -> Table:
-        """Trouble counts only if the list of tables stood still meanwhile."""
+        """Read all tables. After an error, try again if the list of tables has changed."""
         for _ in range(_TRIES):
             listed = read_small_file(_LIST, _MAX_LIST_BYTES, dir_fd=folder, flags=self._flags)
             try:
@@ -81,6 +81,7 @@ class Reftables:
         raise OSError(0, "they keep changing")
 
     def _read_stack(self, folder: int, names: list[str]) -> Table:
+        """Merge the tables, oldest first, so that a later value replaces an earlier value."""
         if not names or any("/" in name or "\0" in name for name in names):
             raise OSError(0, f"{_LIST} is empty or broken")
         values: Table = {}
@@ -100,7 +101,11 @@ class Reftables:
 
 
 def _has_later_table(folder: int, last: str) -> bool:
-    """git puts a new table in place before it lists it, and holds a lock in between."""
+    """Whether a table is newer than the last that is listed, so that the list has lost a line.
+
+    git puts a new table in place before it lists it. It keeps a lock file meanwhile, so a table
+    does not count while that file exists.
+    """
 
     def age(name: str) -> int:
         return int(match[1], 16) if (match := _TABLE_NAME.fullmatch(name)) else 0
@@ -111,6 +116,7 @@ def _has_later_table(folder: int, last: str) -> bool:
 
 
 def _parse(data: bytes) -> Table:
+    """Parse one table. Raises OSError if it is damaged."""
     table: Table = {}
     previous, room = b"", MAX_PACKED_REFS_BYTES
     with suppress(IndexError, ValueError, struct.error):
@@ -126,6 +132,7 @@ def _parse(data: bytes) -> Table:
 
 
 def _records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield (name, value) for each ref in a table."""
     header = {b"REFT\1": 24, b"REFT\2": 28}.get(data[:5], 0)
     footer = data[-header - 44 :]
     *places, checksum = struct.unpack(">5QI", footer[header:])
@@ -155,6 +162,7 @@ def _records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _block(records: bytes, id_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    """Yield (name, value) for each ref in a block. Names share a prefix with the name before."""
     name, at = b"", 0
     while at < len(records):
         shared, at = _number(records, at)
@@ -178,7 +186,7 @@ def _block(records: bytes, id_bytes: int) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _number(data: bytes, at: int) -> tuple[int, int]:
-    """The value, and where the next field begins."""
+    """Decode a varint. Returns its value, and where the next field begins."""
     value = data[at] & 0x7F
     while data[at] & 0x80:
         at += 1

@@ -1,4 +1,4 @@
-"""HTTP requests to one origin, on connections that are dialled through the guard and kept."""
+"""HTTP requests to one origin, on connections that are dialled through the guard and reused."""
 
 import math
 import ssl
@@ -23,22 +23,24 @@ from mirrord.transport.remote import timed_out
 
 T = TypeVar("T")
 
-# Some forges serve git's protocol only to an agent that starts so.
+# Some forges serve git's protocol only if the user agent begins with "git/".
 GIT_HEADERS = ((b"User-Agent", b"git/2.0 (%s)" % AGENT), (b"Cache-Control", b"no-cache"))
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 5
-# A little longer than a connection is kept between attempts; packing can take far longer.
+# A little longer than the connection cache keeps a connection. Packing can take far longer.
 _IDLE_SECONDS = 200.0
 _CONTINUE = b"HTTP/1.1 100"
 
 
 class Origin:
+    """An HTTP client for one scheme, host and port."""
+
     def __init__(self, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> None:
-        # Set between attempts: a firewall may have forgotten the connection since.
+        # The connection has been idle since an earlier attempt, so a firewall may have dropped it.
         self.resting = False
-        # Of the answer to the last request.
+        # The start of the answer to the last request.
         self._first_bytes = b""
-        # Ends a request that a rested connection leaves without any answer.
+        # Cancels the first request after a rest, unless some answer comes in time.
         self._silence = trio.CancelScope()
         self._url = url
         self._dialer = dialer
@@ -62,13 +64,14 @@ class Origin:
         body: Body | None,
         secrets: tuple[bytes, ...],
     ) -> AsyncIterator[httpcore2.Response]:
+        """Send a request, and yield its response. Errors are raised without the `secrets`."""
         headers = [(b"Host", self._url.authority.encode()), *headers]
         if body and body.length is not None:
             headers.append((b"Content-Length", b"%d" % body.length))
         url = httpcore2.URL(
             scheme=self._url.scheme, host=self._url.host, port=self._url.port, target=target
         )
-        # Only a small request, since an upload may rightly take longer.
+        # Only a small request must be answered quickly. An upload may rightly take longer.
         may_be_dead, self.resting = self.resting and not (body and body.more), False
         silence = trio.move_on_after(self._dialer.stale_after if may_be_dead else math.inf)
         self._silence, self._first_bytes = silence, b""
@@ -85,7 +88,7 @@ class Origin:
                 ):
                     yield response
             if silence.cancelled_caught:
-                raise ConnectionLost("the kept connection has gone silent")
+                raise ConnectionLost("the cached connection has gone silent")
         except httpcore2.TimeoutException:
             raise timed_out(self._dialer.stall_timeout) from None
         except (httpcore2.NetworkError, httpcore2.RemoteProtocolError) as error:
@@ -95,7 +98,7 @@ class Origin:
             raise ProtocolViolation("it asks for a header that HTTP does not allow") from None
 
     async def retry_if_stale(self, read: Callable[[], Awaitable[T]]) -> T:
-        """Runs `read`, and once more if the kept connection turns out to be dead."""
+        """Run `read`, and run it again if the cached connection turns out to be dead."""
         if self.resting:
             with suppress(ConnectionLost):
                 return await read()
@@ -111,7 +114,7 @@ class Origin:
 
 
 async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_OUTPUT) -> bytes:
-    """The whole lines at the start of a body that may be endless, or cut off."""
+    """Read a body that may be endless. If it is too long or cut off, return only whole lines."""
     content = b""
     with suppress(httpcore2.NetworkError, httpcore2.RemoteProtocolError):
         async with aclosing(response.aiter_stream()) as stream:
@@ -125,7 +128,7 @@ async def start_of(response: httpcore2.Response, limit: int = MAX_KEPT_OUTPUT) -
 
 
 async def error_of(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> Failure:
-    """What a git server means by a status other than 200."""
+    """The failure for a git server's response with a status other than 200."""
     content = await start_of(response)
     return errors.from_http(
         response.status,
@@ -135,6 +138,7 @@ async def error_of(response: httpcore2.Response, secrets: tuple[bytes, ...]) -> 
 
 
 def follow(url: Url, redirect: httpcore2.Response) -> Url:
+    """The URL that a redirect from `url` leads to."""
     here = f"{url.scheme}://{url.authority}{url.path}"
     try:
         return parse_http_url(urljoin(here, header(redirect, b"location").decode("latin-1")))

@@ -33,6 +33,8 @@ _EXPECTATION_FAILED = 417
 
 
 class HttpRemote:
+    """A `Remote` over HTTP or HTTPS."""
+
     host_key: str | None = None
     stateless = True
 
@@ -40,6 +42,7 @@ class HttpRemote:
         self, url: Url, username: str, token: bytes, dialer: Dialer, tls: ssl.SSLContext
     ) -> None:
         self._url = url
+        # The repository's path, after any redirects.
         self._path = url.path
         self._dialer = dialer
         self._tls = tls
@@ -65,14 +68,17 @@ class HttpRemote:
         return (await self._greet(_RECEIVE, AdvertisementReader)).advertisement
 
     async def push(self, request: Body, report: ReportReader) -> None:
-        """A target is silent while its hooks run, and so is a dead connection. To tell them apart,
-        a small push asks for `100 Continue`, without waiting for it.
+        """Send one push.
+
+        A target is silent while its hooks run, and so is a dead connection. To tell the two apart,
+        a small push asks for `100 Continue`, though it does not wait for that before it sends.
         """
         if self._sends_continue and not request.more:
             address = f"{self._path}/{_RECEIVE}"
             async with self._request(address, _RECEIVE, request, expect=True) as response:
                 if response.status != _EXPECTATION_FAILED:
-                    # A refusal may come in place of the 100, and says nothing about it.
+                    # An error may come in place of the 100, and does not show that the target never
+                    # sends it.
                     self._sends_continue = self._origin.continued or response.status != 200
                     await self._read(response, f"{_RECEIVE}-result", report)
                     return
@@ -112,6 +118,7 @@ class HttpRemote:
         return await self._origin.retry_if_stale(lambda: self._discover(service, new_reader()))
 
     async def _discover(self, service: str, reader: R) -> R:
+        """Feed `reader` the service's first message, following redirects within the origin."""
         path = self._url.path
         for _ in range(client.MAX_REDIRECTS + 1):
             async with self._request(f"{path}/info/refs?service={service}", service) as response:
@@ -128,6 +135,7 @@ class HttpRemote:
             await self._read(response, f"{service}-result", reader)
 
     def _redirected(self, path: str, location: bytes) -> str:
+        """The repository's path after a redirect. Raises a Failure if it must not be followed."""
         here = f"{self._url.scheme}://{self._url.authority}{path}/info/refs"
         try:
             address = urljoin(here, location.decode("latin-1")).partition("?")[0]

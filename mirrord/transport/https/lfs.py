@@ -1,6 +1,6 @@
 """Git LFS's batch API and basic transfers.
 
-The server names the links, so each passes the guard, and none is shown: its query is a secret too.
+The server chooses the URLs, so each must pass the guard. No URL is shown, as its query is a secret.
 A credential goes only to the origin that it is for.
 """
 
@@ -25,11 +25,13 @@ from mirrord.transport.remote import Upload
 
 _JSON = {"accept": lfs.MEDIA_TYPE.decode(), "content-type": lfs.MEDIA_TYPE.decode()}
 _RESERVED_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
-# Shorter header values are such as "chunked" or "AES256".
+# Shorter values, such as "chunked" or "AES256", are not secrets, and are not redacted.
 _SHORTEST_SECRET = 8
 
 
 class Endpoint(Struct, frozen=True):
+    """A URL, the headers to send to it, and the secrets to remove from its errors."""
+
     url: Url
     # By lower-case name.
     headers: Mapping[str, str]
@@ -40,6 +42,7 @@ class Endpoint(Struct, frozen=True):
 
 
 def endpoint_of(action: lfs.Action) -> Endpoint:
+    """The endpoint for an action. Every long value in its query or headers counts as a secret."""
     headers = {name.lower(): value for name, value in (action.header or {}).items()}
     url = parse_http_url(action.href)
     query = url.path.partition("?")[2]
@@ -49,10 +52,12 @@ def endpoint_of(action: lfs.Action) -> Endpoint:
 
 
 class HttpLfs:
+    """An `LfsServer` over HTTP."""
+
     def __init__(
         self, log_in: Callable[[], Awaitable[Endpoint]], dialer: Dialer, tls: ssl.SSLContext
     ) -> None:
-        """`log_in` is called again when its answer has expired."""
+        """`log_in` returns the batch API's endpoint. It is called again when that expires."""
         self._log_in = log_in
         self._dialer = dialer
         self._tls = tls
@@ -130,6 +135,7 @@ class HttpLfs:
     async def _call(
         self, method: str, endpoint: Endpoint, content: Callable[[], Body], *, batch: bool = False
     ) -> bytes:
+        """Send a request, follow its redirects, and return the body of the answer."""
         url = endpoint.url
         headers = {"user-agent": f"git-lfs/3 ({AGENT.decode()})", **endpoint.headers}
         for _ in range(client.MAX_REDIRECTS + 1):
@@ -143,7 +149,7 @@ class HttpLfs:
                 reply = await client.start_of(response, lfs.MAX_ANSWER_BYTES)
             if response.status // 100 == 2:
                 return reply
-            # The others turn a request into a GET, as on the way to a sign-in page.
+            # Other redirects turn an upload into a GET, as on the way to a sign-in page.
             if response.status not in (client.REDIRECTS if batch else (307, 308)):
                 with suppress(ValueError):  # then it is shown as it came
                     reply = msgspec.json.decode(reply, type=lfs.ErrorMessage).message.encode()

@@ -1,8 +1,10 @@
-"""The stream under httpcore: dialled through the guard, and listening while it uploads.
+"""The stream under httpcore. It is dialled through the guard, and reads while it uploads.
 
-A target that refuses a push answers early, and then stops reading or hangs up. httpcore only
-reads once it has written everything, and trio's TLS stream is useless after a failed write, so
-without the two measures here the explanation would be lost.
+A target that turns a push down answers early, and then stops reading or hangs up. Two measures keep
+that answer from being lost:
+
+- httpcore reads only once it has written everything, so `_HttpStream` reads during large writes.
+- trio's TLS stream is useless after a failed write, so `_TcpStream` hides that failure from it.
 """
 
 import re
@@ -26,12 +28,12 @@ _ERROR_STATUS = re.compile(rb"(HTTP/1\.1 100.*?\r\n\r\n)?HTTP/1\.[01] [345]", re
 
 
 class GuardedBackend(httpcore2.AsyncNetworkBackend):
-    """Connects to one origin, whatever it is asked for."""
+    """Connects to the origin of `url`, whatever host httpcore asks for."""
 
     def __init__(
         self, url: Url, dialer: Dialer, tls: ssl.SSLContext, on_data: Callable[[bytes], None]
     ) -> None:
-        """`heard` gets all that the server sends, and no bytes when a new connection is begun."""
+        """`on_data` gets all that the server sends, and b"" when a new connection is begun."""
         self._on_data = on_data
         self._url = url
         self._dialer = dialer
@@ -95,6 +97,8 @@ class _TcpStream(trio.abc.Stream):
 
 
 class _HttpStream(httpcore2.AsyncNetworkStream):
+    """Gives httpcore a stream with the stall timeout, which keeps an early answer for `read`."""
+
     def __init__(
         self,
         tcp: _TcpStream,
@@ -147,6 +151,7 @@ class _HttpStream(httpcore2.AsyncNetworkStream):
             self._tcp.hung_up = True
 
     async def _listen(self, writing: trio.CancelScope) -> None:
+        """Collect what the server sends during a write, and end the write if it is an error."""
         with suppress(trio.BrokenResourceError):
             while len(self._early) < _MAX_EARLY_BYTES and (data := await self._receive()):
                 self._early += data
@@ -163,7 +168,7 @@ class _HttpStream(httpcore2.AsyncNetworkStream):
         server_hostname: str | None = None,
         timeout: float | None = None,
     ) -> httpcore2.AsyncNetworkStream:
-        """The handshake was made while dialling, under the dialer's limits."""
+        """Do nothing. The handshake was made while dialling, under the dialer's limits."""
         return self
 
     async def aclose(self) -> None:

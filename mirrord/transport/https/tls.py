@@ -25,5 +25,5 @@ def tls_context(ca_file: Path | None) -> ssl.SSLContext:
             tls.load_verify_locations(ca_file)
         except OSError as error:
             cause = f"cannot load ca_file {readable(str(ca_file))}: {error.strerror}"
-            raise BadInput(Code.BAD_SETTING, cause, "It must hold PEM certificates.") from None
+            raise BadInput(Code.BAD_SETTING, cause, "It must contain PEM certificates.") from None
     return tls

@@ -26,7 +26,7 @@ _PRIVATE_CODES = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code
 
 
 async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
-    """Asks on a connection of its own. None for an SSH URL with no known HTTPS address."""
+    """Ask on a new connection. Returns None for an SSH URL with no known HTTPS address."""
     address = forges.https_address(url) if url.scheme == "ssh" else url
     if address is None:
         return None
@@ -35,7 +35,7 @@ async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | Non
 
 
 async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool:
-    """Asks on the caller's connection. Raises a Failure if the answer settles nothing."""
+    """Ask on the caller's connection. Raises a Failure if the answer says neither yes nor no."""
     url = replace(url, path=url.path + _REFS)
     async with AsyncExitStack() as closing:
         for _ in range(client.MAX_REDIRECTS + 1):
@@ -56,10 +56,11 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
 
 
 async def _serves_refs(response: httpcore2.Response) -> bool:
+    """Whether the response lists refs, as opposed to an error or a sign-in page."""
     if response.status != 200:
         failure = await client.error_of(response, ())
         if _RATE_LIMIT.search(failure.problem.message):
-            raise failure  # GitHub says so with status 403, also of a public repository
+            raise failure  # GitHub's rate limit is status 403, for a public repository too
         # Azure DevOps sends its sign-in page with status 203.
         if failure.problem.code in _PRIVATE_CODES or (
             response.status < 300 and client.is_html(response)
@@ -79,7 +80,7 @@ async def _serves_refs(response: httpcore2.Response) -> bool:
     try:
         greeting.feed(start)
     except TargetError as error:
-        # gitolite refuses with status 200 and an error packet.
+        # gitolite denies access with status 200 and an error packet.
         if errors.from_ssh(error.text).problem.code in _PRIVATE_CODES:
             return False
         raise

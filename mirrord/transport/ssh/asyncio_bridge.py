@@ -12,13 +12,15 @@ T = TypeVar("T")
 
 
 class Bridge:
+    """An asyncio event loop that trio tasks can hand work to."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._background: set[asyncio.Task[None]] = set()
         threading.Thread(target=self._serve, name="ssh", daemon=True).start()
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Cancelling the caller cancels the work, without waiting for it to end."""
+        """Run `work` on the loop. Cancelling the caller cancels it, without waiting for its end."""
         await trio.lowlevel.checkpoint_if_cancelled()
         token, finished = trio.lowlevel.current_trio_token(), trio.Event()
 
@@ -38,7 +40,7 @@ class Bridge:
         self._loop.call_soon_threadsafe(action)
 
     def start_task(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
-        """For work that already runs on the bridge."""
+        """Start a background task. Call this only on the bridge's own thread."""
         task = self._loop.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)

@@ -29,6 +29,7 @@ _READ_BYTES = 64 * 1024
 
 
 async def _on_bridge(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run asyncssh's work, and raise its errors as ConnectionLost."""
     try:
         return await bridge.run(work)
     except (asyncssh.Error, OSError) as error:
@@ -50,7 +51,7 @@ class Command:
         return self._draining.done()
 
     async def read(self) -> bytes:
-        """Empty at the end, by when `stderr` is whole."""
+        """Return the next piece of stdout, or b"" at its end. By then `stderr` is complete."""
 
         async def work() -> bytes:
             data = await self._process.stdout.read(_READ_BYTES)
@@ -61,6 +62,8 @@ class Command:
         return await _on_bridge(self._bridge, work)
 
     async def write(self, data: bytes, *, last: bool) -> None:
+        """Write to stdin, and close it if this is the `last` write."""
+
         async def work() -> None:
             self._process.stdin.write(data)
             if last:
@@ -70,6 +73,8 @@ class Command:
         await _on_bridge(self._bridge, work)
 
     def close(self, last_bytes: bytes = b"") -> None:
+        """Send `last_bytes` and close the channel, without waiting."""
+
         def work() -> None:
             with suppress(OSError):  # the target has closed it already
                 self._process.stdin.write(last_bytes)
@@ -84,7 +89,10 @@ class Command:
 
 
 class Session(asyncssh.SSHClient):
-    """One connection. Its callbacks run on the bridge's thread."""
+    """One SSH connection. Its callbacks run on the bridge's thread.
+
+    It accepts only the `pinned` host key. If none is pinned, it accepts the first that it sees.
+    """
 
     def __init__(self, bridge: Bridge, pinned: str | None) -> None:
         self._bridge = bridge
@@ -94,7 +102,8 @@ class Session(asyncssh.SSHClient):
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
-        # asyncssh has no option for skipping the round trip that asks which methods there are.
+        # Skip the round trip that asks which login methods there are. asyncssh has no option for
+        # that, so this sets a private attribute. A test fails if it stops working.
         conn._auth_methods = [b"publickey"]
 
     def validate_host_public_key(

@@ -1,4 +1,4 @@
-"""git's protocol over SSH: one command for each push, on a connection that is kept."""
+"""git's protocol over SSH: one command for each push, on a connection that is reused."""
 
 import re
 import ssl
@@ -28,16 +28,18 @@ from mirrord.transport.ssh.connection import Command, Session
 from mirrord.transport.ssh.lfs import SshLfs
 
 _VERSION_2 = {"GIT_PROTOCOL": "version=2"}
-# Of a command that prints a login or a short list.
+# The most that is read from a command that prints an LFS login or gitolite's list.
 _MAX_OUTPUT = 4 * 2**20
 
 
 def shell_quoted(path: str) -> str:
-    """Exactly as git does it, since git-shell and gitolite parse this form and no other."""
+    """Quote a path exactly as git does, since git-shell and gitolite parse no other form."""
     return "'" + path.replace("'", "'\\''").replace("!", "'\\!'") + "'"
 
 
 class SshRemote:
+    """A `Remote` over SSH."""
+
     stateless = False
 
     def __init__(
@@ -60,6 +62,7 @@ class SshRemote:
         # A receive-pack that has listed its refs, and waits for commands.
         self._waiting: Command | None = None
         self._waiting_since = 0.0
+        # Whether the target answers `ls-refs`, until it is seen not to.
         self._lists_refs = True
 
     async def is_public(self) -> bool | None:
@@ -127,6 +130,7 @@ class SshRemote:
         return listing.found
 
     async def lfs(self, operation: Operation) -> LfsServer:
+        """Use git-lfs-transfer if the target has it, and otherwise log in to its HTTPS API."""
         await self.rest()
         start = partial(self._start, self._git_lfs("transfer", operation), {})
         over_ssh = SshLfs(start, partial(self._exchange, last=False))
@@ -151,7 +155,7 @@ class SshRemote:
             self._session = None
 
     async def _check_with_gitolite(self) -> None:
-        """Raises if the server is gitolite, unless it lists the repository."""
+        """Raise a Failure if the server is gitolite, and does not list the repository."""
         stdout, stderr = await self._output_of(gitolite.info_command(self._url.path))
         if gitolite.UNKNOWN_COMMAND in stderr:
             raise errors.read_denied("gitolite's info command is turned off")
@@ -159,7 +163,7 @@ class SshRemote:
             raise errors.absent("gitolite does not list it for this key")
 
     async def _output_of(self, command_line: str) -> tuple[bytes, bytes]:
-        """Runs a command with no input, and gives its stdout and stderr."""
+        """Run a command with no input, and return its stdout and stderr."""
         command, stdout = await self._run(command_line, {}), b""
         try:
             with self._stall_timeout():
@@ -183,7 +187,7 @@ class SshRemote:
         return f"git-{service} {shell_quoted(self._url.path)}"
 
     def _git_lfs(self, service: str, operation: Operation) -> str:
-        """git-lfs never quotes the path, so a server need not expect it."""
+        """An LFS command. A plain path is not quoted, as servers expect that from git-lfs."""
         path = self._url.path
         plain = re.fullmatch(r"[\w@%+=:,./~-]+", path, re.ASCII)
         return f"git-lfs-{service} {path if plain else shell_quoted(path)} {operation}"
@@ -204,6 +208,7 @@ class SshRemote:
     async def _start(
         self, command_line: str, env: dict[str, str], greeting: Reader, may_reconnect: bool = True
     ) -> Command:
+        """Run a command, and feed its first message to `greeting`. The caller closes it."""
         async with self._starting:
             if self._session and not may_reconnect:
                 with self._stall_timeout():
@@ -221,6 +226,7 @@ class SshRemote:
         return command
 
     async def _run(self, command_line: str, env: dict[str, str]) -> Command:
+        """Run a command on the present connection, or on a new connection if that is dead."""
         if self._session:
             with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
                 return await self._session.start(command_line, env)
@@ -234,9 +240,10 @@ class SshRemote:
     async def _exchange(
         self, command: Command, request: Body, answer: Reader, *, last: bool = True
     ) -> None:
-        """Reads while it writes: a target that refuses says why, and stops reading.
+        """Send a request, and feed `answer`. `last` means that no request follows.
 
-        `last`: no request follows this one.
+        It reads while it writes, because a target that turns a push down says why and stops
+        reading.
         """
         failures: list[Exception] = []
 
@@ -250,7 +257,7 @@ class SshRemote:
                     if not piece:
                         break
             except ConnectionLost:
-                return  # the reader hears the reason
+                return  # the reading side gets the reason
             except Exception as failure:
                 failures.append(failure)
                 both.cancel_scope.cancel()
@@ -270,7 +277,7 @@ class SshRemote:
 
     @contextmanager
     def _stall_timeout(self) -> Iterator[Callable[[], None]]:
-        """Ends the block when nothing has called the given function for stall_timeout."""
+        """Raise a timeout if the block goes for stall_timeout without calling the yielded reset."""
         limit = self._dialer.stall_timeout
 
         def reset_timeout() -> None:

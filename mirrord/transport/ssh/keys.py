@@ -1,4 +1,4 @@
-"""SSH keys. Private ones exist only in memory, and sealed in the database."""
+"""SSH keys. A private key exists only in memory, and sealed in the database."""
 
 import re
 
@@ -28,11 +28,12 @@ def type_of(public_key: str | None) -> KeyType:
 
 
 def public_line(key: asyncssh.SSHKey) -> str:
+    """The public key as `TYPE BASE64`, with no comment."""
     return " ".join(key.export_public_key().decode().split()[:2])
 
 
 def normal_host_key(typed: str) -> str:
-    """Takes `TYPE BASE64`, alone or in a line of a .pub file, known_hosts or ssh-keyscan."""
+    """Extract `TYPE BASE64` from a line of a .pub file, known_hosts or ssh-keyscan."""
     found = re.findall(r"((?:ssh|ecdsa)-[\w@.-]+)\s+(AAAA\S+)", typed)
     try:
         [(kind, data)] = found

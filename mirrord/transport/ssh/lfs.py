@@ -17,11 +17,14 @@ Exchange = Callable[[Command, Body, Reader], Awaitable[None]]
 
 
 class SshLfs:
+    """An `LfsServer` over SSH. It keeps a pool of commands, each for one request at a time."""
+
     def __init__(
         self, start: Callable[[Reader, bool], Awaitable[Command]], exchange: Exchange
     ) -> None:
-        """`start` runs the command, and feeds its greeting to the reader. Its second argument
-        says whether it may take a new connection for that.
+        """`start` runs git-lfs-transfer, and feeds its greeting to the reader.
+
+        Its second argument says whether it may open a new connection for that.
         """
         self._commands = trio.CapacityLimiter(1)
         self._max_commands = UPLOADS_AT_ONCE
@@ -30,6 +33,7 @@ class SshLfs:
         self._idle: list[Command] = []
 
     async def connect(self, *, spare: bool = False) -> None:
+        """Add a command to the pool. A `spare` is not worth a new connection."""
         greeting = lfs.TransferReader()
         command = await self._start(greeting, not spare)
         if b"version=1" not in greeting.head:
@@ -44,7 +48,8 @@ class SshLfs:
             mentioned.add(oid)
             if action == "upload":
                 uploads[oid] = [d for d in details if d.startswith(("id=", "token="))]
-        # Started later, a command would wait behind the uploads, and look like a dead connection.
+        # Start all commands now. Behind running uploads, a start would be slow enough to look like
+        # a dead connection.
         while len(self._idle) < min(len(uploads), self._max_commands):
             try:
                 await self.connect(spare=True)
@@ -70,7 +75,7 @@ class SshLfs:
             self._idle.pop().close(lfs.encode_lines(["quit"]) + pktline.FLUSH)
 
     async def _batch(self, pointers: Sequence[Pointer]) -> list[list[str]]:
-        """The words of each line of the answer: oid, size, action, and any details."""
+        """Ask about the objects. Returns each answer's fields: oid, size, action and details."""
         head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
         listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
         answer = await self._request(
@@ -102,6 +107,7 @@ class SshLfs:
     async def _request(
         self, request: Body, secrets: tuple[bytes, ...] = (), *, batch: bool = False
     ) -> lfs.TransferReader:
+        """Send a request on an idle command. Raises a Failure unless the status is 200."""
         while not self._idle:
             await self.connect()
         command, answer = self._idle.pop(), lfs.TransferReader()
@@ -109,8 +115,8 @@ class SshLfs:
         try:
             await self._exchange(command, request, answer)
             if answer.status != 200:
-                words = answer.show(b"\n".join(answer.body))
-                raise errors.from_lfs(answer.status, words, "", batch=batch)
+                text = answer.show(b"\n".join(answer.body))
+                raise errors.from_lfs(answer.status, text, "", batch=batch)
         except BaseException:
             # It may have answered in the middle of a request.
             command.close()
