@@ -1,6 +1,6 @@
 """A push's commands, and the report that answers them.
 
-receive-pack exits 0 after refusing, so success is only `unpack ok` and an `ok` for the ref.
+receive-pack exits 0 after a rejection too. Only `unpack ok` with an `ok` for the ref is success.
 """
 
 from collections.abc import Sequence
@@ -8,18 +8,20 @@ from collections.abc import Sequence
 from mirrord import __version__
 from mirrord.errors import ProtocolViolation
 from mirrord.gitwire import pktline
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, Reader
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT, Reader
 from mirrord.model.refs import Update
 
 AGENT = f"mirrord/{__version__}".encode()
 SIDE_BAND = b"side-band-64k"
 _WANTED = (b"report-status", SIDE_BAND, b"quiet", b"object-format=sha1", b"object-format=sha256")
-# CodeCommit takes 4,000, the fewest of the known targets. The rest is room for tripwires.
+# CodeCommit takes 4,000 commands in a push, the fewest of the known targets. The difference leaves
+# room for the no-op updates that detect symbolic refs.
 MAX_COMMANDS = 3000
 _MAX_REASON = 300
 
 
 def encode_commands(updates: Sequence[Update], offered: frozenset[bytes]) -> bytes:
+    """Encode the start of a push. It asks only for capabilities that the target has offered."""
     asked = [capability for capability in _WANTED if capability in offered]
     if any(capability.startswith(b"agent=") for capability in offered):
         asked.append(b"agent=" + AGENT)
@@ -30,6 +32,7 @@ def encode_commands(updates: Sequence[Update], offered: frozenset[bytes]) -> byt
 
 
 def in_batches(updates: Sequence[Update]) -> list[Sequence[Update]]:
+    """Split the updates into groups that each fit in one push."""
     return [updates[at : at + MAX_COMMANDS] for at in range(0, len(updates), MAX_COMMANDS)]
 
 
@@ -38,34 +41,39 @@ def needs_pack(updates: Sequence[Update]) -> bool:
 
 
 class ReportReader(Reader):
+    """Reads the answer to a push: a status for each ref, and the output of the target's hooks."""
+
     def __init__(self, updates: Sequence[Update], offered: frozenset[bytes]) -> None:
         super().__init__()
         self._expected = {update.name for update in updates}
+        # With a side band, the status lines are pkt-lines inside the packets of band 1.
         self._nested = pktline.Decoder() if SIDE_BAND in offered else None
-        self._said = b""
+        self._output = b""
         self._unpack: bytes | None = None
-        self._verdicts: dict[bytes, str | None] = {}
+        # The reason for each rejected ref, and None for each accepted ref.
+        self._statuses: dict[bytes, str | None] = {}
 
     @property
     def words(self) -> str:
         """What the target and its hooks printed."""
-        return self.show(self._said)
+        return self.show(self._output)
 
     @property
     def complete(self) -> bool:
         """Whether the fate of every ref is known."""
         if self._unpack == b"ok":
-            return len(self._verdicts) == len(self._expected)
+            return len(self._statuses) == len(self._expected)
         return self._unpack is not None
 
     def refusals(self) -> dict[bytes, str]:
-        """The refs that a complete report turned down, with its reasons."""
+        """The reason for each rejected ref. Call this only if the report is complete."""
         if self._unpack != b"ok":
             return dict.fromkeys(self._expected, f"unpack failed: {self.show(self._unpack or b'')}")
-        return {name: reason for name, reason in self._verdicts.items() if reason is not None}
+        return {name: reason for name, reason in self._statuses.items() if reason is not None}
 
-    def overhear(self, said: bytes) -> None:
-        self._said = (self._said + said)[-MAX_KEPT_WORDS:]
+    def overhear(self, output: bytes) -> None:
+        """Add to the target's output, of which only the end is kept."""
+        self._output = (self._output + output)[-MAX_KEPT_OUTPUT:]
 
     def take(self, packet: bytes | None) -> None:
         if packet is None:
@@ -81,14 +89,15 @@ class ReportReader(Reader):
             raise ProtocolViolation(f"side-band {packet[0]} does not exist")
 
     def _take_status(self, line: bytes) -> None:
-        word, _, rest = line.removesuffix(b"\n").partition(b" ")
+        keyword, _, rest = line.removesuffix(b"\n").partition(b" ")
         name, _, reason = rest.partition(b" ")
-        if word == b"unpack":
+        if keyword == b"unpack":
             # A failure stands, whatever follows it.
-            self._unpack = rest if self._unpack in (None, b"ok") else self._unpack
-        elif word not in (b"ok", b"ng"):
+            if self._unpack in (None, b"ok"):
+                self._unpack = rest
+        elif keyword not in (b"ok", b"ng"):
             raise ProtocolViolation(f"expected a ref's status, got '{self.show(line)}'")
-        elif name in self._expected and word == b"ng":
-            self._verdicts[name] = self.show(reason)[:_MAX_REASON] or "refused"
+        elif name in self._expected and keyword == b"ng":
+            self._statuses[name] = self.show(reason)[:_MAX_REASON] or "refused"
         elif name in self._expected:
-            self._verdicts.setdefault(name, None)
+            self._statuses.setdefault(name, None)

@@ -10,17 +10,19 @@ from mirrord.text import quote
 # A million refs with names of ordinary length.
 MAX_ANSWER_BYTES = 96 * 2**20
 MAX_REFS = 1_000_000
-# Far more than quote() shows, so that a secret cut in two at this edge is never shown.
-MAX_KEPT_WORDS = 64 * 1024
+# How much of a target's output is kept. It is far more than quote() shows, so a secret that this
+# limit cuts in two is never shown.
+MAX_KEPT_OUTPUT = 64 * 1024
 
 
-def redacted(said: bytes, secrets: tuple[bytes, ...]) -> str:
-    """A target's words, fit to show even if it echoes our credential."""
-    if len(said) >= MAX_KEPT_WORDS and secrets:
-        said = said[max(map(len, secrets)) :]
+def redacted(output: bytes, secrets: tuple[bytes, ...]) -> str:
+    """Make a target's output fit to show, even if it echoes our credential."""
+    # Output of this length may have been cut, and may begin with the tail of a secret.
+    if len(output) >= MAX_KEPT_OUTPUT and secrets:
+        output = output[max(map(len, secrets)) :]
     for secret in secrets:
-        said = said.replace(secret, b"***")
-    return quote(said)
+        output = output.replace(secret, b"***")
+    return quote(output)
 
 
 def too_large(limit: str) -> Failure:
@@ -34,13 +36,13 @@ def too_large(limit: str) -> Failure:
 class TargetError(Failure):
     """The target sent an error packet."""
 
-    def __init__(self, words: str) -> None:
-        super().__init__(Code.TARGET_ERROR, f"the target says: {words}")
-        self.words = words
+    def __init__(self, text: str) -> None:
+        super().__init__(Code.TARGET_ERROR, f"the target says: {text}")
+        self.text = text
 
 
 class Reader(ABC):
-    """Feed it until `done`. The transport sets `secrets` before the first byte."""
+    """Parses one answer. Set `secrets` before the first byte, then call `feed` until `done`."""
 
     def __init__(self, *, delimited: bool = False, max_bytes: int | None = None) -> None:
         self.done = False
@@ -60,15 +62,17 @@ class Reader(ABC):
                 raise TargetError(self.show(packet[4:]))
             self.take(packet)
 
-    def show(self, said: bytes) -> str:
-        return redacted(said, self.secrets)
+    def show(self, output: bytes) -> str:
+        """The output as text for a message, without the secrets."""
+        return redacted(output, self.secrets)
 
     @abstractmethod
-    def take(self, packet: bytes | None) -> None: ...
+    def take(self, packet: bytes | None) -> None:
+        """Handle one packet. None is a flush."""
 
 
 class GreetingReader(Reader):
-    """Reads what a service says first, which over HTTP comes after a banner and its flush."""
+    """Reads a service's first message. Over HTTP, it skips the `# service=` banner before it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,4 +90,5 @@ class GreetingReader(Reader):
             self.take_line(packet)
 
     @abstractmethod
-    def take_line(self, line: bytes) -> None: ...
+    def take_line(self, line: bytes) -> None:
+        """Handle one line of the message."""

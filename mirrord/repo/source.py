@@ -3,8 +3,6 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,64 +20,56 @@ from mirrord.repo.refs.files import RefCache, RefFiles
 from mirrord.repo.refs.reftable import Reftables
 from mirrord.text import readable
 
-T = TypeVar("T")
-
 
 class Reading(Struct, frozen=True):
+    """One listing of a source's refs."""
+
     snapshot: Snapshot
     # Equal for equal snapshots, however the refs are stored.
     digest: bytes
+    # Tells later, by stat alone, that nothing has changed. None if the source is damaged, or had
+    # changed too recently for stat to tell.
     stamp: stat_cache.Stamp | None
 
 
 class Source:
-    """Keeps what the repository's config files say for as long as they stand still."""
+    """Reads one repository, and caches its config and refs while their files do not change."""
 
-    __slots__ = ("_calls", "_config", "memory", "repo")
+    __slots__ = ("_config", "_disk", "memory", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
-        # Anyone may set this to None, to free it.
+        # The refs of the last reading, for the next to reuse. Anyone may set this to None to free
+        # it.
         self.memory: RefCache | None = None
-        # Only a config that took git to read is kept.
+        # The config is cached only if git was needed to read it.
         self._config: GitConfig | None = None
-        # When each call that has not returned began.
-        self._calls: list[float] = []
+        self._disk = blocking.DiskCalls()
 
     @property
     def stalled(self) -> bool:
-        return any(time.monotonic() - began > blocking.TIMEOUT for began in self._calls)
+        """Whether a call to the source's disk hangs."""
+        return self._disk.stalled
 
     async def read(self, *, thorough: bool = False) -> Reading:
-        """`thorough` reads every file, and so sees a write in place, which stat can miss."""
+        """Read the source's refs. Raises a Failure if it is missing or cannot be read.
+
+        `thorough` drops the caches, and so sees a write in place, which stat can miss.
+        """
         if thorough:
             self.memory = self._config = None
         began = time.time_ns()
-        if reading := await self._on_disk(lambda: self._read_if_known(began)):
+        if reading := await self._disk.run(lambda: self._read_without_git(began)):
             return reading
-        config = await read_config(self.repo, self._on_disk)
-        if not config.conditional and stat_cache.is_settled(config.marks.values(), began):
+        config = await read_config(self.repo, self._disk)
+        if not config.conditional and stat_cache.is_settled(config.states.values(), began):
             self._config = config
-        return await self._on_disk(lambda: self._read_refs(config, began))
+        return await self._disk.run(lambda: self._read_refs(config, began))
 
-    async def _on_disk(self, work: Callable[[], T]) -> T:
-        """While one call hangs, no further thread is sent after it."""
-
-        def call() -> T:
-            self._calls.append(began)
-            try:
-                return work()
-            finally:
-                self._calls.remove(began)
-
-        if self.stalled:
-            raise blocking.stalled()
-        began = time.monotonic()
-        return await blocking.on_own_thread(call)
-
-    def _read_if_known(self, began: int) -> Reading | None:
+    def _read_without_git(self, began: int) -> Reading | None:
+        """Read the refs if the config is cached or plain. None if git must read the config."""
         config = self._config
-        if config is None or not stat_cache.are_current(config.marks):
+        if config is None or not stat_cache.are_current(config.states):
             self._config = None
             os.close(self._open())
             config = read_plain_config(self.repo)
@@ -103,10 +93,11 @@ class Source:
             self.memory = None if files.memory == RefCache() else files.memory
         finally:
             os.close(git_dir)
-        vouched = stat_cache.take_stamp(self.repo.path, files.folders, began, config.marks)
-        return Reading(snapshot, _digest(snapshot), None if snapshot.damage else vouched)
+        stamp = stat_cache.take_stamp(self.repo.path, files.folders, began, config.states)
+        return Reading(snapshot, _digest(snapshot), None if snapshot.damage else stamp)
 
     def _open(self) -> int:
+        """Open the git directory, and check that it is still a repository of the same owner."""
         shown = readable(self.repo.path)
         try:
             git_dir = os.open(self.repo.path, os.O_RDONLY | os.O_DIRECTORY)

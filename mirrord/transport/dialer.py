@@ -1,4 +1,8 @@
-"""The only way out. It resolves once, vets every address, and connects to a vetted one."""
+"""Opens every outbound connection.
+
+A name is resolved once, the guard checks each address, and only those addresses are dialled. So a
+second answer from DNS cannot lead anywhere else.
+"""
 
 import os
 import socket
@@ -19,7 +23,7 @@ from mirrord.policy.net.url import Url, normal_host
 from mirrord.transport.proxy import tunnel
 
 CONNECT_TIMEOUT = 20.0
-# A kept connection that is silent for longer was probably dropped by a firewall.
+# A cached connection that does not answer in this time was probably dropped by a firewall.
 STALE_AFTER = 8.0
 # OpenSSH starts to drop connections at 10 unauthenticated ones.
 MAX_HANDSHAKES_PER_HOST = 9
@@ -57,6 +61,8 @@ async def system_connect(address: str, port: int) -> trio.SocketStream:
 
 
 class Dialer:
+    """Connects to targets, directly or through the proxy, within the guard's limits."""
+
     def __init__(
         self,
         settings: Settings,
@@ -82,20 +88,26 @@ class Dialer:
         self._handshakes: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     async def check(self, url: Url) -> None:
-        """For a new URL. A name that does not resolve passes, as each connection asks again."""
+        """Raise BadInput if the guard forbids a new URL.
+
+        A name that does not resolve passes, since each connection is checked again.
+        """
         await self._check_name(url)
         with trio.move_on_after(_CHECK_TIMEOUT), suppress(OSError):
             await self._vetted_addresses(url)
 
     @asynccontextmanager
     async def dial(self, url: Url) -> AsyncIterator[trio.SocketStream]:
-        """The block is for the TLS or SSH handshake, and shares the time limit for connecting.
+        """Connect, and yield the stream for the TLS or SSH handshake.
 
-        If it ends well, the stream is the caller's to close.
+        The connect timeout covers the block too. If the block raises, the stream is closed.
+        Otherwise the caller must close it.
         """
         await self._check_name(url)
-        turn = self._handshakes.setdefault(url.authority, trio.Semaphore(MAX_HANDSHAKES_PER_HOST))
-        async with turn:
+        handshakes = self._handshakes.setdefault(
+            url.authority, trio.Semaphore(MAX_HANDSHAKES_PER_HOST)
+        )
+        async with handshakes:
             with self._limit_time(url):
                 stream = await self._connect_to_any(url)
                 try:
@@ -131,7 +143,7 @@ class Dialer:
         proxy = None if is_excepted(url.host, self._no_proxy) else self._proxy
         try:
             by_name = proxy and self._leaves_to_proxy(url.host)
-            places = [url.host] if by_name else await self._vetted_addresses(url)
+            destinations = [url.host] if by_name else await self._vetted_addresses(url)
         except OSError as error:
             cause = f"cannot resolve {url.host}: {error.strerror}"
             hint = "If only the proxy can resolve it, list it in proxy_resolves." if proxy else ""
@@ -139,19 +151,19 @@ class Dialer:
                 Code.DNS_FAILED, cause, f"Check the URL's host name. {hint}".strip()
             ) from None
 
-        async def reach(place: str) -> trio.SocketStream:
-            if proxy is None or is_excepted(place, self._no_proxy):
-                return await self._connect(place, url.port)
+        async def reach(destination: str) -> trio.SocketStream:
+            if proxy is None or is_excepted(destination, self._no_proxy):
+                return await self._connect(destination, url.port)
             stream = await self._connect_to_proxy(proxy)
             try:
-                await tunnel(stream, proxy, place, url.port)
+                await tunnel(stream, proxy, destination, url.port)
             except BaseException:
                 stream.socket.close()
                 raise
             return stream
 
         try:
-            return await _first_to_answer(places, reach)
+            return await _first_to_answer(destinations, reach)
         except OSError as error:
             raise Failure(
                 Code.CONNECT_FAILED,
@@ -160,14 +172,18 @@ class Dialer:
             ) from None
 
     def _leaves_to_proxy(self, host: str) -> bool:
-        """Any other host is resolved here, and the proxy is given an address that was vetted."""
+        """Whether the proxy resolves this name. For other hosts it gets a checked address."""
         return not _is_address(host) and matches(host, self._proxy_resolves)
 
     async def _connect_to_proxy(self, proxy: Proxy) -> trio.SocketStream:
-        """An administrator named it, so it need not pass the guard."""
+        """Connect to the proxy. An administrator named it, so it need not pass the guard."""
         try:
-            places = [proxy.host] if _is_address(proxy.host) else await self._resolve(proxy.host)
-            return await _first_to_answer(places, lambda place: self._connect(place, proxy.port))
+            destinations = (
+                [proxy.host] if _is_address(proxy.host) else await self._resolve(proxy.host)
+            )
+            return await _first_to_answer(
+                destinations, lambda destination: self._connect(destination, proxy.port)
+            )
         except OSError as error:
             raise Failure(
                 Code.PROXY_UNREACHABLE,
@@ -178,15 +194,15 @@ class Dialer:
 
 
 async def _first_to_answer(
-    places: Sequence[str], connect: Callable[[str], Awaitable[trio.SocketStream]]
+    destinations: Sequence[str], connect: Callable[[str], Awaitable[trio.SocketStream]]
 ) -> trio.SocketStream:
-    """Tries the next place as soon as one fails or is slow."""
+    """Return the first connection that succeeds. The next begins when one fails or is slow."""
     streams: list[trio.SocketStream] = []
     errors: list[OSError | Failure] = []
 
-    async def try_one(place: str, failed: trio.Event) -> None:
+    async def try_one(destination: str, failed: trio.Event) -> None:
         try:
-            streams.append(await connect(place))
+            streams.append(await connect(destination))
             race.cancel_scope.cancel()
         except (OSError, Failure) as error:
             errors.append(error)
@@ -194,8 +210,8 @@ async def _first_to_answer(
 
     try:
         async with trio.open_nursery() as race:
-            for place in places:
-                race.start_soon(try_one, place, failed := trio.Event())
+            for destination in destinations:
+                race.start_soon(try_one, destination, failed := trio.Event())
                 with trio.move_on_after(_NEXT_ADDRESS_DELAY):
                     await failed.wait()
         if streams:
@@ -219,9 +235,11 @@ def _is_address(host: str) -> bool:
 
 
 def _own_names() -> tuple[str, ...]:
+    """This machine's names, which are the default of own_hosts."""
     names = []
     for name in (socket.gethostname(), socket.getfqdn()):
         with suppress(BadInput):  # then no URL can name it either
             names.append(normal_host(name))
-    # Many machines have this as their FQDN. The address rules cover it, and development needs it.
+    # Many machines have localhost as their FQDN. The address rules cover that name already, and
+    # development needs it.
     return tuple(name for name in names if name != "localhost")

@@ -13,9 +13,12 @@ _MAX_ANSWER = 16 * 1024
 
 
 async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) -> None:
-    """Raises OSError if another address of the target may do better."""
-    place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    request = f"CONNECT {place} HTTP/1.1\r\nHost: {place}\r\n".encode()
+    """Make `stream` a tunnel to the host.
+
+    Raises OSError if another address of the target may work, and a Failure if none will.
+    """
+    destination = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    request = f"CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n".encode()
     if proxy.login:
         request += b"Proxy-Authorization: Basic %s\r\n" % base64.b64encode(proxy.login)
     answer = b""
@@ -28,7 +31,7 @@ async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) 
             answer += byte
     except trio.BrokenResourceError:
         raise OSError("the proxy hung up") from None
-    # Its words are never shown: they may echo the password.
+    # The proxy's text is never shown, since it may echo the password.
     match = re.match(rb"HTTP/1\.[01] (\d{3})", answer)
     status = int(match[1]) if match and len(answer) < _MAX_ANSWER else 0
     if status in (401, 407):
@@ -44,7 +47,7 @@ async def tunnel(stream: trio.SocketStream, proxy: Proxy, host: str, port: int) 
     if 300 <= status < 500:
         raise Failure(
             Code.PROXY_REFUSED,
-            f"the proxy does not allow a tunnel to {place} (HTTP {status})",
+            f"the proxy does not allow a tunnel to {destination} (HTTP {status})",
             "Allow that port on the proxy. If it allows hosts by name, list them in "
             "proxy_resolves; for a host that needs no proxy, see no_proxy.",
         )

@@ -5,15 +5,13 @@ from urllib.parse import quote
 
 from mirrord.policy.net.url import Url, parse_url
 
+_FORGES = (
+    *("github.com", "gitlab.com", "bitbucket.org", "codeberg.org", "gitea.com"),
+    *("gitee.com", "git.sr.ht", "framagit.org", "salsa.debian.org", "git.launchpad.net"),
+)
 # From the SSH host to the HTTPS host, where both use the same path.
 _HTTPS_HOSTS = {
-    **{
-        host: host
-        for host in (
-            *("github.com", "gitlab.com", "bitbucket.org", "codeberg.org", "gitea.com"),
-            *("gitee.com", "git.sr.ht", "framagit.org", "salsa.debian.org", "git.launchpad.net"),
-        )
-    },
+    **{host: host for host in _FORGES},
     "ssh.github.com": "github.com",
     "altssh.gitlab.com": "gitlab.com",
     "altssh.bitbucket.org": "bitbucket.org",
@@ -23,7 +21,10 @@ _AZURE_PATH = re.compile(r"v3/([^/]+/[^/]+)/([^/]+)")
 
 
 def https_address(ssh: Url) -> Url | None:
-    """None for any other host, whose web server may have nothing to do with its SSH server."""
+    """The HTTPS URL of the same repository, or None if the host is not a known forge.
+
+    The web server of any other host may have nothing to do with its SSH server.
+    """
     # Azure's own SSH URLs have %20 for a space, so an escape is left as it is.
     path = quote(ssh.path.strip("/"), safe="/%")
     if host := _HTTPS_HOSTS.get(ssh.host):

@@ -28,6 +28,8 @@ _CARRIES_IPV4 = (IPv6Network("::ffff:0:0/96"), IPv6Network("64:ff9b::/96"))
 
 
 class Guard(Struct, frozen=True):
+    """The settings that limit outbound connections. Each check raises BadInput if it fails."""
+
     own_hosts: tuple[str, ...] = ()
     allow_hosts: tuple[str, ...] = ()
     deny_hosts: tuple[str, ...] = ()
@@ -35,33 +37,35 @@ class Guard(Struct, frozen=True):
     allow_insecure: bool = False
 
     def check_url(self, url: Url) -> None:
+        """Check the scheme and the host's name."""
         if url.scheme == "http" and not self.allow_insecure:
-            raise _refused("http:// would send the token in the clear", "Use the https:// URL.")
+            raise _not_allowed("http:// would send the token in the clear", "Use the https:// URL.")
         self._check_not_denied(url.host, url.host)
         if self.allow_hosts and not matches(url.host, self.allow_hosts):
-            raise _refused(f"{url.host} is not in allow_hosts", "An administrator can add it.")
+            raise _not_allowed(f"{url.host} is not in allow_hosts", "An administrator can add it.")
 
     def check_addresses(self, host: str, addresses: Iterable[str]) -> None:
-        """One bad address condemns the name, since a connection could get any of them."""
+        """Check what the host resolves to. All must pass, since a connection may use any."""
         for text in addresses:
             address = _unwrapped(ip_address(text))
             subject = host if host == str(address) else f"{host} ({address})"
             self._check_not_denied(str(address), subject)
             allowed = self.allow_insecure or any(address in n for n in self.allow_networks)
             if not (allowed or _is_public(address)):
-                raise _refused(
+                raise _not_allowed(
                     f"{subject} is not a public address",
                     "An administrator can list its network in allow_networks.",
                 )
 
     def _check_not_denied(self, host: str, subject: str) -> None:
         if matches(host, self.own_hosts):
-            raise _refused(f"{subject} is this server itself", "See the own_hosts setting.")
+            raise _not_allowed(f"{subject} is this server itself", "See the own_hosts setting.")
         if matches(host, self.deny_hosts):
-            raise _refused(f"{subject} is in deny_hosts", "Ask an administrator.")
+            raise _not_allowed(f"{subject} is in deny_hosts", "Ask an administrator.")
 
 
 def _unwrapped(address: Address) -> Address:
+    """The IPv4 address inside an IPv4-mapped or NAT64 address; any other address as it is."""
     if any(address in network for network in _CARRIES_IPV4):
         return IPv4Address(int(address) & 0xFFFFFFFF)
     return address
@@ -77,5 +81,5 @@ def matches(host: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(host, pattern) for pattern in patterns)
 
 
-def _refused(cause: str, hint: str) -> BadInput:
+def _not_allowed(cause: str, hint: str) -> BadInput:
     return BadInput(Code.TARGET_NOT_ALLOWED, f"the target is not allowed: {cause}", hint)

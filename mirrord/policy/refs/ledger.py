@@ -1,4 +1,21 @@
-"""What each reading of the target, and each push, adds to the ledger."""
+"""The ledger's rules: what a reading, a push and an approval add to it.
+
+The ledger tells which values on the target are mirrord's own. Those are dropped with no copy, while
+anyone else's are rescued first. An own value of a ref passes through three states:
+
+    sent       about to be pushed, or pushed, and not yet shown by a reading
+    confirmed  shown by a reading
+    former     was confirmed, and has since been replaced or deleted
+
+The rules:
+- A value is recorded as sent before its push, so a crash cannot make it look foreign.
+- Only a reading confirms a value. The answer to a push does not.
+- A value that equals the source's is confirmed too, whoever wrote it, if its ref is in scope.
+- A sent value that no reading shows is forgotten after a day.
+- Only the newest MAX_FORMER former values are kept.
+
+The functions here change nothing. They return an Entry or Notes for the caller to store.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,64 +31,33 @@ from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 
-# A push whose connection was cut can still land, once the target's hooks finish.
-_LATE_ARRIVAL = 86400.0
+# A push whose connection was cut can still land later, once the target's hooks finish.
+_SENT_EXPIRES_AFTER = 86400.0
 MAX_FORMER = 1000
 
 
 def after_reading(plan: Plan, inputs: PlanInputs) -> Entry:
-    ledger = inputs.ledger
-    confirmed: dict[bytes, bytes | None] = dict.fromkeys(
-        ledger.confirmed.keys() - inputs.target.keys()
-    )
-    for name, value in inputs.target.items() - ledger.confirmed.items():
-        if ledger.owns(name, value) or (
-            inputs.source.refs.get(name) == value and inputs.scope.covers(name)
-        ):
-            confirmed[name] = value
-    arrived = {key for key in ledger.sent if inputs.target.get(key[0]) == key[1]}
-    expired = {key for key, when in ledger.sent.items() if inputs.now - when > _LATE_ARRIVAL}
-
-    # A stale clone or a restore can bring a purged value back, and it must not be rescued then.
-    replaced = [(name, ledger.confirmed[name]) for name in confirmed if name in ledger.confirmed]
-    former: dict[tuple[bytes, bytes], float | None] = dict.fromkeys(
-        replaced[:MAX_FORMER], inputs.now
-    )
-    surplus = max(0, len(ledger.former) + len(former) - MAX_FORMER)
-    former = dict.fromkeys(islice(ledger.former, surplus)) | former
-
-    notes = ledger.notes
-    open_names = {step.update.name for step in plan.steps}
-    # A target is a stranger until it has taken something, and damage hides nothing to be held.
-    acquainted = bool(arrived) or all(step.verdict == "ignore" for step in plan.steps)
-    undecided = any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps)
-    stranger = holds.holds_everything(plan.hold)
-    notes = replace(
-        notes,
-        contacted=notes.contacted or (acquainted and not undecided and not stranger),
-        packed_refs_losses=notes.packed_refs_losses
-        if undecided
-        else inputs.source.packed_refs_losses,
-        hold=plan.hold,
-        approval=_still_needed(notes.approval, open_names),
-        refusals={name: r for name, r in notes.refusals.items() if name in open_names},
-        dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
-    )
+    """Record what a reading of the target shows, and the hold of the plan made from it."""
+    sent = inputs.ledger.sent
+    arrived = {(name, value) for name, value in sent if inputs.target.get(name) == value}
+    expired = {key for key, when in sent.items() if inputs.now - when > _SENT_EXPIRES_AFTER}
+    confirmed = _confirmed_changes(inputs)
     return Entry(
-        confirmed,
-        dict.fromkeys(arrived | expired),
-        former,
-        notes,
+        confirmed=confirmed,
+        sent=dict.fromkeys(arrived | expired),
+        former=_former_changes(confirmed, inputs),
+        notes=_notes_after_reading(plan, inputs, push_arrived=bool(arrived)),
         possible_symrefs=_possible_symrefs(confirmed, inputs),
         emptied=_is_emptied(inputs),
     )
 
 
 def has_gone_back(entry: Entry, inputs: PlanInputs, pushed: set[bytes]) -> bool:
-    """Whether a reading may be from a replica that is behind an earlier reading.
+    """Whether a reading may come from a replica that is behind an earlier reading.
 
-    Only where believing it would do harm: it shows an empty target, or a ref that has gone back,
-    with no push of ours, to just what the source wants.
+    Only the readings that it would be harmful to believe count. Such a reading shows an empty
+    target, or a ref that went back to exactly what the source wants with no push of ours. `pushed`
+    names the refs that this attempt has sent.
     """
     ledger = inputs.ledger
     return entry.emptied or any(
@@ -84,7 +70,10 @@ def has_gone_back(entry: Entry, inputs: PlanInputs, pushed: set[bytes]) -> bool:
 
 
 def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
-    """Written first, so that no crash can make mirrord's own push look like a stranger's."""
+    """Record the values that are about to be pushed, and the drops that have no approval.
+
+    The caller must store this entry before it pushes.
+    """
     sending = [step for step in steps if step.verdict == "send"]
     dropped = {
         s.update.name: inputs.now for s in sending if s.drops and not holds.is_approved(s, inputs)
@@ -97,21 +86,31 @@ def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
 
 
 def can_stand_in(confirmed: Refs, target: Refs) -> bool:
-    """Not if a ref outside them shares an id with one of them: that one could be its alias."""
+    """Whether a push may be planned from the confirmed refs, with no reading of the target.
+
+    It may not if an unconfirmed ref shares its id with a confirmed ref, because one of the two
+    could be a symbolic ref to the other.
+    """
     others = {target[name] for name in target.keys() - confirmed.keys()}
     return not others or others.isdisjoint(confirmed.values())
 
 
 def approving(notes: Notes, *, rescue: bool) -> Notes:
-    """Let through exactly what the present hold lists."""
+    """Replace the present hold with an approval of exactly the steps that it lists.
+
+    If `rescue` is false, foreign values in those steps are dropped with no copy.
+    """
     assert notes.hold is not None
     earlier = notes.approval or Approval({}, frozenset(), False, frozenset())
     shown = {step.update.name: step.update for step in notes.hold.steps}
+    not_to_rescue = earlier.not_to_rescue.difference(shown)
+    if not rescue:
+        not_to_rescue = not_to_rescue.union(shown)
     approval = Approval(
         updates=earlier.updates | shown,
         causes=earlier.causes | notes.hold.causes,
         first_contact=earlier.first_contact or Code.FIRST_CONTACT in notes.hold.codes,
-        not_to_rescue=earlier.not_to_rescue.difference(shown).union(() if rescue else shown),
+        not_to_rescue=not_to_rescue,
     )
     folder = notes.hold.folder or notes.folder
     known = notes.visibility or Visibility(synced_unchecked=notes.contacted)
@@ -124,7 +123,59 @@ def approving(notes: Notes, *, rescue: bool) -> Notes:
     )
 
 
+def _confirmed_changes(inputs: PlanInputs) -> dict[bytes, bytes | None]:
+    """Forget the refs that the target has lost, and confirm new values that are mirrord's own."""
+    ledger = inputs.ledger
+    gone = ledger.confirmed.keys() - inputs.target.keys()
+    changes: dict[bytes, bytes | None] = dict.fromkeys(gone)
+    for name, value in inputs.target.items() - ledger.confirmed.items():
+        if ledger.owns(name, value) or (
+            inputs.source.refs.get(name) == value and inputs.scope.covers(name)
+        ):
+            changes[name] = value
+    return changes
+
+
+def _former_changes(
+    changed: dict[bytes, bytes | None], inputs: PlanInputs
+) -> dict[tuple[bytes, bytes], float | None]:
+    """Remember the confirmed values that have been replaced, and forget the oldest.
+
+    A stale clone or a restore can put a purged value back on the target. It must still count as
+    mirrord's own then, or it would be rescued and so stay published.
+    """
+    ledger = inputs.ledger
+    replaced = [(name, ledger.confirmed[name]) for name in changed if name in ledger.confirmed]
+    added = dict.fromkeys(replaced[:MAX_FORMER], inputs.now)
+    surplus = max(0, len(ledger.former) + len(added) - MAX_FORMER)
+    forgotten = dict.fromkeys(islice(ledger.former, surplus))
+    return forgotten | added
+
+
+def _notes_after_reading(plan: Plan, inputs: PlanInputs, *, push_arrived: bool) -> Notes:
+    notes = inputs.ledger.notes
+    contacted, packed_refs_losses = notes.contacted, notes.packed_refs_losses
+    # The holds have not judged a drop that source damage blocks. Until they have, the checks for
+    # first contact and for a lost packed-refs file stay on.
+    if not any(step.drops and step.code == Code.SOURCE_DAMAGED for step in plan.steps):
+        packed_refs_losses = inputs.source.packed_refs_losses
+        nothing_differs = all(step.verdict == "ignore" for step in plan.steps)
+        if (push_arrived or nothing_differs) and not holds.holds_everything(plan.hold):
+            contacted = True
+    differing = {step.update.name for step in plan.steps}
+    return replace(
+        notes,
+        contacted=contacted,
+        packed_refs_losses=packed_refs_losses,
+        hold=plan.hold,
+        approval=_still_needed(notes.approval, differing),
+        refusals={name: r for name, r in notes.refusals.items() if name in differing},
+        dropped_at=holds.recently_dropped(notes.dropped_at, inputs.now),
+    )
+
+
 def _is_emptied(inputs: PlanInputs) -> bool:
+    """Whether the target has lost all mirrored refs, other than by mirrord's own deletions."""
     confirmed = inputs.ledger.confirmed
     if any(name in confirmed or inputs.scope.covers(name) for name in inputs.target):
         return False
@@ -134,7 +185,10 @@ def _is_emptied(inputs: PlanInputs) -> bool:
 def _possible_symrefs(
     changed: dict[bytes, bytes | None], inputs: PlanInputs
 ) -> dict[bytes, Literal[True] | None]:
-    """A ref that mirrord created is ordinary, and so is one whose id no other ref shares."""
+    """Work out which of the changed refs may be symbolic, and which no longer may.
+
+    A ref is ordinary if mirrord created it, or if no other ref shares its id.
+    """
     ledger = inputs.ledger
     unsure = {
         name: value
@@ -142,15 +196,16 @@ def _possible_symrefs(
         if name in ledger.possible_symrefs
         or (name not in ledger.confirmed and Update(name, None, value) not in ledger.open)
     }
-    holders = Counter(inputs.target.values()) if unsure else Counter()
-    twins = {name for name, value in unsure.items() if value and holders[value] > 1}
-    cleared = (unsure.keys() - twins) & ledger.possible_symrefs.keys()
-    return {name: True if name in twins else None for name in twins | cleared}
+    refs_per_id = Counter(inputs.target.values()) if unsure else Counter()
+    sharing = {name for name, value in unsure.items() if value and refs_per_id[value] > 1}
+    cleared = (unsure.keys() - sharing) & ledger.possible_symrefs.keys()
+    return {name: True if name in sharing else None for name in sharing | cleared}
 
 
-def _still_needed(approval: Approval | None, open_names: set[bytes]) -> Approval | None:
+def _still_needed(approval: Approval | None, differing: set[bytes]) -> Approval | None:
+    """Cut the approval down to the refs that still differ. None if no such ref is left."""
     if approval is None:
         return None
-    updates = {name: update for name, update in approval.updates.items() if name in open_names}
+    updates = {name: update for name, update in approval.updates.items() if name in differing}
     causes = frozenset(cause for cause in approval.causes if cause[1] in updates)
     return replace(approval, updates=updates, causes=causes) if updates else None

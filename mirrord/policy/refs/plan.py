@@ -30,11 +30,13 @@ _REASONS: dict[Action, str] = {
 
 
 class Plan(Struct, frozen=True):
+    """A step for each ref that differs, and the hold that stops some of them, if any."""
+
     steps: tuple[Step, ...]
     hold: Hold | None = None
 
     def next_round(self, inputs: PlanInputs) -> list[Step]:
-        """What to send now: whatever loses nothing, and only after that the rest."""
+        """The steps to send now. Drops go only when no step that loses nothing is left."""
         ready = [step for step in self.steps if step.verdict in ("send", "rescue")]
         harmless = [step for step in ready if not step.drops or step.verdict == "rescue"]
         if not any(name.startswith(BRANCHES) for name in inputs.target):
@@ -45,15 +47,18 @@ class Plan(Struct, frozen=True):
 
 
 def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
+    """Give each update a verdict: first by itself, then in the light of the other steps."""
     steps = [_classify(update, inputs) for update in updates]
-    steps = list(_make_room(steps if inputs.reveals_symrefs else _spare_twins(steps, inputs)))
+    if not inputs.reveals_symrefs:
+        steps = _spare_possible_symrefs(steps, inputs)
+    steps = list(_await_name_conflicts(steps))
     hold = holds.judge(steps, inputs)
     steps = list(_await_replacements(steps, inputs))
     saved = defaultdict(list)
     if any(step.drops for step in steps):
         for copy in rescue.rescued_refs(inputs.target):
             saved[copy.original].append(copy)
-    steps = [_protect(step, saved[step.update.name], inputs) for step in steps]
+    steps = [_decide_rescue(step, saved[step.update.name], inputs) for step in steps]
     if hold:
         causing = {name for _, name in hold.causes}
         held = [step for step in steps if _is_held(step, hold, causing, inputs)]
@@ -67,26 +72,28 @@ def make_plan(updates: Iterable[Update], inputs: PlanInputs) -> Plan:
 
 
 def folders_above(name: bytes) -> Iterator[bytes]:
+    """For refs/heads/a/b, yield refs/heads/a, refs/heads and refs."""
     while name := name.rpartition(b"/")[0]:
         yield name
 
 
 def _classify(update: Update, inputs: PlanInputs) -> Step:
+    """Decide what can be decided about an update without looking at the others."""
     action = _action(update, inputs)
     step = Step(update, action, reason=_REASONS[action])
     if damage := _damage(step, inputs):
-        return _left(step, Code.SOURCE_DAMAGED, damage)
+        return _leave(step, Code.SOURCE_DAMAGED, damage)
     if step.drops and not inputs.ledger.owns(update.name, update.old):
         step = replace(step, reason="the target's value did not come from the source")
         if inputs.divergent == "keep" and action == "delete":
             return replace(step, verdict="ignore", reason="it is the target's own, and is kept")
         if inputs.divergent == "keep":
-            return _left(step, Code.DIVERGED, "it was changed on the target, and is kept")
+            return _leave(step, Code.DIVERGED, "it was changed on the target, and is kept")
     if update.name in inputs.deferred:
-        return _left(step, *inputs.deferred[update.name])
-    refusal = inputs.refused.get(update.name)
-    if refusal and refusal.update == update:
-        return _left(step, refusal.code, refusal.reason)
+        return _leave(step, *inputs.deferred[update.name])
+    rejection = inputs.refused.get(update.name)
+    if rejection and rejection.update == update:
+        return _leave(step, rejection.code, rejection.reason)
     return step
 
 
@@ -101,6 +108,7 @@ def _action(update: Update, inputs: PlanInputs) -> Action:
 
 
 def _damage(step: Step, inputs: PlanInputs) -> str | None:
+    """The damage in the source that makes this step impossible or unsafe, if any."""
     name, new = step.update.name, step.update.new
     if new is not None and new not in inputs.facts.present:
         return f"the source lacks its object {new.decode()}"
@@ -112,7 +120,7 @@ def _damage(step: Step, inputs: PlanInputs) -> str | None:
     return next(filter(None, map(inputs.source.damage.get, places)), None)
 
 
-def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -> Step:
+def _decide_rescue(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -> Step:
     """Decide whether a value that is about to be dropped is saved first."""
     update, approval = step.update, inputs.ledger.notes.approval
     if step.verdict != "send" or not step.drops:
@@ -127,71 +135,78 @@ def _protect(step: Step, copies: Sequence[rescue.Rescued], inputs: PlanInputs) -
     if any(copy.value == update.old for copy in copies):
         return replace(step, reason=f"{step.reason}; it has been rescued")
     if sum(abs(inputs.now - copy.at) < _DAY for copy in copies) >= MAX_DAILY_RESCUES:
-        return _left(
+        return _leave(
             step, Code.CONTESTED, "it was rescued twice within a day, and has changed again"
         )
     return replace(step, verdict="rescue", reason=f"{step.reason}; it is rescued first")
 
 
 def _is_held(step: Step, hold: Hold, causing: set[bytes], inputs: PlanInputs) -> bool:
+    """Whether the hold stops this step. `causing` names the refs that caused the hold."""
     if holds.holds_everything(hold):
         return step.verdict in ("send", "rescue", "wait")
-    doubted = step.update.name in causing or not holds.is_approved(step, inputs)
-    return step.verdict in ("send", "rescue") and step.drops and doubted
+    if not step.drops or step.verdict not in ("send", "rescue"):
+        return False
+    return step.update.name in causing or not holds.is_approved(step, inputs)
 
 
 def _await_replacements(steps: Sequence[Step], inputs: PlanInputs) -> Iterator[Step]:
-    """While a new ref has failed to arrive, keep the one that it renames, and the last branches."""
+    """Delay the deletions that depend on a new ref which has failed to arrive.
+
+    Those are the deletions of that ref's old name, and of the target's last branches.
+    """
     failed = [s.update for s in steps if s.action == "create" and s.verdict == "leave"]
     renamed = {update.new for update in failed}
     deleted = {s.update.name for s in steps if s.action == "delete" and s.verdict == "send"}
-    last = any(u.name.startswith(BRANCHES) for u in failed) and not holds.keeps_a_branch(
-        deleted, inputs
-    )
+    branch_failed = any(update.name.startswith(BRANCHES) for update in failed)
+    keep_branches = branch_failed and not holds.keeps_a_branch(deleted, inputs)
     if failed and deleted:
-        # A ref that stays holds those commits anyway.
+        # No need to wait if a ref that stays on the target keeps the same commit.
         renamed -= {value for name, value in inputs.target.items() if name not in deleted}
     for step in steps:
         name = step.update.name
-        if name in deleted and (step.update.old in renamed or (last and name.startswith(BRANCHES))):
+        if name in deleted and (
+            step.update.old in renamed or (keep_branches and name.startswith(BRANCHES))
+        ):
             reason = "it stays until the ref that replaces it has arrived"
             yield replace(step, verdict="wait", code=Code.NOT_REPLACED, reason=reason)
         else:
             yield step
 
 
-def _spare_twins(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
-    """Leave a ref that may be symbolic, on a target that would not say so.
+def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[Step]:
+    """Do not drop a branch that may be symbolic, on a target that cannot tell.
 
-    Dropping it would hit the branch behind it. Once their ids part, it is known to be ordinary.
+    Dropping a symbolic ref would hit the branch that it points to. A branch may be symbolic while
+    it shares its id with another branch. Once their ids differ, it is known to be ordinary.
     """
-    doubted = {
+    unsure = {
         step.update.name
         for step in steps
         if step.drops and step.verdict == "send" and not inputs.ledger.is_ordinary(step.update.name)
     }
+    if not unsure:
+        return list(steps)
     actions = {step.update.name: step.action for step in steps}
-    branches = (
-        [item for item in inputs.target.items() if item[0].startswith(BRANCHES)] if doubted else []
-    )
+    branches = [(name, tip) for name, tip in inputs.target.items() if name.startswith(BRANCHES)]
     staying = {value for name, value in branches if actions.get(name) != "delete"}
     mirrored = {value for name, value in branches if inputs.source.refs.get(name) == value}
 
     def spared(step: Step) -> Step:
         name, old = step.update.name, step.update.old
-        has_twin = old in (staying if step.action == "delete" else mirrored)
-        if name not in doubted or not name.startswith(BRANCHES) or not has_twin:
+        shares_id = old in (staying if step.action == "delete" else mirrored)
+        if name not in unsure or not name.startswith(BRANCHES) or not shares_id:
             return step
         reason = "on the target, it may be a symbolic ref to a branch at the same commit"
         if step.action == "delete" and not inputs.ledger.owns(name, old):
             return replace(step, verdict="ignore", reason=reason)
-        return _left(step, Code.ALIAS_ON_TARGET, reason)
+        return _leave(step, Code.ALIAS_ON_TARGET, reason)
 
     return list(map(spared, steps))
 
 
-def _make_room(steps: Sequence[Step]) -> Iterator[Step]:
-    """`a` and `a/b` cannot exist together, so such a creation follows the other's deletion."""
+def _await_name_conflicts(steps: Sequence[Step]) -> Iterator[Step]:
+    """Delay each creation that a deletion must precede: `a` and `a/b` cannot exist together."""
     deletions = {step.update.name: step for step in steps if step.action == "delete"}
     below = {folder: step for name, step in deletions.items() for folder in folders_above(name)}
     for step in steps:
@@ -206,5 +221,5 @@ def _make_room(steps: Sequence[Step]) -> Iterator[Step]:
             yield replace(step, verdict="wait", code=Code.NAME_CONFLICT, reason=reason)
 
 
-def _left(step: Step, code: Code, reason: str) -> Step:
+def _leave(step: Step, code: Code, reason: str) -> Step:
     return replace(step, verdict="leave", code=code, reason=reason)

@@ -11,9 +11,8 @@ import os
 import pwd
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Protocol, TypeVar
 
 import trio
 from msgspec import Struct
@@ -29,7 +28,6 @@ from mirrord.repo.git.process import start_git
 from mirrord.repo.locate import is_trusted
 from mirrord.text import quote, readable, size
 
-T = TypeVar("T")
 _Entries = list[tuple[bytes, bytes]]
 
 _TIMEOUT = 20.0
@@ -52,43 +50,41 @@ _TOO_NEW = re.compile(
 
 
 class GitConfig(Struct, frozen=True):
+    """What mirrord needs from a source's git config."""
+
     # The files that it came from, and those that were missing.
-    marks: stat_cache.Marks
+    states: stat_cache.FileStates
     hide_rules: tuple[bytes, ...] = ()
     hash: Hash = "sha1"
     reftable: bool = False
-    # An includeIf can come to apply while no file changes.
+    # The config has an includeIf. That can begin to apply while no file changes, so such a config
+    # is not cached.
     conditional: bool = False
 
 
-class OnDisk(Protocol):
-    """Runs a blocking call away from the event loop."""
-
-    async def __call__(self, work: Callable[[], T], /) -> T: ...
-
-
 def read_plain_config(repo: Repository) -> GitConfig | None:
-    """Blocks. None if only `read_config` can tell."""
+    """Read the config without starting git. Blocks. None if `read_config` is needed."""
     files = ConfigFiles(repo)
     paths = dict.fromkeys(path for home in _homes(files) for path in _top_files(repo, home))
     if not _SYSTEM_GIT or any(_read_if_of_interest(files, path) for path in paths):
         return None
-    return GitConfig(files.marks)
+    return GitConfig(files.states)
 
 
-async def read_config(repo: Repository, on_disk: OnDisk) -> GitConfig:
+async def read_config(repo: Repository, disk: blocking.DiskCalls) -> GitConfig:
+    """Read the config with the help of git."""
     with trio.move_on_after(_TIMEOUT):
         for _ in range(_TRIES):
-            config = await _GitReader(repo, on_disk).read()
-            # Otherwise a file may have closed between our reading and git's.
-            if await on_disk(partial(stat_cache.are_current, config.marks)):
+            config = await _GitReader(repo, disk).read()
+            # If a file changed meanwhile, git may have skipped it as unreadable. Try again then.
+            if await disk.run(partial(stat_cache.are_current, config.states)):
                 return config
         raise undecided(repo.path + b"/config", "it, or another config file, keeps changing", "")
-    raise blocking.stalled()
+    raise blocking.Stalled
 
 
 def _homes(files: ConfigFiles) -> list[bytes]:
-    """In the order in which their rules apply; a later rule wins."""
+    """The homes whose git config applies, in order. A later rule wins."""
     owner = files.repo.owner
     try:
         home = os.path.expanduser("~") if owner == os.geteuid() else pwd.getpwuid(owner).pw_dir
@@ -104,6 +100,7 @@ def _top_files(repo: Repository, home: bytes) -> list[bytes]:
 
 
 def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
+    """The file's content, if it may hide refs, include a file or change the format."""
     system = path == _SYSTEM_FILE
     content = files.read(path, system=system)
     if not (content and _OF_INTEREST.search(content)):
@@ -115,11 +112,11 @@ def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
 
 
 class _GitReader:
-    """One reading with the help of git."""
+    """Reads a config once, with the help of git."""
 
-    def __init__(self, repo: Repository, on_disk: OnDisk) -> None:
+    def __init__(self, repo: Repository, disk: blocking.DiskCalls) -> None:
         self._repo = repo
-        self._on_disk = on_disk
+        self._disk = disk
         self._files = ConfigFiles(repo)
         self._extensions: dict[bytes, bytes] = {}
         self._includes = 0
@@ -129,7 +126,7 @@ class _GitReader:
 
     async def read(self) -> GitConfig:
         rules: list[bytes] = []
-        for home in await self._on_disk(partial(_homes, self._files)):
+        for home in await self._disk.run(partial(_homes, self._files)):
             env = {"HOME": os.fsdecode(home)}
             for path in _top_files(self._repo, home):
                 await self._visit(path, env, conditional=False)
@@ -145,7 +142,7 @@ class _GitReader:
             kind = quote(b" and ".join(sorted(unknown)))
             raise Failure(Code.SOURCE_UNSUPPORTED, f"mirrord cannot read {kind} repositories")
         return GitConfig(
-            self._files.marks,
+            self._files.states,
             # Each home repeats the repository's rules. Only a rule's last place counts.
             tuple(dict.fromkeys(reversed(rules)))[::-1],
             "sha256" if hash_name == b"sha256" else "sha1",
@@ -154,9 +151,9 @@ class _GitReader:
         )
 
     async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
-        """Reads a file and all that it includes, so that git meets nothing that we have not."""
+        """Read a file and all that it includes, so that git opens no file that was not checked."""
         try:
-            content = await self._on_disk(partial(_read_if_of_interest, self._files, path))
+            content = await self._disk.run(partial(_read_if_of_interest, self._files, path))
         except Closed as closed:
             if not conditional:
                 raise
@@ -179,22 +176,22 @@ class _GitReader:
         try:
             return await _ask_git([f"--git-dir={os.fsdecode(self._repo.path)}", *args], env)
         except _GitError as error:
-            said = error.stderr
-        if self._closed and b"Permission denied" in said:
-            named = (c for c in self._closed if b"'%s'" % c.path in said)
+            stderr = error.stderr
+        if self._closed and b"Permission denied" in stderr:
+            named = (c for c in self._closed if b"'%s'" % c.path in stderr)
             raise next(named, self._closed[0])
-        if _TOO_NEW.search(said):
+        if _TOO_NEW.search(stderr):
             raise Failure(
                 Code.SOURCE_UNSUPPORTED,
-                f"{shown} is too new for the installed git: {quote(said)}",
+                f"{shown} is too new for the installed git: {quote(stderr)}",
                 "Put the git that the server uses first in the daemon's PATH. "
                 "Reftables need git 2.45.",
             )
         # git quotes a value that it rejects, and an included file may be someone else's.
-        discreet = self._includes and not is_trusted(self._repo.owner)
+        hide_stderr = self._includes and not is_trusted(self._repo.owner)
         raise Failure(
             Code.SOURCE_UNREADABLE,
-            f"git cannot read {shown}" + ("" if discreet else f": {quote(said)}"),
+            f"git cannot read {shown}" + ("" if hide_stderr else f": {quote(stderr)}"),
             "Check that the daemon's user may read it, and that `git fsck` passes there.",
         )
 
@@ -217,6 +214,7 @@ class _GitError(Exception):
 
 
 async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") -> _Entries:
+    """Run git, and parse its output as the (key, value) pairs of `git config -z`."""
     output = b""
     async with start_git(args, env, timeout=_TIMEOUT, stdin=stdin) as git:
         while piece := await git.read():
@@ -227,4 +225,5 @@ async def _ask_git(args: list[str], env: Mapping[str, str], stdin: bytes = b"") 
     # `git config` exits 1, in silence, when no key matches.
     if status != 0 and (status != 1 or git.stderr):
         raise _GitError(git.stderr or b"git was killed")
-    return [entry.partition(b"\n")[::2] for entry in output.split(b"\0") if entry]
+    entries = (entry.partition(b"\n") for entry in output.split(b"\0") if entry)
+    return [(key, value) for key, _, value in entries]

@@ -1,8 +1,8 @@
-"""Keeps git inside the objects of the repository's owner.
+"""Lets git read only the objects that belong to the repository's owner.
 
-The daemon may read more than that owner may. Alternates and links could lend the owner that
-power, so alternates must be the owner's too, and the kernel (Landlock) holds git to those folders:
-a link that is swapped in after our check leads nowhere.
+The daemon may read more than that owner may. With alternates or links, the owner could make it
+mirror someone else's objects. So alternates must belong to the owner too, and the kernel (Landlock)
+confines git to those folders. A link that is swapped in after the check leads nowhere.
 """
 
 import ctypes
@@ -14,13 +14,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from mirrord.errors import Failure
+from mirrord.files import read_small_file
 from mirrord.model.codes import Code
-from mirrord.repo.refs.files import read_file
 from mirrord.text import readable
 
 # From linux/landlock.h and linux/prctl.h.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION, _PATH_BENEATH, _READ_FILE, _NO_NEW_PRIVS = 1, 1, 1 << 2, 38
+_ASK_VERSION = 1
+_PATH_BENEATH = 1
+_READ_FILE = 1 << 2
+_NO_NEW_PRIVS = 38
 
 _SYSTEM = ("/lib*", "/usr/lib*", "/usr/local/lib*", "/nix/store", "/etc/ld.so.cache", "/dev/null")
 _MAX_STORES = 64
@@ -52,6 +55,7 @@ def open_object_stores(objects: bytes, owner: int, closing: ExitStack) -> list[i
 
 
 def refuse_links(objects: bytes) -> None:
+    """Raise a Failure if there is a link among the objects. For kernels without Landlock."""
     for parent, folders, files in os.walk(objects):
         for name in folders + files:
             if os.path.islink(os.path.join(parent, name)):
@@ -79,7 +83,7 @@ def confine_this_thread(folders: Sequence[int], program: str) -> None:
 
 def _alternates(objects: int) -> list[bytes]:
     try:
-        content = read_file(objects, "info/alternates", 64 * 1024, os.O_NOFOLLOW)
+        content = read_small_file("info/alternates", 64 * 1024, dir_fd=objects, flags=os.O_NOFOLLOW)
     except FileNotFoundError:
         return []
     except OSError:

@@ -1,6 +1,6 @@
 """A source's Git LFS pointers, and the files that they stand for.
 
-Nothing that the source says about LFS is heeded: neither `.lfsconfig` nor its config.
+The source's own LFS settings are ignored, both in `.lfsconfig` and in its git config.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo import blocking
 from mirrord.repo.git.object_commands import ObjectCommands
-from mirrord.repo.git.process import CHUNK
+from mirrord.repo.git.process import READ_BYTES
 from mirrord.repo.locate import is_trusted
 from mirrord.repo.objects.spool import body_of
 
@@ -31,11 +31,15 @@ _CHECK_TIMEOUT = 30.0
 
 
 class UnusableObject(Failure):
-    """Other objects can still be sent."""
+    """One LFS object is missing or corrupt in the source. The others can still be sent."""
 
 
 async def find_pointers(git: ObjectCommands, revisions: bytes) -> dict[Pointer, bytes]:
-    """Bitmaps spare the walk, as they do for the pack, but know no paths."""
+    """Find the LFS pointers in these revisions, each with one of its paths.
+
+    The first search uses bitmaps, which are fast but know no paths. So it is repeated without them
+    if it finds a pointer with no path.
+    """
     found = await _search(git, revisions, "--use-bitmap-index")
     return found if all(found.values()) else await _search(git, revisions)
 
@@ -64,16 +68,18 @@ async def _search(git: ObjectCommands, revisions: bytes, *options: str) -> dict[
 
 
 class SharedStore(Struct, frozen=True):
-    """A forge's one folder for all LFS objects.
+    """A forge's single folder for the LFS objects of all its repositories.
 
-    Anyone can commit a pointer to anything in it, so an administrator's word is needed too.
+    Anyone can commit a pointer to any object in it. So a repository may take an object only if it
+    matches a `trusted` pattern, or the administrator's `check` program allows it.
     """
 
     folder: Path
     trusted: tuple[str, ...]
     check: Path | None
 
-    async def lends(self, repo: Repository, oid: str) -> bool:
+    async def allows(self, repo: Repository, oid: str) -> bool:
+        """Whether the repository may take this object from the store."""
         if any(fnmatchcase(os.fsdecode(repo.path), pattern) for pattern in self.trusted):
             return True
         if self.check is None:
@@ -93,18 +99,20 @@ class SharedStore(Struct, frozen=True):
 
 
 class LfsFiles:
+    """Opens the files of a source's LFS objects, in the source or else in the shared store."""
+
     def __init__(self, repo: Repository, store: SharedStore | None) -> None:
         self._repo = repo
         self._store = store
 
     @asynccontextmanager
     async def open(self, pointer: Pointer) -> AsyncIterator[Callable[[], Body]]:
-        """Gives the content anew at each call. No byte is given before all have been checked."""
+        """Check an object's size and hash, then yield a function that makes a new Body of it."""
         with await self._find(pointer.oid) as file:
             if not await _matches(file, pointer):
                 cause = "its file in the source is corrupt: it has another size or hash"
                 raise UnusableObject(Code.LFS_CORRUPT, cause)
-            yield lambda: body_of(file.fileno(), pointer.size)
+            yield lambda: body_of(file, pointer.size)
 
     async def _find(self, oid: str) -> BinaryIO:
         own = ["lfs", "objects", oid[:2], oid[2:4], oid]
@@ -115,7 +123,7 @@ class LfsFiles:
         if self._store is None:
             raise UnusableObject(Code.LFS_MISSING, "it is missing from the source's lfs/objects")
         # Asked before looking, so that the answer does not tell what others have stored.
-        if not await self._store.lends(self._repo, oid):
+        if not await self._store.allows(self._repo, oid):
             cause = "the source lacks it, and this repository may not take it from lfs_store"
             raise UnusableObject(Code.LFS_MISSING, cause)
         folder = os.fsencode(self._store.folder)
@@ -130,6 +138,7 @@ class LfsFiles:
 
 
 def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
+    """Open a regular file below `top`, with `flags` for each part. None if there is none."""
     try:
         with ExitStack() as closing:
             place = os.open(top, os.O_PATH)
@@ -149,10 +158,11 @@ def _open(top: bytes, parts: list[str], flags: int) -> BinaryIO | None:
 
 
 async def _matches(file: BinaryIO, pointer: Pointer) -> bool:
+    """Whether the file has the pointer's size and hash."""
     digest = hashlib.sha256()
 
     def hash_some() -> bool:
-        digest.update(piece := file.read(4 * CHUNK))
+        digest.update(piece := file.read(4 * READ_BYTES))
         return len(piece) > 0
 
     if os.fstat(file.fileno()).st_size != pointer.size:

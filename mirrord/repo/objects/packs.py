@@ -1,15 +1,19 @@
-"""Packs in the making. Mirrors of one source that need the same pack share one build of it.
+"""Builds packs. Mirrors of one source that need the same pack share one build of it.
 
-A shared pack that outgrows memory goes to a nameless file, which each mirror reads at its own
-speed. Whichever is ahead takes the next piece from git, so a slow target holds up no other.
+A build reads the first WHOLE_BYTES from git. It is then in one of three states:
+
+    whole     the pack fits in memory. Any number of mirrors can send it, for _KEEP_SECONDS.
+    spooled   the rest goes to a spool, which each mirror reads at its own speed. The mirror that
+              is ahead takes the next piece from git, so a slow target delays no other.
+    streamed  there is no spool, so one mirror reads from git. Others start builds of their own.
+
+git ends, and the spool goes, when the last mirror leaves the build.
 """
 
-import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import IO
 
 import trio
 from msgspec import Struct
@@ -18,101 +22,110 @@ from mirrord.errors import Failure
 from mirrord.model.body import Body
 from mirrord.model.outcome import Progress
 from mirrord.repo.git.process import Git
-from mirrord.repo.objects.spool import append, open_spool
+from mirrord.repo.objects.spool import Spool, read_at
 
 # Up to here a pack stays in memory, and goes out as one request of known length.
 WHOLE_BYTES = 2**20
 # A whole pack is kept this long, for mirrors whose turn comes a little later.
-_LINGER = 10.0
-_MAX_LINGERING = 16
+_KEEP_SECONDS = 10.0
+_MAX_KEPT = 16
 _WRITTEN = re.compile(rb".*Writing objects: +\d+% \((\d+)/", re.DOTALL)
 
 
 class PackSource(Struct, frozen=True):
-    # Gives the whole pack, or a git that writes it and lasts as long as the stack.
+    """How to make one pack."""
+
+    # Returns the whole pack, or a git that writes it. The stack owns that git.
     begin: Callable[[AsyncExitStack], Awaitable[bytes | Git]]
     # Explains a git that has failed.
     damage: Callable[[Git], Awaitable[Failure]]
 
 
 class Packs:
+    """The builds that mirrors can share, by key."""
+
     def __init__(self, spool_dir: Path) -> None:
         self._spool_dir: Path | None = spool_dir
         self._builds: dict[Hashable, _Build] = {}
 
     @asynccontextmanager
     async def open(
-        self, key: Hashable | None, maker: PackSource, progress: Progress
+        self, key: Hashable | None, source: PackSource, progress: Progress
     ) -> AsyncIterator[Body]:
-        """Ready once the start is there, so that no target waits while git counts.
+        """Yield the pack once its start is ready, so that no target waits while git counts.
 
-        Without a key, the pack is this caller's alone.
+        Callers with equal keys share a build. Without a key, the pack is this caller's alone.
         """
         if key is not None:
             self._forget_idle()
             build = self._builds.get(key)
-            if build is None or build.spoiled:
+            if build is None or build.unshareable:
                 build = self._builds[key] = _Build(self._spool_dir)
             try:
-                async with build.joined(maker):
+                async with build.joined(source):
                     if build.claim():
-                        yield build.body(maker, progress)
+                        yield build.body(source, progress)
                         return
             finally:
-                # Otherwise each retry would fill the disk again, and fail again.
-                self._spool_dir = None if build.outgrew_disk else self._spool_dir
-        async with (build := _Build(None)).joined(maker):
-            yield build.body(maker, progress)
+                # Stop spooling, or each retry would fill the disk again and fail again.
+                if build.outgrew_disk:
+                    self._spool_dir = None
+        async with (build := _Build(None)).joined(source):
+            yield build.body(source, progress)
 
     def _forget_idle(self) -> None:
         idle = [key for key, build in self._builds.items() if not build.users]
         for age, key in enumerate(reversed(idle)):
-            if age >= _MAX_LINGERING or self._builds[key].left_at + _LINGER < trio.current_time():
+            if age >= _MAX_KEPT or self._builds[key].left_at + _KEEP_SECONDS < trio.current_time():
                 del self._builds[key]
 
 
 class _Build:
+    """One pack, and the mirrors that are reading it."""
+
     def __init__(self, spool_dir: Path | None) -> None:
         self.users = 0
         self.left_at = 0.0
-        # Of no use to anyone who comes later.
-        self.spoiled = False
+        # No further mirror may join: the build failed, was abandoned, or has its only reader.
+        self.unshareable = False
         self.outgrew_disk = False
         self._spool_dir = spool_dir
         self._stack = AsyncExitStack()
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._git: Git | None = None
         self._start = b""
         self._started = False
         self._ended = False
         self._failure: Failure | None = None
-        self._spool: IO[bytes] | None = None
+        self._spool: Spool | None = None
         # For each piece in the spool: its offset, its size, and the objects written by its end.
         self._pieces: list[tuple[int, int, int]] = []
 
     @asynccontextmanager
-    async def joined(self, maker: PackSource) -> AsyncIterator[None]:
+    async def joined(self, source: PackSource) -> AsyncIterator[None]:
+        """Count the caller as a user for the block, which begins once the pack's start is ready."""
         self.users += 1
         try:
-            async with self._turn:
+            async with self._lock:
                 if not self._started:
-                    await self._make_start(maker)
+                    await self._make_start(source)
             yield
         finally:
             self.users -= 1
             self.left_at = trio.current_time()
             if not self.users:
-                self.spoiled |= not self._is_whole
+                self.unshareable |= not self._is_whole
                 await self._stack.aclose()
 
     def claim(self) -> bool:
-        """With no room for a spool, git's output can go to one reader only."""
+        """Whether the caller may read this build. A streamed pack goes only to the first caller."""
         if self._is_whole or self._spool:
             return True
-        first, self.spoiled = not self.spoiled, True
+        first = not self.unshareable
+        self.unshareable = True
         return first
 
-    def body(self, maker: PackSource, progress: Progress) -> Body:
+    def body(self, source: PackSource, progress: Progress) -> Body:
         if self._is_whole:
             return Body(self._start)
         taken = 0
@@ -120,9 +133,9 @@ class _Build:
         async def more() -> bytes:
             nonlocal taken
             if self._spool is None:
-                piece, progress.objects_sent = await self._from_git(maker), self._objects_written()
+                piece, progress.objects_sent = await self._from_git(source), self._objects_written()
             else:
-                piece, progress.objects_sent = await self._from_spool(taken, maker, self._spool)
+                piece, progress.objects_sent = await self._from_spool(taken, source, self._spool)
             taken += 1
             return piece
 
@@ -132,55 +145,62 @@ class _Build:
     def _is_whole(self) -> bool:
         return self._started and self._git is None
 
-    async def _make_start(self, maker: PackSource) -> None:
-        """If it is cancelled, the next user goes on from where it was."""
+    async def _make_start(self, source: PackSource) -> None:
+        """Read the pack's first WHOLE_BYTES. If this is cancelled, the next user continues it."""
         if self._git is None:
-            made = await maker.begin(self._stack)
-            self._start, self._git = (made, None) if isinstance(made, bytes) else (b"", made)
+            made = await source.begin(self._stack)
+            if isinstance(made, bytes):
+                self._start = made
+            else:
+                self._start, self._git = b"", made
         while self._git and len(self._start) < WHOLE_BYTES:
-            self._start += await self._from_git(maker)
-            self._git = None if self._ended else self._git
+            self._start += await self._from_git(source)
+            if self._ended:
+                self._git = None
         if self._git and self._spool_dir:
-            self._spool = await trio.to_thread.run_sync(open_spool, self._spool_dir)
+            self._spool = await Spool.create(self._spool_dir)
             if self._spool:
-                self._stack.enter_context(self._spool)
+                self._stack.callback(self._spool.close)
         self._started = True
 
-    async def _from_git(self, maker: PackSource) -> bytes:
+    async def _from_git(self, source: PackSource) -> bytes:
+        """The next piece from git. Once git has failed, every reader gets the same failure."""
         assert self._git
         if self._failure is None:
             try:
                 piece = await self._git.read()
                 if not piece and await self._git.status() != 0:
-                    raise await maker.damage(self._git)
+                    raise await source.damage(self._git)
                 self._ended = not piece
                 return piece
             except Failure as failure:
-                self._failure, self.spoiled = failure, True
+                self._failure, self.unshareable = failure, True
         raise self._failure
 
-    async def _from_spool(
-        self, index: int, maker: PackSource, spool: IO[bytes]
-    ) -> tuple[bytes, int]:
+    async def _from_spool(self, index: int, source: PackSource, spool: Spool) -> tuple[bytes, int]:
+        """The piece with that index, and the number of objects written by its end."""
         if index == len(self._pieces):
-            async with self._turn:
+            async with self._lock:
+                # Another reader may have fetched the piece while this one waited for the lock.
                 if index == len(self._pieces):
-                    piece = await self._from_git(maker)
-                    with trio.CancelScope(shield=True):
-                        await trio.to_thread.run_sync(self._keep, piece, spool)
+                    piece = await self._from_git(source)
+                    await self._keep(piece, spool)
                     return piece, self._pieces[index][2]
         offset, size, objects = self._pieces[index]
-        return await trio.to_thread.run_sync(os.pread, spool.fileno(), size, offset), objects
+        return await read_at(spool.file, offset, size), objects
 
-    def _keep(self, piece: bytes, spool: IO[bytes]) -> None:
-        offset = spool.tell()
+    async def _keep(self, piece: bytes, spool: Spool) -> None:
+        offset = spool.size
         try:
-            append(spool, piece)
+            # git gives each piece once, so a cancelled reader must still store it for the others.
+            with trio.CancelScope(shield=True):
+                await spool.append(piece)
         except Failure as failure:
-            self._failure, self.spoiled, self.outgrew_disk = failure, True, True
+            self._failure, self.unshareable, self.outgrew_disk = failure, True, True
             raise
         self._pieces.append((offset, len(piece), self._objects_written()))
 
     def _objects_written(self) -> int:
+        """How many objects git has written, by its progress output."""
         match = _WRITTEN.match(self._git.stderr) if self._git else None
         return int(match[1]) if match else 0

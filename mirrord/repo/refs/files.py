@@ -14,15 +14,17 @@ from msgspec import Struct
 from mirrord.errors import raise_if_out_of_files
 from mirrord.files import read_small_file
 from mirrord.model.refs import Hash, Refs, Snapshot
-from mirrord.repo.stat_cache import Mark, is_settled, mark_of
+from mirrord.repo.stat_cache import FileState, is_settled, state_of
 from mirrord.text import readable
 
 # About three million refs.
 MAX_PACKED_REFS_BYTES = 256 * 2**20
 _MAX_REF_BYTES = 4200
 _MAX_DEPTH = 64
+# A folder or a packed-refs file with fewer refs than this is not cached.
 _WORTH_REMEMBERING = 100
 _MAX_NAME = 4096
+# The key in `Snapshot.damage` that stands for all refs.
 EVERYTHING = b"refs/"
 
 _PACKED_LINE = rb"(?m)^([0-9a-f]{%d}) (refs/[^\x00-\x20\x7f]{1,4090})\n"
@@ -39,24 +41,24 @@ def is_valid_name(name: bytes) -> bool:
 
 
 class _Folder(Struct):
-    """A folder's sound refs. Marks are from stat, and None while too fresh to trust."""
+    """The readable refs in one folder. A state is None if it cannot show the next change."""
 
-    mark: Mark | None
+    state: FileState | None
     loose: Refs = {}
-    file_marks: dict[bytes, Mark | None] = {}
+    file_states: dict[bytes, FileState | None] = {}
     subfolders: list[str] = []
 
 
 class RefCache(Struct):
     """The large parts of a reading, so that the next reads only what has changed."""
 
-    packed: tuple[Mark, Refs] | None = None
+    packed: tuple[FileState, Refs] | None = None
     folders: dict[bytes, _Folder] = {}
-    tables: dict[Mark, Table] = {}
+    tables: dict[FileState, Table] = {}
 
 
 class RefFiles:
-    """One reading of the repository whose folder is open as `git_dir`."""
+    """One reading of the loose and packed refs of the repository that is open as `git_dir`."""
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class RefFiles:
     ) -> None:
         self._digits = 64 if hash_name == "sha256" else 40
         self._loose_id = re.compile(_LOOSE % self._digits)
+        # What the next reading can reuse.
         self.memory = RefCache()
         self._earlier = earlier or RefCache()
         self._began = time.time_ns()
@@ -76,6 +79,7 @@ class RefFiles:
         self._loose: Refs = {}
         self._symbolic: set[bytes] = set()
         self._damage: dict[bytes, str] = {}
+        # The folders that were read, for the stamp.
         self.folders: list[bytes] = []
 
     def read(self, hide_rules: tuple[bytes, ...]) -> Snapshot:
@@ -122,9 +126,10 @@ class RefFiles:
                 self._damaged(prefix, f"the folder {readable(prefix)}", error.strerror)
 
     def _list(self, folder: int, prefix: bytes) -> _Folder:
+        """Read a folder's refs, reusing what has not changed since the earlier reading."""
         earlier = self._earlier.folders.get(prefix)
-        found = _Folder(self._mark(os.fstat(folder)))
-        if earlier and earlier.mark and earlier.mark == found.mark:
+        found = _Folder(self._settled_state(os.fstat(folder)))
+        if earlier and earlier.state and earlier.state == found.state:
             found = earlier
         else:
             with os.scandir(folder) as listing:
@@ -135,34 +140,36 @@ class RefFiles:
                     found.subfolders.append(entry.name)
                     continue
                 name = prefix + os.fsencode(entry.name)
-                mark = self._mark_entry(entry) if large else None
-                if mark and earlier and earlier.file_marks.get(name) == mark:
+                state = self._entry_state(entry) if large else None
+                if state and earlier and earlier.file_states.get(name) == state:
                     value: bytes | None = earlier.loose[name]
                 else:
                     value = self._read_entry(folder, entry, name)
                 if value:
-                    found.loose[name], found.file_marks[name] = value, mark
+                    found.loose[name], found.file_states[name] = value, state
                 else:
-                    found.mark = None
+                    found.state = None
         if len(found.loose) >= _WORTH_REMEMBERING:
             self.memory.folders[prefix] = found
         return found
 
-    def _mark(self, status: os.stat_result) -> Mark | None:
-        mark = mark_of(status)
-        return mark if is_settled([mark], self._began) else None
+    def _settled_state(self, status: os.stat_result) -> FileState | None:
+        state = state_of(status)
+        return state if is_settled([state], self._began) else None
 
-    def _mark_entry(self, entry: os.DirEntry[str]) -> Mark | None:
+    def _entry_state(self, entry: os.DirEntry[str]) -> FileState | None:
         try:
-            return self._mark(entry.stat(follow_symlinks=False))
+            return self._settled_state(entry.stat(follow_symlinks=False))
         except OSError:
             return None  # reading it will tell why
 
     def _read_entry(self, folder: int, entry: os.DirEntry[str], name: bytes) -> bytes | None:
-        """The id of an ordinary, sound ref."""
+        """Return the id in a loose ref. If it is symbolic or damaged, record that instead."""
         try:
             if not entry.is_symlink():
-                content = read_file(folder, entry.name, _MAX_REF_BYTES, os.O_NOFOLLOW)
+                content = read_small_file(
+                    entry.name, _MAX_REF_BYTES, dir_fd=folder, flags=os.O_NOFOLLOW
+                )
             elif os.readlink(entry.name, dir_fd=folder).startswith("refs/"):
                 content = b"ref:"  # how core.preferSymlinkRefs writes a symbolic ref
             else:
@@ -185,15 +192,16 @@ class RefFiles:
         return None
 
     def _read_packed(self) -> Refs | None:
+        """Read packed-refs, and record any damage. None if there is no such file."""
         try:
-            mark = self._mark(
+            state = self._settled_state(
                 os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
             )
-            if self._earlier.packed and self._earlier.packed[0] == mark:
+            if self._earlier.packed and self._earlier.packed[0] == state:
                 self.memory.packed = self._earlier.packed
                 return self._earlier.packed[1]
-            content = read_file(
-                self._git_dir, "packed-refs", MAX_PACKED_REFS_BYTES, self._top_flags
+            content = read_small_file(
+                "packed-refs", MAX_PACKED_REFS_BYTES, dir_fd=self._git_dir, flags=self._top_flags
             )
         except FileNotFoundError:
             return None
@@ -202,20 +210,22 @@ class RefFiles:
             return {}
         # finditer, since one findall would hold the GIL for the whole file.
         refs = {line[2]: line[1] for line in re.finditer(_PACKED_LINE % self._digits, content)}
-        # Besides refs there is a header, and a line for each peeled tag.
+        # Every byte must be accounted for: by the header, a ref's line or a peeled tag's line.
         header = content.find(b"\n") + 1 if content.startswith(b"# pack-refs") else 0
         others = (self._digits + 2) * (len(refs) + content.count(b"\n^"))
         if not content:
             self._damaged(EVERYTHING, "packed-refs", "it is empty")
         elif header + others + sum(map(len, refs)) != len(content):
             self._damaged(EVERYTHING, "packed-refs", "it has a broken line")
-        elif mark and len(refs) >= _WORTH_REMEMBERING:
-            self.memory.packed = mark, refs
+        elif state and len(refs) >= _WORTH_REMEMBERING:
+            self.memory.packed = state, refs
         return refs
 
     def _default_branch(self) -> bytes | None:
         try:
-            head = read_file(self._git_dir, "HEAD", _MAX_REF_BYTES, os.O_NOFOLLOW)
+            head = read_small_file(
+                "HEAD", _MAX_REF_BYTES, dir_fd=self._git_dir, flags=os.O_NOFOLLOW
+            )
         except OSError:
             raise_if_out_of_files()
             return None
@@ -224,7 +234,3 @@ class RefFiles:
     def _damaged(self, key: bytes, what: str, cause: str | None) -> None:
         raise_if_out_of_files()
         self._damage[key] = f"{what} in the source cannot be read: {cause}"
-
-
-def read_file(folder: int | None, name: str | bytes, limit: int, flags: int) -> bytes:
-    return read_small_file(name, limit, dir_fd=folder, flags=flags)

@@ -8,7 +8,7 @@ import httpcore2
 from msgspec.structs import replace
 
 from mirrord.errors import ConnectionLost, Failure
-from mirrord.gitwire.reader import MAX_KEPT_WORDS, TargetError
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT, TargetError
 from mirrord.gitwire.symrefs import VersionReader
 from mirrord.model.codes import Code
 from mirrord.policy.net import forges
@@ -22,11 +22,11 @@ _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 _RATE_LIMIT = re.compile(r"rate.?limit|too many", re.IGNORECASE)
-_CLOSED = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
+_PRIVATE_CODES = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
 async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
-    """Asks on a connection of its own. None for an SSH URL with no known HTTPS address."""
+    """Ask on a new connection. Returns None for an SSH URL with no known HTTPS address."""
     address = forges.https_address(url) if url.scheme == "ssh" else url
     if address is None:
         return None
@@ -35,13 +35,13 @@ async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | Non
 
 
 async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool:
-    """Asks on the caller's connection. Raises a Failure if the answer settles nothing."""
+    """Ask on the caller's connection. Raises a Failure if the answer says neither yes nor no."""
     url = replace(url, path=url.path + _REFS)
     async with AsyncExitStack() as closing:
         for _ in range(client.MAX_REDIRECTS + 1):
             async with origin.request("GET", url.path + _QUERY, _HEADERS, None, ()) as response:
                 if response.status not in client.REDIRECTS:
-                    return await _is_from_git(response)
+                    return await _serves_refs(response)
                 await client.start_of(response)
             there = client.follow(url, response)
             path = there.path.partition("?")[0]
@@ -55,20 +55,23 @@ async def ask(origin: client.Origin, url: Url, dialer: Dialer, tls: ssl.SSLConte
     raise Failure(Code.REDIRECTED, "the target redirects in a circle", "Check the URL.")
 
 
-async def _is_from_git(response: httpcore2.Response) -> bool:
+async def _serves_refs(response: httpcore2.Response) -> bool:
+    """Whether the response lists refs, as opposed to an error or a sign-in page."""
     if response.status != 200:
-        refusal = await client.refusal(response, ())
-        if _RATE_LIMIT.search(refusal.problem.message):
-            raise refusal  # GitHub says so with status 403, also of a public repository
+        failure = await client.error_of(response, ())
+        if _RATE_LIMIT.search(failure.problem.message):
+            raise failure  # GitHub's rate limit is status 403, for a public repository too
         # Azure DevOps sends its sign-in page with status 203.
-        if refusal.problem.code in _CLOSED or (response.status < 300 and client.is_html(response)):
+        if failure.problem.code in _PRIVATE_CODES or (
+            response.status < 300 and client.is_html(response)
+        ):
             return False
-        raise refusal
+        raise failure
     start = b""
     async with aclosing(response.aiter_stream()) as stream:
         async for data in stream:
             start += data
-            if len(start) > MAX_KEPT_WORDS:
+            if len(start) > MAX_KEPT_OUTPUT:
                 break
     if client.media_type(response) != _SMART:
         # Anything but a page may be the dumb protocol's list of refs.
@@ -77,10 +80,10 @@ async def _is_from_git(response: httpcore2.Response) -> bool:
     try:
         greeting.feed(start)
     except TargetError as error:
-        # gitolite refuses with status 200 and an error packet.
-        if errors.from_ssh(error.words).problem.code in _CLOSED:
+        # gitolite denies access with status 200 and an error packet.
+        if errors.from_ssh(error.text).problem.code in _PRIVATE_CODES:
             return False
         raise
-    if not greeting.done and len(start) <= MAX_KEPT_WORDS:
+    if not greeting.done and len(start) <= MAX_KEPT_OUTPUT:
         raise ConnectionLost("its answer stopped short")
     return True

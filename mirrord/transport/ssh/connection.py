@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import asyncssh
 
 from mirrord.errors import ConnectionLost, CredentialRefused, Failure
-from mirrord.gitwire.reader import MAX_KEPT_WORDS
+from mirrord.gitwire.reader import MAX_KEPT_OUTPUT
 from mirrord.model.codes import Code
 from mirrord.policy.net.url import Url
 from mirrord.text import readable
@@ -28,7 +28,8 @@ _HOST_KEY_TYPES = ("ssh-ed25519", *(f"ecdsa-sha2-nistp{n}" for n in (256, 384, 5
 _READ_BYTES = 64 * 1024
 
 
-async def _across(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+async def _on_bridge(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run asyncssh's work, and raise its errors as ConnectionLost."""
     try:
         return await bridge.run(work)
     except (asyncssh.Error, OSError) as error:
@@ -43,14 +44,14 @@ class Command:
         self._process = process
         self.stderr = b""
         # Unread, stderr would fill the window that it shares with stdout.
-        self._draining = bridge.start_beside(self._drain_stderr())
+        self._draining = bridge.start_task(self._drain_stderr())
 
     @property
     def ended(self) -> bool:
         return self._draining.done()
 
     async def read(self) -> bytes:
-        """Empty at the end, by when `stderr` is whole."""
+        """Return the next piece of stdout, or b"" at its end. By then `stderr` is complete."""
 
         async def work() -> bytes:
             data = await self._process.stdout.read(_READ_BYTES)
@@ -58,21 +59,25 @@ class Command:
                 await self._draining
             return data
 
-        return await _across(self._bridge, work)
+        return await _on_bridge(self._bridge, work)
 
     async def write(self, data: bytes, *, last: bool) -> None:
+        """Write to stdin, and close it if this is the `last` write."""
+
         async def work() -> None:
             self._process.stdin.write(data)
             if last:
                 self._process.stdin.write_eof()
             await self._process.stdin.drain()
 
-        await _across(self._bridge, work)
+        await _on_bridge(self._bridge, work)
 
-    def close(self, farewell: bytes = b"") -> None:
+    def close(self, last_bytes: bytes = b"") -> None:
+        """Send `last_bytes` and close the channel, without waiting."""
+
         def work() -> None:
             with suppress(OSError):  # the target has closed it already
-                self._process.stdin.write(farewell)
+                self._process.stdin.write(last_bytes)
             self._process.close()
 
         self._bridge.call_soon(work)
@@ -80,11 +85,14 @@ class Command:
     async def _drain_stderr(self) -> None:
         with suppress(asyncssh.Error, OSError):  # read() reports these
             while data := await self._process.stderr.read(_READ_BYTES):
-                self.stderr = (self.stderr + data)[-MAX_KEPT_WORDS:]
+                self.stderr = (self.stderr + data)[-MAX_KEPT_OUTPUT:]
 
 
 class Session(asyncssh.SSHClient):
-    """One connection. Its callbacks run on the bridge's thread."""
+    """One SSH connection. Its callbacks run on the bridge's thread.
+
+    It accepts only the `pinned` host key. If none is pinned, it accepts the first that it sees.
+    """
 
     def __init__(self, bridge: Bridge, pinned: str | None) -> None:
         self._bridge = bridge
@@ -94,7 +102,8 @@ class Session(asyncssh.SSHClient):
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
-        # asyncssh has no option for skipping the round trip that asks which methods there are.
+        # Skip the round trip that asks which login methods there are. asyncssh has no option for
+        # that, so this sets a private attribute. A test fails if it stops working.
         conn._auth_methods = [b"publickey"]
 
     def validate_host_public_key(
@@ -107,8 +116,8 @@ class Session(asyncssh.SSHClient):
     async def connect(self, url: Url, private_key: bytes, dialer: Dialer) -> None:
         try:
             async with dialer.dial(url) as stream:
-                line = socket.socket(fileno=stream.socket.detach())
-                await _across(self._bridge, lambda: self._log_in(url, private_key, line))
+                tcp = socket.socket(fileno=stream.socket.detach())
+                await _on_bridge(self._bridge, lambda: self._log_in(url, private_key, tcp))
         except BaseException:
             self.close()
             raise
@@ -121,12 +130,12 @@ class Session(asyncssh.SSHClient):
             )
             return Command(self._bridge, process)
 
-        return await _across(self._bridge, work)
+        return await _on_bridge(self._bridge, work)
 
     def close(self) -> None:
         self._bridge.call_soon(lambda: self._connection.abort() if self._connection else None)
 
-    async def _log_in(self, url: Url, private_key: bytes, line: socket.socket) -> None:
+    async def _log_in(self, url: Url, private_key: bytes, tcp: socket.socket) -> None:
         pinned_type = self._pinned.split()[0] if self._pinned else None
         # Other types stay on offer, so that a target without the pinned key shows the one it has.
         first = _RSA if pinned_type == "ssh-rsa" else (pinned_type,)
@@ -134,7 +143,7 @@ class Session(asyncssh.SSHClient):
             await asyncssh.connect(
                 url.host,
                 url.port,
-                sock=line,
+                sock=tcp,
                 config=None,
                 client_factory=lambda: self,
                 username=url.user,

@@ -17,26 +17,30 @@ Exchange = Callable[[Command, Body, Reader], Awaitable[None]]
 
 
 class SshLfs:
+    """An `LfsServer` over SSH. It keeps a pool of commands, each for one request at a time."""
+
     def __init__(
         self, start: Callable[[Reader, bool], Awaitable[Command]], exchange: Exchange
     ) -> None:
-        """`start` runs the command, and feeds its greeting to the reader. Its second argument
-        says whether it may take a new connection for that.
+        """`start` runs git-lfs-transfer, and feeds its greeting to the reader.
+
+        Its second argument says whether it may open a new connection for that.
         """
         self._commands = trio.CapacityLimiter(1)
-        self._most = UPLOADS_AT_ONCE
+        self._max_commands = UPLOADS_AT_ONCE
         self._start = start
         self._exchange = exchange
         self._idle: list[Command] = []
 
     async def connect(self, *, spare: bool = False) -> None:
+        """Add a command to the pool. A `spare` is not worth a new connection."""
         greeting = lfs.TransferReader()
         command = await self._start(greeting, not spare)
         if b"version=1" not in greeting.head:
             command.close()
             raise errors.no_lfs("its git-lfs-transfer does not speak version 1")
         self._idle.append(command)
-        await self._say(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
+        await self._request(Body(lfs.encode_lines(["version 1"]) + pktline.FLUSH), batch=True)
 
     async def wanted(self, pointers: Sequence[Pointer]) -> dict[Pointer, Upload | str]:
         mentioned, uploads = set(), {}
@@ -44,20 +48,23 @@ class SshLfs:
             mentioned.add(oid)
             if action == "upload":
                 uploads[oid] = [d for d in details if d.startswith(("id=", "token="))]
-        # Started later, a command would wait behind the uploads, and look like a dead connection.
-        while len(self._idle) < min(len(uploads), self._most):
+        # Start all commands now. Behind running uploads, a start would be slow enough to look like
+        # a dead connection.
+        while len(self._idle) < min(len(uploads), self._max_commands):
             try:
                 await self.connect(spare=True)
             except ConnectionLost:
-                self._most = len(self._idle)  # the server allows no more, as with MaxSessions
+                self._max_commands = len(
+                    self._idle
+                )  # the server allows no more, as with MaxSessions
         self._commands.total_tokens = max(1, len(self._idle))
-        return {
-            pointer: partial(self._upload, pointer, uploads[pointer.oid])
-            if pointer.oid in uploads
-            else "it is left out of the answer"
-            for pointer in pointers
-            if pointer.oid in uploads or pointer.oid not in mentioned
-        }
+        wanted: dict[Pointer, Upload | str] = {}
+        for pointer in pointers:
+            if pointer.oid in uploads:
+                wanted[pointer] = partial(self._upload, pointer, uploads[pointer.oid])
+            elif pointer.oid not in mentioned:
+                wanted[pointer] = "it is left out of the answer"
+        return wanted
 
     async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
         listed = {tuple(line[:3]) for line in await self._batch(pointers)}
@@ -68,10 +75,10 @@ class SshLfs:
             self._idle.pop().close(lfs.encode_lines(["quit"]) + pktline.FLUSH)
 
     async def _batch(self, pointers: Sequence[Pointer]) -> list[list[str]]:
-        """The words of each line of the answer: oid, size, action, and any details."""
+        """Ask about the objects. Returns each answer's fields: oid, size, action and details."""
         head = lfs.encode_lines(["batch", "transfer=ssh", "hash-algo=sha256"])
         listed = lfs.encode_lines(f"{pointer.oid} {pointer.size}" for pointer in pointers)
-        answer = await self._say(
+        answer = await self._request(
             Body(head + pktline.DELIMITER + listed + pktline.FLUSH), batch=True
         )
         return [[*line.decode("latin-1").split(), "", "", ""] for line in answer.body]
@@ -94,12 +101,13 @@ class SshLfs:
 
         secrets = tuple(d.partition("=")[2].encode() for d in details if d.startswith("token="))
         async with self._commands:
-            await self._say(Body(head("put-object") + pktline.DELIMITER, more), secrets)
-            await self._say(Body(head("verify-object") + pktline.FLUSH), secrets)
+            await self._request(Body(head("put-object") + pktline.DELIMITER, more), secrets)
+            await self._request(Body(head("verify-object") + pktline.FLUSH), secrets)
 
-    async def _say(
+    async def _request(
         self, request: Body, secrets: tuple[bytes, ...] = (), *, batch: bool = False
     ) -> lfs.TransferReader:
+        """Send a request on an idle command. Raises a Failure unless the status is 200."""
         while not self._idle:
             await self.connect()
         command, answer = self._idle.pop(), lfs.TransferReader()
@@ -107,8 +115,8 @@ class SshLfs:
         try:
             await self._exchange(command, request, answer)
             if answer.status != 200:
-                words = answer.show(b"\n".join(answer.body))
-                raise errors.from_lfs(answer.status, words, "", batch=batch)
+                text = answer.show(b"\n".join(answer.body))
+                raise errors.from_lfs(answer.status, text, "", batch=batch)
         except BaseException:
             # It may have answered in the middle of a request.
             command.close()
