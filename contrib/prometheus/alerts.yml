@@ -6,7 +6,7 @@ groups:
         for: 5m
         annotations:
           summary: mirrord on {{ $labels.instance }} does not answer, so nothing is mirrored.
-      # Counted, so that the outage of one host is one alert.
+      # Counts the mirrors, so that an outage raises one alert and not one for each mirror.
       - alert: MirrorsBehind
         expr: count by (instance) (mirrord_lag_seconds > 3600)
         annotations:
