@@ -1,10 +1,11 @@
 """Settings: a TOML file, overridden by MIRRORD_* variables. No file is needed."""
 
 from mirrord.config.loading import SYSTEM_CONFIG, SYSTEM_SOCKET, load_for_client, load_settings
-from mirrord.config.settings import SETTING_NAMES, Settings
+from mirrord.config.settings import NEED_RESTART, SETTING_NAMES, Settings
 from mirrord.config.token_file import read_token
 
 __all__ = [
+    "NEED_RESTART",
     "SETTING_NAMES",
     "SYSTEM_CONFIG",
     "SYSTEM_SOCKET",

@@ -9,18 +9,21 @@ from msgspec import Struct
 from mirrord.config import values
 from mirrord.model.mirror import Rule
 
+AT_START = "read only when the daemon starts"
+
 
 class Settings(Struct, frozen=True):
     """The settings in force. Durations are in seconds.
 
     A field that is annotated with a parser is a setting. Its name is its key in the settings file,
     and in capitals after `MIRRORD_` it is its variable. The loader fills in the other fields.
+    A reload leaves a setting that is marked AT_START as it is.
     """
 
     # The defaults of these three depend on the environment; see `loading._default_paths`.
-    socket: Annotated[Path, values.path]
-    state_dir: Annotated[Path, values.path]
-    secret_key_file: Annotated[Path, values.path]
+    socket: Annotated[Path, values.path, AT_START]
+    state_dir: Annotated[Path, values.path, AT_START]
+    secret_key_file: Annotated[Path, values.path, AT_START]
     # Where a client looks for the daemon, in order.
     client_sockets: tuple[Path, ...] = ()
     max_attempts: Annotated[int, values.count] = 8
@@ -34,8 +37,8 @@ class Settings(Struct, frozen=True):
     # None: this machine's host name and FQDN.
     own_hosts: Annotated[tuple[str, ...] | None, values.hosts] = None
     ca_file: Annotated[Path | None, values.path] = None
-    socket_mode: Annotated[int, values.mode] = 0o660
-    socket_group: Annotated[str | None, values.group] = None
+    socket_mode: Annotated[int, values.mode, AT_START] = 0o660
+    socket_group: Annotated[str | None, values.group, AT_START] = None
     admin_group: Annotated[str | None, values.group] = None
     sweep_interval: Annotated[float, values.interval] = 60
     stall_timeout: Annotated[float, values.interval] = 600
@@ -52,12 +55,12 @@ class Settings(Struct, frozen=True):
     lfs_store: Annotated[Path | None, values.path] = None
     lfs_store_trusted: Annotated[tuple[str, ...], values.repo_patterns] = ()
     lfs_store_check: Annotated[Path | None, values.path] = None
-    http_listen: Annotated[tuple[str, int] | None, values.address] = None
+    http_listen: Annotated[tuple[str, int] | None, values.address, AT_START] = None
     http_token_file: Annotated[Path | None, values.path] = None
     alert_command: Annotated[Path | None, values.path] = None
     # The URL is often a secret.
     alert_webhook: Annotated[str | None, values.http_url] = None
-    log_format: Annotated[str, values.choice("text", "json")] = "text"
+    log_format: Annotated[str, values.choice("text", "json"), AT_START] = "text"
     # The file's [[rule]] tables.
     rules: tuple[Rule, ...] = ()
     # The settings file, if there is one.
@@ -73,9 +76,11 @@ class Settings(Struct, frozen=True):
         return self.state_dir / "mirrord.db"
 
 
-PARSERS: Mapping[str, values.Parser] = {
-    name: hint.__metadata__[0]
+_ANNOTATIONS = {
+    name: hint.__metadata__
     for name, hint in get_type_hints(Settings, include_extras=True).items()
     if get_origin(hint) is Annotated
 }
+PARSERS: Mapping[str, values.Parser] = {name: marks[0] for name, marks in _ANNOTATIONS.items()}
 SETTING_NAMES = tuple(PARSERS)
+NEED_RESTART = frozenset(name for name, marks in _ANNOTATIONS.items() if AT_START in marks)

@@ -1,9 +1,10 @@
-"""Puts the daemon together."""
+"""Puts the daemon together, and runs it until a signal stops it."""
 
 import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
@@ -12,32 +13,27 @@ import trio
 
 from mirrord import __version__
 from mirrord.config import Settings
-from mirrord.control import messages as m
-from mirrord.daemon import systemd
-from mirrord.daemon.admin.edits import Edits
-from mirrord.daemon.admin.mirrors import MirrorService
-from mirrord.daemon.admin.moves import Moves
-from mirrord.daemon.admin.named_credentials import Credentials
-from mirrord.daemon.admin.permissions import Peer
-from mirrord.daemon.admin.rule_reconciler import RuleReconciler
+from mirrord.daemon import systemd, timers
+from mirrord.daemon.admin.services import AdminServices
 from mirrord.daemon.alerts.review import Alerts
 from mirrord.daemon.api.admin_requests import AdminRequests
 from mirrord.daemon.api.mirror_requests import MirrorRequests
-from mirrord.daemon.api.socket_server import Server
-from mirrord.daemon.api.status import MirrorStatus
-from mirrord.daemon.engine.connection_cache import ConnectionCache
-from mirrord.daemon.engine.login_breaker import LoginBreakers
-from mirrord.daemon.engine.runner import Runner
-from mirrord.daemon.engine.scheduler import STORE_RETRY, Scheduler
-from mirrord.daemon.engine.watcher import Watcher
+from mirrord.daemon.api.socket_server import SocketServer
+from mirrord.daemon.api.status import Status
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.engine.environment import Environment
+from mirrord.daemon.engine.recorder import AttemptListener
+from mirrord.daemon.engine.sync_queue import STORE_RETRY
 from mirrord.daemon.file_budget import FileBudget
 from mirrord.daemon.logs import logging_failures
-from mirrord.daemon.reload import Reloader, Setup, look_up, off_the_loop
-from mirrord.daemon.startup import listening, state_locked
-from mirrord.daemon.sweep import Sweep
-from mirrord.errors import BadInput, DatabaseDamaged, Failure, StoreFailure
+from mirrord.daemon.reload import Reloader
+from mirrord.daemon.setup import Setup, load_setup
+from mirrord.daemon.signals import Live, Signal
+from mirrord.daemon.startup import listening, listening_on, state_locked
+from mirrord.errors import BadInput, Failure, StoreFailure
 from mirrord.model.mirror import Mirror
 from mirrord.repo.objects.reader import ObjectReaders
+from mirrord.repo.source import Source
 from mirrord.store import backup, mirrors
 from mirrord.store.database import Database
 from mirrord.text import readable
@@ -51,122 +47,95 @@ _RULES_WAIT = 5.0
 
 
 class Daemon:
+    """Each part is built from the ones before it, and none is changed afterwards."""
+
     def __init__(
         self,
-        setup: Setup,
+        setup: Live[Setup],
         read_settings: Callable[[], Settings],
         vault: Vault,
         db: Database,
         remotes: Remotes,
         nursery: trio.Nursery,
     ) -> None:
-        self._file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._budget = budget = FileBudget.of(self._file_limit)
-        settings = budget.clamp(setup.settings)
+        def settings() -> Settings:
+            return setup.value.settings
+
+        self._setup, self._db, self._nursery = setup, db, nursery
+        self._budget = FileBudget.of_this_process()
         try:
-            self._readers = ObjectReaders(settings)
-            backup.scratch_file(settings.database).unlink(missing_ok=True)
+            readers = ObjectReaders(settings)
+            backup.scratch_file(settings().database).unlink(missing_ok=True)
         except OSError as error:
             raise StoreFailure(str(error.strerror)) from None
-        self._db, self._remotes, self._nursery = db, remotes, nursery
-        self._scheduler = scheduler = Scheduler(db, settings, nursery)
-        self._watcher = watcher = Watcher(db, scheduler, nursery)
-        self._connections, breakers = (
-            ConnectionCache(db, vault, remotes, budget.kept_connections),
-            LoginBreakers(),
+        # Set whenever something has happened that may be worth an alert.
+        news = Signal()
+        listeners: list[AttemptListener] = [lambda outcome, seconds: news.set()]
+        self._metrics = None
+        if settings().http_listen:
+            # Imported only here, since the library for metrics takes memory.
+            from mirrord.daemon.api.metrics import Metrics
+
+            self._metrics = Metrics()
+            listeners.append(self._metrics.count_attempt)
+
+        environment = Environment(time.time, remotes.remote, Source, readers.objects)
+        self._engine = engine = Engine(
+            db, vault, settings, environment, nursery, listeners, self._budget.cached_connections
         )
-        self._runner = Runner(db, scheduler, watcher, self._connections, self._readers, breakers)
-        edits = Edits(db, vault, scheduler, watcher, self._connections)
-        service, moves = MirrorService(db, edits, remotes, watcher), Moves(db, edits)
-        self._secrets = Credentials(db, vault, edits, breakers)
-        self._rules = rules = RuleReconciler(db, edits, moves, breakers)
-        self._alerts = alerts = Alerts(db, scheduler, rules)
-        self._sweep = Sweep(db, watcher, scheduler, rules, service)
-        self.reloader = Reloader(setup, read_settings, self._spread, rules)
-        self._admin = AdminRequests(
-            db, scheduler.clock, self._secrets, rules, self.reloader, alerts
+        self._admin = admin = AdminServices(db, vault, engine, remotes, news)
+        self._alerts = alerts = Alerts(
+            db, engine, admin.rules, settings, lambda: setup.value.channels, news
         )
-        self._status = MirrorStatus(db, scheduler, watcher)
-        self._commands = MirrorRequests(
-            db,
-            scheduler,
-            watcher,
-            self._connections,
-            self._runner,
-            edits,
-            service,
-            moves,
-            self._status,
-            rules,
-            self._admin,
+        self.reloader = Reloader(setup, read_settings, admin.rules, alerts)
+        self._status = status = Status(db, engine, admin, alerts)
+        for_admins = AdminRequests(db, settings().database, engine.clock, admin, self.reloader)
+        requests = MirrorRequests(db, engine, admin, status, for_admins, news)
+        self._server = SocketServer(
+            requests.answer, lambda: setup.value.admin_gid, self._budget.socket_connections
         )
-        self._server = Server(self._answer, budget.socket_connections)
-        watcher.on_unknown_repo, rules.on_refusals = rules.reconsider, alerts.wake
-        edits.on_commit = alerts.wake
-        scheduler.on_attempt.append(lambda outcome, seconds: alerts.wake())
-        self._spread(setup)
 
     async def start(self, listener: socket.socket, http: socket.socket | None) -> None:
         start_soon = self._nursery.start_soon
-        if http:
-            from mirrord.daemon.api.http_server import HttpServer
-
-            status = HttpServer(
-                self._status,
-                self._admin.concerns,
-                lambda: self.reloader.setup.http_token,
-                self._budget.http_connections,
-            )
-            self._scheduler.on_attempt.append(status.metrics.count_attempt)
-            start_soon(status.serve, http)
-        await self._watcher.start()
-        await self._secrets.start()
+        await self._admin.secret_key.start()
+        await self._engine.watcher.start()
         rules_in_force = await self._nursery.start(self._start_rules)
-        await self._scheduler.start(self._runner.attempt)
+        await self._engine.start()
         with trio.move_on_after(_RULES_WAIT):
             await rules_in_force.wait()
         start_soon(self._server.serve, listener)
-        start_soon(self._connections.expire_forever)
-        start_soon(self._sweep.audit_forever)
-        start_soon(self._sweep.probe_forever)
-        start_soon(self._alerts.review_forever)
-        for delivery in self._alerts.deliveries.values():
-            start_soon(delivery.deliver_forever)
-        start_soon(systemd.report_forever, self._scheduler.pulse)
+        if http and self._metrics:
+            from mirrord.daemon.api.http_server import HttpServer
+
+            server = HttpServer(
+                self._status,
+                self._metrics,
+                lambda: self._setup.value.http_token,
+                self._budget.http_connections,
+            )
+            start_soon(server.serve, http)
+        start_soon(timers.audit_forever, self._engine, self._setup)
+        start_soon(timers.probe_forever, self._engine, self._setup)
+        start_soon(self._alerts.run_forever)
+        start_soon(systemd.report_forever, self._status.summary_line)
 
     async def _start_rules(self, task_status: trio.TaskStatus[trio.Event]) -> None:
-        """The rules may have changed while the daemon was down, so their mirrors wait for them."""
+        """Put the rules in force. Their mirrors are paused until then, because the rules may have
+        changed while the daemon was down.
+        """
         in_force = trio.Event()
-        async with self._scheduler.paused(await self._db.run(mirrors.ruled_ids)):
+        async with self._engine.scheduler.paused(await self._db.run(mirrors.ruled_ids)):
             task_status.started(in_force)
             while not in_force.is_set():
                 with logging_failures():
                     await self.reloader.start()
                     in_force.set()
                 await trio.sleep(0 if in_force.is_set() else STORE_RETRY)
-        self._nursery.start_soon(self._sweep.sweep_forever)
-        self._nursery.start_soon(self._rules.follow_notifications)
+        start_soon = self._nursery.start_soon
+        start_soon(timers.sweep_forever, self._db, self._engine, self._admin, self._setup)
+        start_soon(self._admin.rules.follow_notifications)
         with logging_failures():
-            await self._secrets.key_state()
-
-    async def _answer(self, peer: Peer, request: m.Request) -> object:
-        try:
-            return await self._commands.answer(peer, request)
-        except DatabaseDamaged:
-            self._alerts.wake()
-            raise
-
-    def _spread(self, setup: Setup) -> None:
-        settings = self._budget.clamp(setup.settings)
-        if settings.concurrency < setup.settings.concurrency:
-            log.warning(
-                "concurrency_lowered", concurrency=settings.concurrency, open_files=self._file_limit
-            )
-        self._remotes.apply(settings, setup.tls)
-        for part in (self._readers, self._scheduler, self._connections, self._runner, self._sweep):
-            part.apply(settings)
-        self._alerts.apply(settings, setup.channels)
-        self._server.admin_gid = setup.admin_gid
+            await self._admin.secret_key.finish_change_if_done()
 
 
 @asynccontextmanager
@@ -174,18 +143,15 @@ async def open_daemon(
     settings: Settings, secret_key: str | None, reread: Callable[[], Settings] | None = None
 ) -> AsyncIterator[Daemon]:
     """Serves for the length of the block. Attempts that are cut off stay in the queue."""
-    setup, http = await off_the_loop(lambda: look_up(settings, settings.state_dir)), None
+    setup = Live(await load_setup(lambda: settings))
     vault = Vault(secret_key, settings.secret_key_file)
     with ExitStack() as stack:
         stack.enter_context(state_locked(settings.state_dir))
         db = stack.enter_context(closing(Database(settings.database)))
-        remotes = stack.enter_context(closing(Remotes()))
+        remotes = stack.enter_context(closing(Remotes(lambda: setup.value.outbound)))
         listener = stack.enter_context(systemd.passed_socket() or listening(settings))
-        if settings.http_listen:
-            # Imported only here, since the library for metrics takes memory.
-            from mirrord.daemon.api.http_server import listening_on
-
-            http = stack.enter_context(listening_on(settings.http_listen))
+        address = settings.http_listen
+        http = stack.enter_context(listening_on(address)) if address else None
         async with trio.open_nursery() as nursery:
             daemon = Daemon(setup, reread or (lambda: settings), vault, db, remotes, nursery)
             await daemon.start(listener, http)
@@ -196,7 +162,7 @@ async def open_daemon(
 
 
 def stored_mirrors(settings: Settings) -> list[Mirror]:
-    """For a daemon that has yet to start."""
+    """The mirrors in the database of a daemon that is not running."""
     with state_locked(settings.state_dir), closing(Database(settings.database)) as db:
         return trio.run(db.run, mirrors.load_all)
 
@@ -206,7 +172,7 @@ def serve(
     reread: Callable[[], Settings],
     once_listening: Callable[[], None] | None = None,
 ) -> None:
-    """Until SIGTERM or SIGINT. `once_listening` runs on a thread, and may act as a client."""
+    """Run until SIGTERM or SIGINT. `once_listening` runs on a thread, and may act as a client."""
     secret_key = os.environ.pop("MIRRORD_SECRET_KEY", None)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -1,5 +1,7 @@
 """Divides the limit of open files among the parts of the daemon."""
 
+import resource
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -7,26 +9,34 @@ from mirrord.config import Settings
 
 # For the database, the event loops, the listeners, the sweep, alerts and a backup.
 _RESERVED = 40
-# Its connection, the pipes of two gits, a spool, and either a git that is starting or LFS uploads.
+# An attempt has a connection, the pipes of two gits, a spool, and either a starting git or LFS
+# uploads.
 _PER_ATTEMPT = 12
 # To the target, and to its LFS server.
-_PER_KEPT_CONNECTION = 2
+_PER_CACHED_CONNECTION = 2
 
 
 class FileBudget(Struct, frozen=True):
     """How many of each may be open at once."""
 
+    # The limit of open files itself.
+    limit: int
     attempts: int
-    kept_connections: int
+    cached_connections: int
     socket_connections: int
     http_connections: int
+
+    @classmethod
+    def of_this_process(cls) -> "FileBudget":
+        return cls.of(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
     @classmethod
     def of(cls, limit: int) -> "FileBudget":
         sixteenth = max(0, limit - _RESERVED) / 16
         return cls(
+            limit=limit,
             attempts=max(1, int(9 * sixteenth / _PER_ATTEMPT)),
-            kept_connections=int(2 * sixteenth / _PER_KEPT_CONNECTION),
+            cached_connections=int(2 * sixteenth / _PER_CACHED_CONNECTION),
             socket_connections=min(max(4, int(4 * sixteenth)), 4096),
             http_connections=min(max(2, int(sixteenth)), 128),
         )

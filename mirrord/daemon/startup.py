@@ -16,7 +16,7 @@ from mirrord.text import readable
 
 @contextmanager
 def state_locked(state_dir: Path) -> Iterator[None]:
-    """The kernel releases the lock, however the daemon ends."""
+    """Lock the state folder. The kernel releases the lock, however the daemon ends."""
     shown = readable(str(state_dir))
     try:
         # Others may pass through, since the socket can be in here. The database is 0600.
@@ -38,6 +38,7 @@ def state_locked(state_dir: Path) -> Iterator[None]:
 
 @contextmanager
 def listening(settings: Settings) -> Iterator[socket.socket]:
+    """Listen on the Unix socket, and remove its file afterwards."""
     path = settings.socket
     gid = group_id("socket_group", settings.socket_group)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -60,7 +61,21 @@ def listening(settings: Settings) -> Iterator[socket.socket]:
             path.unlink(missing_ok=True)
 
 
+@contextmanager
+def listening_on(address: tuple[str, int]) -> Iterator[socket.socket]:
+    """Listen on the TCP address of the setting http_listen."""
+    try:
+        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        cause = f"cannot listen on http_listen: {error.strerror}"
+        raise BadInput(Code.BAD_SETTING, cause) from None
+    with listener:
+        yield listener
+
+
 def group_id(setting: str, group: str | None) -> int | None:
+    """Takes a group's name or number. `setting` is named in the error."""
     if group is None:
         return None
     try:
@@ -72,6 +87,7 @@ def group_id(setting: str, group: str | None) -> int | None:
 
 
 def _clear_stale(path: Path) -> None:
+    """Remove a socket that a crashed daemon has left. Raises Failure if it is still in use."""
     if not path.is_socket():
         return
     with socket.socket(socket.AF_UNIX) as probe:

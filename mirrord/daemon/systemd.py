@@ -1,4 +1,7 @@
-"""systemd's protocols for a service: sd_listen_fds(3) and sd_notify(3). Without it, nothing."""
+"""systemd's protocols for a service: sd_listen_fds(3) and sd_notify(3).
+
+These functions do nothing if systemd has not started the daemon.
+"""
 
 import os
 import socket
@@ -32,11 +35,11 @@ def tell(*lines: str) -> None:
             manager.sendto("\n".join(lines).encode(), f"\0{address[1:]}" if abstract else address)
 
 
-async def report_forever(pulse: Callable[[], Awaitable[str]]) -> None:
-    """`pulse` gives a status line. While it hangs, the watchdog is not fed."""
+async def report_forever(status_line: Callable[[], Awaitable[str]]) -> None:
+    """Send the status line and a watchdog ping. If `status_line` hangs, systemd restarts us."""
     if "NOTIFY_SOCKET" not in os.environ:
         return
     limit = int(os.environ.get("WATCHDOG_USEC") or 0) / 1e6
     while True:
-        tell(f"STATUS={await pulse()}", "WATCHDOG=1")
+        tell(f"STATUS={await status_line()}", "WATCHDOG=1")
         await trio.sleep(min(_STATUS_INTERVAL, limit / 3 or _STATUS_INTERVAL))

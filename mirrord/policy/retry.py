@@ -37,6 +37,8 @@ class RetryPolicy(Struct, frozen=True):
         `chance`, from 0 to 1, spreads out mirrors that failed together.
         """
         retry_after, retest_in = min(outcome.retry_after, MAX_RETRY_AFTER), outcome.retest_in
+        if outcome.nothing_new:
+            return Decision("PENDING", attempts, retry_in)
         if outcome.result == "synced":
             return Decision("SYNCED", attempts + 1)
         if outcome.result == "held":

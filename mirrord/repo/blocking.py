@@ -24,9 +24,6 @@ class Stalled(Failure):
         )
 
 
-stalled = Stalled
-
-
 async def on_own_thread(work: Callable[[], T]) -> T:
     """Run `work` on a thread. After TIMEOUT, abandon the thread and raise Stalled.
 

@@ -1,23 +1,33 @@
 """The repositories that have mirrors, and the state in which each was last seen."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from msgspec import Struct
 
+from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.model.refs import PublicMark, Snapshot
 from mirrord.store import ledgers, queue
 from mirrord.store.database import Connection
 
+# The digest of a source's refs, or the code of the error that stops it from being read.
+SourceState = bytes | Code
+
+# Both kinds of state are stored in the column refs_digest.
+_STORED_CODES = {code.encode(): code for code in Code}
+
 
 class StoredRepo(Struct, frozen=True):
     repo: Repository
-    digest: bytes | None = None
+    # The state for which its mirrors were last queued.
+    state: SourceState | None = None
+    # Lets the sweep tell by stat alone that the state still holds.
     stamp: bytes | None = None
     has_packed_refs: bool = False
     packed_refs_losses: int = 0
     # Whether a hook has been heard since the sweep last found a change.
-    hooked: bool = False
+    hook_confirmed: bool = False
     folder: str | None = None
     mark: PublicMark | None = None
 
@@ -29,8 +39,13 @@ _SELECT = """
 """
 
 
+def _stored_repo(row: tuple[Any, ...]) -> StoredRepo:
+    state = _STORED_CODES.get(row[4], row[4])
+    return StoredRepo(Repository(*row[:4]), state, *row[5:])
+
+
 def load_all(db: Connection) -> list[StoredRepo]:
-    return [StoredRepo(Repository(*row[:4]), *row[4:]) for row in db.execute(_SELECT)]
+    return [_stored_repo(row) for row in db.execute(_SELECT)]
 
 
 def at_path(db: Connection, path: bytes) -> Repository | None:
@@ -39,7 +54,7 @@ def at_path(db: Connection, path: bytes) -> Repository | None:
 
 
 def ensure(db: Connection, path: bytes, owner: int, inode: int) -> Repository:
-    """A repository that is known already keeps its recorded owner."""
+    """Find or add the repository. One that is known already keeps its recorded owner."""
     # The cast stores any bytes as text, so that operators can compare paths with strings.
     db.execute(
         "INSERT OR IGNORE INTO repository (path, owner_uid, inode) VALUES (CAST(? AS TEXT), ?, ?)",
@@ -51,7 +66,7 @@ def ensure(db: Connection, path: bytes, owner: int, inode: int) -> Repository:
 
 
 def note_first_mark(db: Connection, repo_id: int, mark: PublicMark) -> None:
-    """Later ones come with the readings of the source."""
+    """Store the public mark, unless one is stored already. Readings keep it up to date."""
     query = "UPDATE repository SET public_mark = coalesce(public_mark, ?) WHERE id = ?"
     db.execute(query, (mark, repo_id))
 
@@ -82,7 +97,7 @@ def note_hook(db: Connection, repo_id: int, *, heard: bool) -> None:
 def move_mirror(
     db: Connection, mirror_id: int, to: Repository
 ) -> tuple[StoredRepo, Repository | None]:
-    """Returns its new repository, and its old one if no mirror is left there."""
+    """Give a mirror another source. Returns that, and the old one if no mirror is left there."""
     old = db.execute(
         f"{_SELECT} WHERE id = (SELECT repository_id FROM push_mirror WHERE id = ?)", (mirror_id,)
     ).fetchone()[:4]
@@ -99,23 +114,24 @@ def move_mirror(
     if is_last and new.id != old[0]:
         db.execute("DELETE FROM repository WHERE id = ?", (old[0],))
     row = db.execute(f"{_SELECT} WHERE id = ?", (new.id,)).fetchone()
-    return StoredRepo(new, *row[4:]), Repository(*old) if is_last else None
+    return _stored_repo(row), Repository(*old) if is_last else None
 
 
 def record_change(
     db: Connection,
     repo_id: int,
-    digest: bytes,
+    state: SourceState,
     source: Snapshot | None,
     now: float,
     except_for: Collection[int],
 ) -> list[int]:
-    """Queue its mirrors in the transaction that marks the change as seen. Returns their ids.
+    """Store a source's new state, and queue its mirrors. Returns their ids.
 
     `source` is None if it could not be read.
     """
     if source:
         _give_folder_to_idle_mirrors(db, repo_id, source)
+    digest = state.encode() if isinstance(state, Code) else state
     db.execute(
         """UPDATE repository SET refs_digest = ?, stamp = NULL, missing_seconds = 0,
                folder = coalesce(?, folder), public_mark = coalesce(?, public_mark) WHERE id = ?""",
@@ -126,8 +142,9 @@ def record_change(
 
 
 def _give_folder_to_idle_mirrors(db: Connection, repo_id: int, source: Snapshot) -> None:
-    """A mirror from a release that kept no folders learns its own at its next attempt. A disabled
-    one has no attempt, so it takes the folder of the first reading.
+    """Record the source's folder id for disabled mirrors that a migration has left without one.
+
+    An enabled mirror learns the id in its next attempt.
     """
     rows = db.execute(
         """SELECT m.id FROM push_mirror m JOIN repository r ON r.id = repository_id
@@ -141,7 +158,7 @@ def _give_folder_to_idle_mirrors(db: Connection, repo_id: int, source: Snapshot)
 
 
 def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]) -> None:
-    """Each with the digest that it vouches for."""
+    """Store stamps, each only if its repository still has the digest that comes with it."""
     db.executemany(
         "UPDATE repository SET stamp = ? WHERE id = ? AND refs_digest = ?",
         [(stamp, repo_id, digest) for repo_id, (digest, stamp) in stamps.items()],
@@ -151,7 +168,10 @@ def save_stamps(db: Connection, stamps: Mapping[int, tuple[bytes | None, bytes]]
 def count_absence(
     db: Connection, repo_ids: list[int], seconds: float, grace: float
 ) -> dict[int, int]:
-    """Returns those that have now been missing for longer than `grace`, by their mirrors."""
+    """Add to the time for which these repositories have been missing.
+
+    Returns the mirrors of those that are now past `grace`, each with its repository's id.
+    """
     db.executemany(
         "UPDATE repository SET missing_seconds = missing_seconds + ? WHERE id = ?",
         [(seconds, repo_id) for repo_id in repo_ids],

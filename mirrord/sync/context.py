@@ -1,4 +1,4 @@
-"""What the daemon lays down for one attempt."""
+"""The limits and circumstances of one attempt, as the scheduler passes them."""
 
 from collections.abc import Callable
 
@@ -9,15 +9,18 @@ class AttemptParams(Struct, frozen=True):
     # When the attempt began, by `clock`.
     now: float
     clock: Callable[[], float]
-    # A refusal is not tested again until it is this many seconds old.
+    # For a thorough sync: the trio time at which it was asked for. Older readings are not used.
+    thorough_since: float | None
+    # A rejected ref is not tried again until its rejection is this many seconds old.
     retest_after: float
     max_push_size: int
     stall_timeout: float
     outage_probe: float
+    # No attempt has failed since the sync was queued.
     first_try: bool
     # A person asked for this attempt, so even what is costly to test is tested again.
     asked: bool
-    # Its only purpose is to see whether an earlier push has landed.
+    # The attempt's only purpose is to see whether an earlier push has landed.
     rereading: bool
     # When the mirror was last queued by the audit.
     audited_at: float

@@ -1,8 +1,10 @@
 """Makes the right Remote for a mirror, and owns what all of them share."""
 
 import ssl
+from collections.abc import Callable
 
-from mirrord.config import Settings
+from msgspec import Struct
+
 from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.transport.dialer import Dialer
@@ -13,23 +15,34 @@ from mirrord.transport.ssh.asyncio_bridge import Bridge
 from mirrord.transport.ssh.git import SshRemote
 
 
+class Outbound(Struct, frozen=True):
+    """How connections are made under one version of the settings."""
+
+    dialer: Dialer
+    tls: ssl.SSLContext
+
+
 class Remotes:
-    def __init__(self) -> None:
+    def __init__(self, current: Callable[[], Outbound]) -> None:
+        self._current = current
         self._bridge = Bridge()
 
-    def apply(self, settings: Settings, tls: ssl.SSLContext) -> None:
-        """For the Remotes that are made from now on."""
-        self.dialer, self._tls = Dialer(settings), tls
-
     def remote(self, mirror: Mirror, secret: bytes) -> Remote:
-        url = parse_url(mirror.url)
+        """A Remote keeps the settings that it was made under."""
+        url, outbound = parse_url(mirror.url), self._current()
+        dialer, tls = outbound.dialer, outbound.tls
         if url.scheme == "ssh":
-            return SshRemote(url, secret, mirror.host_key, self.dialer, self._bridge, self._tls)
-        return HttpRemote(url, mirror.username, secret, self.dialer, self._tls)
+            return SshRemote(url, secret, mirror.host_key, dialer, self._bridge, tls)
+        return HttpRemote(url, mirror.username, secret, dialer, tls)
+
+    async def check_address(self, url: Url) -> None:
+        """Raises Failure if the settings forbid connections to this URL."""
+        await self._current().dialer.check(url)
 
     async def is_public(self, url: Url) -> bool | None:
         """As `Remote.is_public`, for a URL that has no mirror yet."""
-        return await visibility.is_public(url, self.dialer, self._tls)
+        outbound = self._current()
+        return await visibility.is_public(url, outbound.dialer, outbound.tls)
 
     def close(self) -> None:
         self._bridge.close()

@@ -125,7 +125,8 @@ def test_two_mirrors_cannot_share_a_target(mirror, source):
 
 
 def test_an_absent_daemon_is_exit_status_5(new_daemon):
-    assert "mirrord run" in new_daemon().ctl("status", status=5).stderr
+    stderr = new_daemon().ctl("status", status=5).stderr
+    assert "cannot reach the daemon at /" in stderr and "mirrord run" in stderr
 
 
 def test_a_terminal_gets_a_hidden_prompt_for_the_token(daemon, source, https):

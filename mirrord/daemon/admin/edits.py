@@ -14,9 +14,8 @@ from typing import TypeVar
 import trio
 from msgspec.structs import replace
 
-from mirrord.daemon.engine.connection_cache import ConnectionCache
-from mirrord.daemon.engine.scheduler import Scheduler
-from mirrord.daemon.engine.watcher import Watcher
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.signals import Signal
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry
@@ -37,21 +36,23 @@ class Edit:
         self, db: Connection, now: float, key: SecretKey, rsa_keys: Sequence[keys.KeyPair]
     ) -> None:
         self.db, self.now, self.key = db, now, key
+        # The mirrors that must be paused for this change, and the new ones, which need not be.
         self.changed: set[int] = set()
         self.added: set[int] = set()
         self.rsa_keys_taken = 0
+        # If so, the secret is wiped from the database's files afterwards.
         self.removes_secret = False
         # In order: repositories that have left their path, and those that have come to one.
         self.path_changes: list[Repository | repositories.StoredRepo] = []
         self._rsa_keys = rsa_keys
 
     def new_ssh_key(self, kind: KeyType) -> keys.KeyPair:
-        """An RSA key takes a second to make, so it comes from those that were made beforehand."""
+        """A new key pair. RSA keys take a second each, so they come from a stock."""
         if kind == "rsa":
             self.rsa_keys_taken += 1
             if self.rsa_keys_taken <= len(self._rsa_keys):
                 return self._rsa_keys[self.rsa_keys_taken - 1]
-        # For a missing RSA key this only stands in: the transaction will be rolled back.
+        # If the stock has run out, this key is a placeholder: the transaction will be rolled back.
         return keys.generate_key("ed25519")
 
     def add(self, found: Found, build: Callable[[int, Repository], Mirror]) -> Mirror:
@@ -82,7 +83,7 @@ class Edit:
     def relocate(self, mirror: Mirror, found: Found) -> Mirror:
         """Give the mirror another path. The caller updates it with the result."""
         seen, vacated = repositories.move_mirror(self.db, mirror.id, found.repo)
-        # Another row has counted on its own how often packed-refs vanished.
+        # The new repository's row has its own count of how often packed-refs has vanished.
         if seen.repo.id != mirror.repo.id:
             notes = ledgers.load_notes(self.db, mirror.id)
             notes = replace(notes, packed_refs_losses=seen.packed_refs_losses)
@@ -93,31 +94,25 @@ class Edit:
 
 
 class _Unprepared(Exception):
+    """Rolls back a change that needs more mirrors paused, or more RSA keys."""
+
     def __init__(self, edit: Edit) -> None:
         self.edit = edit
 
 
 class Edits:
-    def __init__(
-        self,
-        db: Database,
-        vault: Vault,
-        scheduler: Scheduler,
-        watcher: Watcher,
-        connections: ConnectionCache,
-    ) -> None:
-        # Rises with each change.
+    def __init__(self, db: Database, vault: Vault, engine: Engine, news: Signal) -> None:
+        # The number of changes so far.
         self.commits = 0
-        self.on_commit: Callable[[], None] = lambda: None
         self._db = db
         self._vault = vault
-        self._scheduler = scheduler
-        self._watcher = watcher
-        self._connections = connections
-        # Held only for a transaction and for telling the daemon's parts, so both are in one order.
+        self._engine = engine
+        self._news = news
+        # Makes the engine learn of changes in the order in which the database got them.
         self._committing = trio.Lock()
         self._rsa_keys: list[keys.KeyPair] = []
         self._making_keys = trio.CapacityLimiter(1)
+        # By mirror: the blocks of `exclusive` that are under way.
         self._exclusive = defaultdict[int, set[trio.CancelScope]](set)
 
     async def commit(
@@ -127,21 +122,22 @@ class Edits:
         needs_key: bool = False,
         then: Callable[[T], object] = lambda result: None,
     ) -> T:
-        """`write` may run several times, on the database's thread. `then` runs once, right after
-        the commit and before any mirror resumes. `needs_key`: it seals or opens a secret.
+        """Make a change, and return the result of `write`.
+
+        `write` runs on the database's thread, perhaps several times. `then` runs once, right after
+        the commit and before any mirror resumes. Set `needs_key` to encrypt or decrypt a secret.
         """
-        concerned = set[int]()
+        to_pause = set[int]()
         while True:
             key = await self._vault.read_key() if needs_key else self._vault.no_key()
             try:
-                async with self._paused(concerned), self._committing:
-                    with trio.CancelScope(shield=True):
-                        result, edit = await self._db.run(self._transact, write, key, concerned)
-                    self._tell_parts(edit)
+                async with self._paused(to_pause), self._committing:
+                    result, edit = await self._transact(write, key, to_pause)
+                    self._after_commit(edit)
                     then(result)
                 break
             except _Unprepared as unprepared:
-                concerned = concerned | unprepared.edit.changed
+                to_pause = to_pause | unprepared.edit.changed
                 await self._make_rsa_keys(unprepared.edit.rsa_keys_taken)
         await self._db.wipe_removed_secrets(new=edit.removes_secret)
         return result
@@ -165,32 +161,37 @@ class Edits:
         for mirror_id in mirror_ids:
             for scope in self._exclusive.get(mirror_id, ()):
                 scope.cancel()
-        async with self._scheduler.paused(mirror_ids):
+        async with self._engine.scheduler.paused(mirror_ids):
             for mirror_id in mirror_ids:
-                await self._connections.drop(mirror_id)
+                await self._engine.connections.drop(mirror_id)
             yield
 
-    def _transact(
-        self, db: Connection, write: Callable[[Edit], T], key: SecretKey, paused: set[int]
+    async def _transact(
+        self, write: Callable[[Edit], T], key: SecretKey, paused: set[int]
     ) -> tuple[T, Edit]:
-        edit = Edit(db, self._scheduler.clock(), key, self._rsa_keys)
-        spare = len(self._rsa_keys)
-        result = write(edit)
-        edit.changed -= edit.added
-        if edit.changed - paused or edit.rsa_keys_taken > spare:
-            raise _Unprepared(edit)
-        return result, edit
+        written: list[tuple[T, Edit]] = []
 
-    def _tell_parts(self, edit: Edit) -> None:
+        def transaction(db: Connection, now: float) -> list[int]:
+            edit, in_stock = Edit(db, now, key, self._rsa_keys), len(self._rsa_keys)
+            result = write(edit)
+            edit.changed -= edit.added
+            if edit.changed - paused or edit.rsa_keys_taken > in_stock:
+                raise _Unprepared(edit)
+            written.append((result, edit))
+            return sorted(edit.changed | edit.added)
+
+        await self._engine.queue.add(transaction, thorough=True)
+        return written[-1]
+
+    def _after_commit(self, edit: Edit) -> None:
         self.commits += 1
         del self._rsa_keys[: edit.rsa_keys_taken]
         for change in edit.path_changes:
             if isinstance(change, Repository):
-                self._watcher.forget(change)
+                self._engine.watcher.forget(change)
             else:
-                self._watcher.watch(change)
-        self._scheduler.wake(sorted(edit.changed | edit.added), thorough=True)
-        self.on_commit()
+                self._engine.watcher.watch(change)
+        self._news.set()
 
     async def _make_rsa_keys(self, number: int) -> None:
         while len(self._rsa_keys) < number:

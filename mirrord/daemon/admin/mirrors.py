@@ -12,6 +12,7 @@ from mirrord.daemon.admin import named_credentials, permissions
 from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.mirror_options import OpenCredential, validate
 from mirrord.daemon.admin.permissions import Peer
+from mirrord.daemon.admin.rekey import check_key
 from mirrord.daemon.engine.watcher import Watcher
 from mirrord.errors import BadInput, Failure
 from mirrord.model.codes import Code
@@ -29,7 +30,7 @@ from mirrord.transport.remotes import Remotes
 
 log = structlog.get_logger()
 
-# `add` only shows the answer. The first sync asks again, before it sends anything.
+# `add` asks whether the target is public only to show that. The first sync asks again.
 _VISIBILITY_TIMEOUT = 2.0
 
 
@@ -42,20 +43,19 @@ class MirrorService:
 
     async def add(self, peer: Peer, path: bytes, changes: MirrorChanges) -> int:
         url = parse_url(changes.url or "")
-        await self._remotes.dialer.check(url)
+        await self._remotes.check_address(url)
         found = await permissions.find_own(peer, path)
         await Source(found.repo).read()
         known = await self._db.run(repositories.at_path, found.repo.path)
-        if (
-            known
-            and await blocking.on_own_thread(lambda: rightful_owner(known)) != found.repo.owner
-        ):
-            raise permissions.other_owners_mirrors()
+        if known:
+            owner = await blocking.on_own_thread(lambda: rightful_owner(known))
+            if owner != found.repo.owner:
+                raise permissions.other_owners_mirrors()
         public = await self._is_public(url)
 
         def write(edit: Edit) -> Mirror:
             checked = validate(changes, None, _named_in(edit, changes, peer), edit.new_ssh_key)
-            named_credentials.check_key(edit.db, edit.key)
+            check_key(edit.db, edit.key)
             mirror = edit.add(found, lambda number, repo: checked.build(number, repo, edit.key))
             notes = replace(ledgers.load_notes(edit.db, mirror.id), visibility=Visibility(public))
             edit.record(mirror, Entry(notes=notes))
@@ -69,7 +69,7 @@ class MirrorService:
     async def change(self, peer: Peer, mirror_id: int, changes: MirrorChanges) -> None:
         await permissions.select(self._db, peer, mirror_id)
         if changes.url is not None:
-            await self._remotes.dialer.check(parse_url(changes.url))
+            await self._remotes.check_address(parse_url(changes.url))
 
         def write(edit: Edit) -> Mirror:
             old = permissions.load_to_change(edit.db, peer, mirror_id)
@@ -107,7 +107,10 @@ class MirrorService:
         log.info("mirror_removed", mirror=mirror_id, url=mirror.url, uid=peer.uid)
 
     async def remove_orphans(self, repo_ids: dict[int, int]) -> None:
-        """Remove mirrors, each unless it has left the missing repository that `repo_ids` names."""
+        """Remove the mirrors of sources that have long been missing, unless they have just moved.
+
+        `repo_ids` has the id of each mirror's missing source.
+        """
 
         def write(edit: Edit) -> list[Mirror]:
             present = filter(None, (mirrors.get(edit.db, mirror_id) for mirror_id in repo_ids))
@@ -126,13 +129,14 @@ class MirrorService:
         return None
 
     async def _confirm_owner(self, repo: Repository) -> None:
+        """Accept the source's present owner, because an administrator has enabled its mirror."""
         try:
             status = await blocking.on_own_thread(lambda: os.stat(repo.path))
         except OSError:
             return
         if status.st_uid != repo.owner:
             await self._watcher.accept_owner(
-                self._watcher.track(repo), status.st_uid, inode_of(status)
+                self._watcher.tracked(repo), status.st_uid, inode_of(status)
             )
             self._watcher.notify(repo.path)
 

@@ -25,7 +25,7 @@ from mirrord.text import readable
 
 log = structlog.get_logger()
 
-# The URL that a rule, by its name, gives to a path.
+# Takes a rule's name and a path. Gives the target's URL, if the rule matches the path.
 UrlByRule = Callable[[str, bytes], str | None]
 
 
@@ -37,7 +37,7 @@ class Moves:
         self._edits = edits
 
     async def move(self, peer: Peer, old: bytes, new: bytes, url_by: UrlByRule) -> list[int]:
-        """On a person's word. It also works once the daemon has followed that move by itself."""
+        """Serve `mirrorctl move`. It also works after the daemon has followed that move itself."""
         found = await permissions.find_own(peer, new)
         at_old = await blocking.on_own_thread(lambda: _folder_at(old))
         occupied = at_old not in (None, found.folder)
@@ -57,7 +57,8 @@ class Moves:
                 if (folder := ledgers.load_notes(edit.db, mirror_id).folder) != found.folder:
                     if occupied and folder in (None, at_old):
                         continue
-                    # It has moved to another file system. It must still share history.
+                    # The folder's id is new, as on another file system. So the next attempt checks
+                    # that source and target share history.
                     notes = replace(ledgers.load_notes(edit.db, mirror_id), folder=None, hold=None)
                     edit.record(mirror, Entry(notes=notes))
                 edit.update(mirror, _after_move(edit, mirror, found, url_by))
@@ -74,7 +75,7 @@ class Moves:
         return moved
 
     async def follow(self, paths: Collection[bytes], url_by: UrlByRule) -> None:
-        """Bring mirrors to those of these git directories that are their repository's folder."""
+        """Move mirrors to any of these git directories that is their source under a new name."""
         places = await blocking.on_own_thread(lambda: {folder_id_at(path): path for path in paths})
         lasting = {f: path for f, path in places.items() if f and identity.is_lasting(f)}
         moves = []
@@ -85,7 +86,7 @@ class Moves:
         await self._carry_out(moves, url_by)
 
     async def follow_links(self, url_by: UrlByRule) -> None:
-        """Rules go by real paths, so a repository that has left a link behind has moved."""
+        """Move the rules' mirrors whose path is now a link, because rules go by real paths."""
         ruled = await self._db.run(mirrors.load_ruled)
 
         def find() -> list[tuple[Mirror, Found]]:
@@ -106,6 +107,7 @@ class Moves:
         self.commits += 1
 
     async def _find_if_left(self, mirror: Mirror, path: bytes) -> Found | None:
+        """The repository at `path`, if the mirror's source has left its old path for this one."""
         old = mirror.repo.path
         found, at_old = await blocking.on_own_thread(
             lambda: (identify_folder(path), folder_id_at(old))
@@ -146,7 +148,7 @@ def _folder_at(path: bytes) -> str | None:
 
 
 def _may_join(edit: Edit, found: Found) -> bool:
-    """Not if the new path still has another owner's mirrors."""
+    """Whether a mirror may move to this repository. Not if it has another owner's mirrors."""
     known = repositories.at_path(edit.db, found.repo.path)
     return known is None or known.owner == found.repo.owner
 

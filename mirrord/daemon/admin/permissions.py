@@ -44,7 +44,7 @@ def _groups(stream: trio.SocketStream) -> list[int]:
 
 
 async def select(db: Database, peer: Peer, selection: Selection) -> list[int]:
-    """The chosen mirrors that the peer manages. Anyone else's are as if they did not exist."""
+    """The chosen mirrors that the peer manages. Other users' mirrors count as not found."""
     found = await db.run(mirrors.select, selection)
 
     def owned() -> list[int]:
@@ -71,7 +71,7 @@ def require_admin(peer: Peer, to: str) -> None:
 
 
 def load_to_change(db: Connection, peer: Peer, mirror_id: int) -> Mirror:
-    """For the transaction that changes a mirror, which `select` has allowed the peer to see."""
+    """Load a mirror inside the transaction that changes it. Call `select` before this."""
     if (mirror := mirrors.get(db, mirror_id)) is None:
         raise not_found(mirror_id)
     # An owner could otherwise turn an administrator's credential on another target.
@@ -81,7 +81,7 @@ def load_to_change(db: Connection, peer: Peer, mirror_id: int) -> Mirror:
 
 
 async def find_own(peer: Peer, path: bytes) -> Found:
-    """The repository at a path. Anyone else's is as if it did not exist."""
+    """The repository at a path. Another user's repository counts as not found."""
 
     def find() -> Found | None:
         git_dir = find_git_dir(path) if os.path.isabs(path) and b"\0" not in path else None

@@ -10,6 +10,7 @@ from mirrord.control.messages import MirrorChanges
 from mirrord.daemon.admin import named_credentials
 from mirrord.daemon.admin.edits import Edit
 from mirrord.daemon.admin.mirror_options import validate
+from mirrord.daemon.admin.rekey import check_key
 from mirrord.errors import Failure
 from mirrord.model.mirror import Mirror, Repository, Rule
 from mirrord.model.outcome import Problem
@@ -35,7 +36,7 @@ class RuleEdit:
         """`found` has the repositories that are to get a mirror."""
         # What became of each placement.
         self.done: dict[Placement, Placement] = {}
-        # Each with its number of mirrors.
+        # The credentials that got a new token, each with its number of mirrors.
         self.renewed_credentials: dict[str, int] = {}
         self.unstored_tokens: dict[Rule, str] = {}
         self.token_problems: list[Problem] = []
@@ -46,12 +47,10 @@ class RuleEdit:
         self._open_credential = functools.cache(
             functools.partial(named_credentials.open_credential, edit)
         )
-        self._check_key = functools.cache(
-            functools.partial(named_credentials.check_key, edit.db, edit.key)
-        )
+        self._check_key = functools.cache(functools.partial(check_key, edit.db, edit.key))
 
     def write(self, due: Sequence[Placement], tokens: Mapping[Rule, str]) -> Self:
-        """A placement that fails is refused, and the others go on."""
+        """Store the tokens and carry out the placements. One that fails becomes a refusal."""
         for rule, token in tokens.items():
             self._store_token(rule, token)
         for placement in due:
@@ -63,7 +62,7 @@ class RuleEdit:
                 reason = failure.problem.message
                 self.done[placement] = replace(placement, action="refuse", reason=reason)
                 if old and not old.retired:
-                    # It must not go on under terms that its rule no longer has.
+                    # The mirror must not go on with options that its rule no longer has.
                     self._edit.update(old, replace(old, retired=True))
         return self
 
@@ -117,9 +116,10 @@ class RuleEdit:
         return placement
 
     def _hand_over(self, mirror: Mirror, found: Found, root: bytes) -> Mirror:
-        """Give a mirror to the repository that its target now belongs to, pending approval.
+        """Give a mirror to the repository for which the rule now yields the mirror's target.
 
-        Only if the rule's root has changed may that be a copy of the same one on a new disk.
+        That counts as another repository, so the mirror is held. The exception is a rule with a
+        new root: the repository may then be a copy on a new disk, and the next attempt decides.
         """
         if mirror.moved_from or mirror.repo.path.startswith(root + b"/"):
             ledgers.set_folder(self._edit.db, mirror.id, identity.OTHER_REPOSITORY)
@@ -131,7 +131,10 @@ def _place_of(mirror: Mirror) -> object:
 
 
 def _changes_for(rule: Rule, url: str, old: Mirror | None) -> MirrorChanges:
-    """The credential is left as it is where it can be, so that it still counts as proven."""
+    """What `mirrorctl add` or `set` would be given, to make the mirror as the rule describes it.
+
+    An unchanged credential is left out, so that the mirror remembers that it has worked.
+    """
     same = old and (old.credential, parse_url(old.url).origin) == (
         rule.credential,
         parse_url(url).origin,

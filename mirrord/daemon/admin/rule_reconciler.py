@@ -1,7 +1,8 @@
 """Keeps the mirrors as the rules describe them. It never touches a target or a repository.
 
-Searching and planning hold no lock. The plan's transaction checks that nothing it rests on has
-changed meanwhile, and otherwise the rules are applied again from the start.
+Applying the rules has three stages: search the roots (rule_scan.py), plan (policy/rules.py), and
+write the plan (rule_edit.py). The first two hold no lock. So the third checks that nothing has
+changed meanwhile, and otherwise all three run again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,9 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.moves import Moves
 from mirrord.daemon.admin.rule_edit import Outdated, RuleEdit
 from mirrord.daemon.admin.rule_scan import Scan, Scanner
-from mirrord.daemon.engine.login_breaker import LoginBreakers
+from mirrord.daemon.engine.assembly import Engine
 from mirrord.daemon.logs import logging_failures
+from mirrord.daemon.signals import Signal
 from mirrord.errors import Failure
 from mirrord.model.mirror import Rule
 from mirrord.policy import rules
@@ -33,52 +35,46 @@ log = structlog.get_logger()
 
 _SETTLED = ("keep", "add", "change", "retire")
 _EVENTS = {"add": "mirror_added", "change": "mirror_changed", "retire": "mirror_retired"}
-# Anyone on the socket can name paths. Those past this many wait for the sweep or another push.
-_MAX_HEARD = 1000
 
 
 class RuleReconciler:
-    def __init__(self, db: Database, edits: Edits, moves: Moves, breakers: LoginBreakers) -> None:
+    def __init__(
+        self, db: Database, engine: Engine, edits: Edits, moves: Moves, news: Signal
+    ) -> None:
         self.rules: tuple[Rule, ...] = ()
         # None until the roots have been searched once.
         self.refusals: list[m.PlacementView] | None = None
-        self.on_refusals: Callable[[], None] = lambda: None
         self._db = db
+        self._engine = engine
         self._edits = edits
         self._moves = moves
-        self._breakers = breakers
+        self._news = news
         self._scanner = Scanner()
+        # By rule: its root, with links resolved.
         self._roots: dict[str, bytes] = {}
         # The rules' own tokens that could not be stored yet.
         self._tokens: Mapping[Rule, str] = {}
-        # Rises whenever a plan is committed, and so outdates every other plan.
+        # Rises whenever a plan is committed, which outdates every other plan.
         self._generation = 0
-        # While the scan and the number of changes to mirrors stay the same, so does the outcome.
+        # A scan, and a number of edits, for which nothing was left to do.
         self._settled: tuple[Scan, int] | None = None
-        self._heard: set[bytes] = set()
-        self._nudged = trio.Event()
-
-    def reconsider(self, repo: bytes) -> None:
-        """This path may hold a repository that is new, has moved, or has changed its mark."""
-        if len(self._heard) < _MAX_HEARD:
-            self._heard.add(repo)
-        self._nudged.set()
 
     def url_by(self, rule: str, repo: bytes) -> str | None:
+        """The target that a rule gives to a path, if it matches that path."""
         return next((p.url for p in self._place(repo) if p.rule == rule), None)
 
     async def follow_notifications(self) -> None:
+        """Look at each path that may hold a new or moved repository, or one with a new mark."""
         while True:
-            await self._nudged.wait()
-            self._nudged, began = trio.Event(), trio.current_time()
-            heard, self._heard = self._heard, set()
+            paths = await self._engine.watcher.next_unexpected()
+            began = trio.current_time()
             with logging_failures():
-                await self._follow(heard)
+                await self._follow(paths)
             # Anyone on the socket can cause this, so it gets a bounded share of the time.
             await trio.sleep(min(blocking.TIMEOUT, 4 * (trio.current_time() - began)))
 
     async def apply(self) -> list[Placement]:
-        """Bring the mirrors in line with the rules, once any have been put in force."""
+        """Bring the mirrors in line with the rules. Does nothing before `replace_rules`."""
         while self._generation:
             with suppress(Outdated):
                 generation, in_force, tokens = self._generation, self.rules, self._tokens
@@ -92,35 +88,35 @@ class RuleReconciler:
         self,
         new: tuple[Rule, ...],
         tokens: Mapping[Rule, str],
-        then: Callable[[], None] = lambda: None,
+        then: Callable[[], None],
         *,
-        deep: bool = True,
+        search_roots: bool,
     ) -> list[Placement]:
-        """The new rules, their tokens, their mirrors and `then` take effect at one moment.
+        """Put new rules in force. Their tokens, their mirrors and `then` take effect together.
 
-        Only new mirrors that need an RSA key are left to the next `apply`. Without `deep`, only the
-        mirrors that exist are looked at.
+        Only new mirrors that need an RSA key are left to the next `apply`. Without `search_roots`,
+        only the mirrors that exist are looked at.
         """
-        scan = await self._scanner.scan(new, deep=deep)
+        scan = await self._scanner.scan(new, deep=search_roots)
         while True:
             with suppress(Outdated):
-                return await self._apply(self._generation, new, tokens, scan, then, deep=deep)
+                generation = self._generation
+                return await self._apply(generation, new, tokens, scan, then, deep=search_roots)
 
     async def preview(self, proposed: Sequence[Rule]) -> list[m.PlacementView]:
+        """What these rules would do. Changes nothing."""
         scan = await self._scanner.scan(proposed, deep=True, marks=True)
         public = await self._db.run(views.public_targets)
-        return [
-            replace(
-                view(p),
-                source_public=scan.marks.get(p.repo),
-                target_public=public.get(p.mirror.id)
-                if p.mirror and p.mirror.url == p.url
-                else None,
-            )
-            for p in await self._plan(proposed, scan)
-        ]
+        found = []
+        for placed in await self._plan(proposed, scan):
+            view = replace(placement_view(placed), source_public=scan.marks.get(placed.repo))
+            if placed.mirror and placed.mirror.url == placed.url:
+                view = replace(view, target_public=public.get(placed.mirror.id))
+            found.append(view)
+        return found
 
     async def explain(self, repo: bytes) -> list[m.PlacementView]:
+        """What each rule does with this path, and why."""
         planned = {p.rule: p for p in await self.preview(self.rules) if p.repo == readable(repo)}
         public_only = {rule.name for rule in self.rules if rule.options.public_only}
 
@@ -130,7 +126,7 @@ class RuleReconciler:
                 reason = "no repository that is marked public is found there"
             return replace(placed, action="none", reason=reason) if placed.url else placed
 
-        return [planned.get(p.rule) or view(unplanned(p)) for p in self._place(repo)]
+        return [planned.get(p.rule) or placement_view(unplanned(p)) for p in self._place(repo)]
 
     async def _follow(self, heard: set[bytes]) -> None:
         repos = await blocking.on_own_thread(lambda: set(filter(None, map(_git_dir_of, heard))))
@@ -151,7 +147,11 @@ class RuleReconciler:
         *,
         deep: bool,
     ) -> list[Placement]:
-        """Raises Outdated if another plan has been committed since `generation`."""
+        """Plan, and commit the plan. `then` is given only with new rules.
+
+        Raises Outdated, so that the caller plans again, if another plan has been committed since
+        `generation` or if mirrors were postponed.
+        """
         await self._follow_moves(ruleset, scan)
         commits, moves = self._edits.commits, self._moves.commits
         planned = await self._plan(ruleset, scan)
@@ -175,7 +175,7 @@ class RuleReconciler:
             self._generation += 1
             self.rules, self._roots, self._tokens = ruleset, scan.roots, written.unstored_tokens
             for credential in written.renewed_credentials:
-                self._breakers.forget(credential)
+                self._engine.breakers.reset(credential)
             if then:
                 then()
 
@@ -188,18 +188,16 @@ class RuleReconciler:
             raise Outdated
         else:
             self._roots = scan.roots
-        calm = (
-            deep and not (postponed or self._tokens) and all(p.action in _SETTLED for p in planned)
-        )
-        self._settled = (scan, commits) if calm else None
+        unfinished = postponed or self._tokens or any(p.action not in _SETTLED for p in planned)
+        self._settled = (scan, commits) if deep and not unfinished else None
         if deep:
-            self._note_refusals([view(p) for p in planned if p.action == "refuse"])
+            self._note_refusals([placement_view(p) for p in planned if p.action == "refuse"])
         if postponed and not then:
             raise Outdated
         return planned
 
     async def _follow_moves(self, ruleset: Sequence[Rule], scan: Scan) -> None:
-        """A moved mirror goes on only if the rules in force and the coming ones both keep it."""
+        """Follow moved sources. A mirror is retired unless both the old and new rules keep it."""
 
         def url_by(name: str, repo: bytes) -> str | None:
             urls = {
@@ -233,10 +231,10 @@ class RuleReconciler:
             log.warning("rule_refused", rule=new.rule, repo=new.repo, error=new.reason)
         if refusals != self.refusals:
             self.refusals = refusals
-            self.on_refusals()
+            self._news.set()
 
 
-def view(p: Placement) -> m.PlacementView:
+def placement_view(p: Placement) -> m.PlacementView:
     mirror_id = p.mirror.id if p.mirror else None
     return m.PlacementView(p.rule, readable(p.repo), p.action, p.url, mirror_id, readable(p.reason))
 
@@ -250,7 +248,7 @@ def _log_changes(written: RuleEdit) -> None:
         log.error(problem.code, error=problem.message)
     for name, users in written.renewed_credentials.items():
         log.info("credential_set", name=name, mirrors=users)
-    for done in map(view, written.done.values()):
+    for done in map(placement_view, written.done.values()):
         if done.action in _EVENTS:
             event = _EVENTS[done.action]
             log.info(event, mirror=done.mirror, repo=done.repo, url=done.url, rule=done.rule)

@@ -1,10 +1,8 @@
 """Searches the rules' roots for repositories. A root that hangs delays no other."""
 
 import os
-import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import trio
 from msgspec import Struct
@@ -18,11 +16,9 @@ from mirrord.repo.locate import Search, find_git_dir, find_repositories
 from mirrord.repo.public_mark import is_marked
 from mirrord.text import readable
 
-T = TypeVar("T")
-
 
 class Scan(Struct):
-    """Equal to an earlier scan if nothing that a rule depends on has changed."""
+    """What a search of the roots has found. Two scans are equal if no rule can tell them apart."""
 
     # By rule, with links resolved.
     roots: dict[str, bytes] = {}
@@ -30,6 +26,7 @@ class Scan(Struct):
     repos: dict[bytes, int] = {}
     # Whether each is marked public, if that was asked for.
     marks: dict[bytes, bool] = {}
+    # Refusals of folders that the daemon cannot read.
     unreadable: set[Placement] = set()
     # Refusals of links that a rule matches, each with where it leads.
     links: dict[Placement, bytes] = {}
@@ -37,8 +34,8 @@ class Scan(Struct):
 
 class Scanner:
     def __init__(self) -> None:
-        # When each search that has not returned began, by root.
-        self._searches = defaultdict[bytes, list[float]](list)
+        # By root.
+        self._disks = defaultdict[bytes, blocking.DiskCalls](blocking.DiskCalls)
 
     async def scan(self, all_rules: Sequence[Rule], *, deep: bool, marks: bool = False) -> Scan:
         """Without `deep`, only the roots themselves are looked at."""
@@ -65,8 +62,8 @@ class Scanner:
             return found, marks, _matching_links(its_rules, real, found.links)
 
         try:
-            real = await self._on_disk(root, lambda: os.path.realpath(root))
-            found, marks, links = await self._on_disk(root, search)
+            real = await self._disks[root].run(lambda: os.path.realpath(root))
+            found, marks, links = await self._disks[root].run(search)
         except Failure as failure:
             cause = failure.problem.message
             found, marks, links = Search(closed={real: cause}), {}, {}
@@ -81,37 +78,23 @@ class Scanner:
                 if folder == real or rules.may_match_below(rule, real, folder)
             )
 
-    async def _on_disk(self, root: bytes, work: Callable[[], T]) -> T:
-        """While one search hangs, no further thread is sent after it."""
-        running, began = self._searches[root], time.monotonic()
-
-        def call() -> T:
-            running.append(began)
-            try:
-                return work()
-            finally:
-                running.remove(began)
-
-        if any(began - earlier > blocking.TIMEOUT for earlier in running):
-            raise blocking.stalled()
-        return await blocking.on_own_thread(call)
-
 
 def _matching_links(
     its_rules: Sequence[Rule], root: bytes, links: Sequence[bytes]
 ) -> dict[Placement, bytes]:
+    """A refusal for each link that a rule would match, with the path that the link leads to."""
     found = {}
     for link in links:
         repo = find_git_dir(link)
         real = repo or os.path.realpath(link)
         reason = f"it leads to {readable(real)}, and rules follow no links"
         for rule in its_rules:
-            # A folder inside the root is searched under its own name.
-            if (
-                rules.place(rule, root, link).action != "none"
-                if repo
-                else rules.may_match_below(rule, root, link)
-                and not (real + b"/").startswith(root + b"/")
-            ):
+            if repo:
+                matches = rules.place(rule, root, link).action != "none"
+            else:
+                # A folder inside the root is searched under its own name.
+                inside_root = (real + b"/").startswith(root + b"/")
+                matches = not inside_root and rules.may_match_below(rule, root, link)
+            if matches:
                 found[Placement(rule.name, link, "refuse", reason)] = real
     return found

@@ -1,4 +1,4 @@
-"""Carries an alert to the administrator's command or webhook. Each raises a Failure, or is done."""
+"""Sends an alert to the administrator's command or webhook. Raises Failure if it is not taken."""
 
 import os
 import signal
@@ -25,13 +25,13 @@ from mirrord.transport.https import client
 AlertChannel = Callable[[bytes], Awaitable[None]]
 
 _TIMEOUT = 60.0
-# These statuses are about the receiver, whatever it was sent.
+# These statuses mean that the receiver takes no alert at all, not that it rejects this one.
 _UNAVAILABLE = (401, 404, 408, 429, 502, 503, 504)
 _LOOPBACK = ("localhost", "127.0.0.0/8", "::1/128")
 
 
 def alert_channels(settings: Settings, tls: ssl.SSLContext) -> dict[str, AlertChannel]:
-    """By the name of their setting."""
+    """The channels that are set, by the name of their setting."""
     found: dict[str, AlertChannel] = {}
     if command := settings.alert_command:
         if not (os.path.isfile(command) and os.access(command, os.X_OK)):
@@ -41,7 +41,7 @@ def alert_channels(settings: Settings, tls: ssl.SSLContext) -> dict[str, AlertCh
             )
         found["alert_command"] = partial(_run, command)
     if settings.alert_webhook:
-        # The guard is for addresses that users and targets choose. This one is the administrator's.
+        # The address guard is for URLs that users and targets choose, and not for the webhook.
         unguarded = replace(
             settings,
             allow_insecure=True,
@@ -85,7 +85,7 @@ async def _run(command: Path, alert: bytes) -> None:
 
 
 async def _post(url: Url, dialer: Dialer, tls: ssl.SSLContext, alert: bytes) -> None:
-    """Its answer is not shown, since that may repeat the URL's secret path."""
+    """POST the alert. Errors omit the answer's body, which may repeat the URL's secret path."""
     headers = [(b"Content-Type", b"application/json"), (b"User-Agent", AGENT)]
     async with (
         aclosing(client.Origin(url, dialer, tls)) as origin,

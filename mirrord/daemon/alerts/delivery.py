@@ -1,6 +1,7 @@
 """Takes the waiting alerts from the database to one channel, and retries until it has them all."""
 
 import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -8,7 +9,9 @@ import structlog
 import trio
 
 from mirrord.daemon.alerts.channels import AlertChannel
+from mirrord.daemon.engine.environment import CurrentSettings
 from mirrord.daemon.logs import logging_failures
+from mirrord.daemon.signals import Signal
 from mirrord.errors import AlertRejected, DatabaseDamaged, Failure
 from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
@@ -19,43 +22,47 @@ from mirrord.text import count
 
 log = structlog.get_logger()
 
+# Gives the channels that are set now, by the name of their setting.
+CurrentChannels = Callable[[], Mapping[str, AlertChannel]]
+
+_FIRST_RETRY = 1.0
+
 
 class AlertDelivery:
-    def __init__(self, db: Database, channel: str) -> None:
+    def __init__(
+        self, db: Database, channel: str, settings: CurrentSettings, channels: CurrentChannels
+    ) -> None:
+        """`channel` is the name of its setting. It need not be set."""
         # Why alerts wait, if any do.
         self.problem: Problem | None = None
+        self.woken = Signal()
         self._db = db
         self._channel = channel
+        self._settings = settings
+        self._channels = channels
         self._outbox = Outbox()
-        self._woken = trio.Event()
         self._damage_announced = False
-
-    def apply(self, send: AlertChannel | None, retry_cap: float) -> None:
-        self._send, self._retry_cap = send, retry_cap
-        self.wake()
-
-    def wake(self) -> None:
-        self._woken.set()
 
     async def deliver_forever(self) -> None:
         wait = 0.0
         while True:
-            self._woken, done = trio.Event(), False
+            done = False
             with logging_failures():
                 done = await self._deliver()
-            # An alert that has had no try must not wait for the backoff of others.
-            wait = (
-                0
-                if done
-                else min(1 if self._outbox.has_untried else 2 * wait or 1, self._retry_cap)
-            )
+            if done:
+                wait = 0
+            elif self._outbox.has_untried or not wait:
+                # An alert that has had no try must not wait for the backoff of others.
+                wait = min(_FIRST_RETRY, self._settings().retry_cap)
+            else:
+                wait = min(2 * wait, self._settings().retry_cap)
             with trio.move_on_after(wait or math.inf):
-                await self._woken.wait()
+                await self.woken.wait()
 
     async def _deliver(self) -> bool:
-        """Whether nothing is left to retry."""
+        """Send the waiting alerts. Returns whether nothing is left to retry."""
         failure = None
-        if send := self._send:
+        if send := self._channels().get(self._channel):
             try:
                 failure = await self._offer_waiting(send)
             except DatabaseDamaged as damage:
@@ -69,7 +76,7 @@ class AlertDelivery:
         return failure is None
 
     async def _offer_waiting(self, send: AlertChannel) -> Failure | None:
-        """One round. Returns its last failure."""
+        """Try each waiting alert at most once. Returns the last failure."""
         outbox, last = self._outbox, None
         outbox.begin_round(await self._db.run(alerts.waiting, self._channel))
         while (alert := outbox.next_alert()) is not None:
@@ -85,7 +92,7 @@ class AlertDelivery:
         return last
 
     async def _announce_damage(self, send: AlertChannel, damage: Problem) -> bool:
-        """From memory, since this alert cannot wait in the database."""
+        """Send an alert about the damaged database, which cannot itself hold that alert."""
         if not self._damage_announced:
             text = f"Mirroring has stopped: {damage.message}. {damage.hint}"
             with suppress(Failure):

@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 from mirrord.config import Settings
 from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
 from mirrord.errors import Failure
+from mirrord.files import atomic_write
 from mirrord.transport.https.tls import tls_context
 
 log = structlog.get_logger()
@@ -35,33 +36,29 @@ class _Channels(Struct, frozen=True):
 
 
 def remember(settings: Settings) -> None:
-    """Blank settings change nothing. A failure is only logged."""
+    """Store the channels, unless the settings are blank. A failure is only logged."""
     if settings.blank:
         return
     file = settings.state_dir / _FILE
-    draft = file.with_suffix(".new")
     channels = _Channels(*(getattr(settings, name) for name in _Channels.__struct_fields__))
     content = msgspec.msgpack.encode(channels, enc_hook=os.fsencode)
     try:
         if not (channels.alert_command or channels.alert_webhook):
             file.unlink(missing_ok=True)
         elif not (file.exists() and file.read_bytes() == content):
-            with open(os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as opened:
+            with atomic_write(file, draft=file.with_suffix(".new")) as opened:
                 opened.write(content)
-                opened.flush()
-                os.fsync(opened.fileno())
-            draft.replace(file)
     except OSError as error:
         log.warning("alert_channels_not_saved", error=error.strerror)
 
 
-def recall(settings: Settings, state_dir: Path, tls: ssl.SSLContext) -> dict[str, AlertChannel]:
-    """The remembered channels, if the settings are blank. An unusable one is only logged."""
+def recall(settings: Settings, tls: ssl.SSLContext) -> dict[str, AlertChannel]:
+    """The remembered channels, if the settings are blank. An unusable channel is only logged."""
     if not settings.blank:
         return {}
     try:
         stored = msgspec.msgpack.decode(
-            (state_dir / _FILE).read_bytes(),
+            (settings.state_dir / _FILE).read_bytes(),
             type=_Channels,
             dec_hook=lambda _, path: Path(os.fsdecode(path)),
         )

@@ -13,13 +13,13 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from mirrord.config import Settings
 from mirrord.control.messages import MirrorView, PlacementView
 from mirrord.daemon.admin.rule_reconciler import RuleReconciler
-from mirrord.daemon.alerts.channels import AlertChannel
-from mirrord.daemon.alerts.delivery import AlertDelivery
-from mirrord.daemon.engine.scheduler import Scheduler
+from mirrord.daemon.alerts.delivery import AlertDelivery, CurrentChannels
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.engine.environment import CurrentSettings
 from mirrord.daemon.logs import logging_failures
+from mirrord.daemon.signals import Signal
 from mirrord.errors import DatabaseDamaged
 from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
@@ -32,7 +32,7 @@ from mirrord.text import count
 log = structlog.get_logger()
 
 CHANNELS = ("alert_command", "alert_webhook")
-# In units of retry_base, so a quarter of an hour: four retries have not mended it.
+# A partial mirror is announced after this many times retry_base. Four retries have failed by then.
 _STAYS_PARTIAL = 15
 _BETWEEN_REVIEWS = 0.25
 # At most FLOOD alerts about rescues go out in this time; the others wait, and go as one.
@@ -40,38 +40,47 @@ _RESCUE_WINDOW = 600.0
 
 
 class Alerts:
-    def __init__(self, db: Database, scheduler: Scheduler, reconciler: RuleReconciler) -> None:
-        self.deliveries = {channel: AlertDelivery(db, channel) for channel in CHANNELS}
+    def __init__(
+        self,
+        db: Database,
+        engine: Engine,
+        reconciler: RuleReconciler,
+        settings: CurrentSettings,
+        channels: CurrentChannels,
+        news: Signal,
+    ) -> None:
+        """`news` is set whenever something has happened that may be worth an alert."""
+        self.deliveries = [AlertDelivery(db, name, settings, channels) for name in CHANNELS]
         self._db = db
-        self._scheduler = scheduler
+        self._engine = engine
         self._reconciler = reconciler
-        self._news = trio.Event()
+        self._settings = settings
+        self._channels = channels
+        self._news = news
+        # The trio times of the recent alerts about rescues.
         self._rescue_alerts: list[float] = []
 
-    def apply(self, settings: Settings, channels: dict[str, AlertChannel]) -> None:
-        self._settings, self._channels = settings, channels
-        self.wake()
-        for channel, delivery in self.deliveries.items():
-            delivery.apply(channels.get(channel), settings.retry_cap)
+    async def run_forever(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for delivery in self.deliveries:
+                nursery.start_soon(delivery.deliver_forever)
+            while True:
+                with logging_failures():
+                    await self._review_once()
+                await trio.sleep(_BETWEEN_REVIEWS)
+                with trio.move_on_after(min(60, self._settings().retry_base)):
+                    await self._news.wait()
 
-    def wake(self) -> None:
+    def settings_changed(self) -> None:
         self._news.set()
-
-    async def review_forever(self) -> None:
-        while True:
-            self._news = trio.Event()
-            with logging_failures():
-                await self._review_once()
-            await trio.sleep(_BETWEEN_REVIEWS)
-            with trio.move_on_after(min(60, self._settings.retry_base)):
-                await self._news.wait()
+        self._wake_deliveries()
 
     def stoppage(self, db: Connection) -> Problem | None:
-        """Whether mirrors were retired wholesale, as they are when the settings file is emptied."""
+        """The problem if mirrors were retired wholesale, as by an emptied settings file."""
         retired, enabled = alerts.retired_and_enabled(db)
-        if not retired or (enabled and not self._settings.blank):
+        if not retired or (enabled and not self._settings().blank):
             return None
-        cause = "the settings are empty" if self._settings.blank else "no mirror is left running"
+        cause = "the settings are empty" if self._settings().blank else "no mirror is left running"
         return Problem(
             Code.MIRRORING_STOPPED,
             f"the rules no longer yield {count(retired, 'mirror')}, and {cause}",
@@ -79,55 +88,56 @@ class Alerts:
             "meant to be gone, run `mirrorctl remove --rule NAME` for each.",
         )
 
-    async def _review_once(self) -> None:
-        """With no channel nothing is noted, so one that is set later hears of present troubles."""
-        if not self._channels:
-            return
-        try:
-            news = await self._db.run(self._review, trio.current_time())
-        except DatabaseDamaged:
-            news = True  # each delivery meets the damage too, and announces it
-        for delivery in self.deliveries.values() if news else ():
-            delivery.wake()
+    def _wake_deliveries(self) -> None:
+        for delivery in self.deliveries:
+            delivery.woken.set()
 
-    def _review(self, db: Connection, uptime: float) -> bool:
-        now, before = self._scheduler.clock(), alerts.load_incidents(db)
+    async def _review_once(self) -> None:
+        """Put the alerts that are due into the outbox.
+
+        With no channel nothing is noted, so a channel that is set later hears of present troubles.
+        """
+        if not (channels := list(self._channels())):
+            return
+        now = trio.current_time()
+        self._rescue_alerts = [at for at in self._rescue_alerts if now - at < _RESCUE_WINDOW]
+        try:
+            events = await self._db.run(self._review, channels, FLOOD - len(self._rescue_alerts))
+        except DatabaseDamaged:
+            self._wake_deliveries()  # each meets the damage too, and announces it
+            return
+        self._rescue_alerts += [now] * events.count("rescued")
+        if events:
+            self._wake_deliveries()
+
+    def _review(self, db: Connection, channels: list[str], most_rescues: int) -> list[Event]:
+        """The transaction of a review. Returns the events of the alerts that it has posted."""
+        now, before = self._engine.clock(), alerts.load_incidents(db)
         incidents = OpenIncidents(dict(before.incidents), dict(before.topics))
-        partial_after = _STAYS_PARTIAL * self._settings.retry_base
-        # A running attempt may have just logged in, while the error is still the last one's.
+        partial_after = _STAYS_PARTIAL * self._settings().retry_base
+        running = self._engine.scheduler.running
+        # A running attempt may have just logged in, while the error is still the last attempt's.
         cases = [
-            replace(case, credential_worked=False) if case.id in self._scheduler.running else case
+            replace(case, credential_worked=False) if case.id in running else case
             for case in alerts.cases(db, now)
         ]
-        notices = list(
-            incidents.review(cases, alerts.last_successes(db) if cases else {}, partial_after)
-        )
+        successes = alerts.last_successes(db) if cases else {}
+        notices = list(incidents.review(cases, successes, partial_after))
         alerts.save_incidents(db, before, incidents)
-        notices = [*_emptied(db), *self._rescues(db, uptime), *notices]
+        notices = [*_emptied(db), *_rescues(db, most_rescues), *notices]
         shown = {view.id: view for view in views.mirrors(db, {n.mirror for n in notices}, now)}
         about_mirrors = ((n.event, _text(n, shown[n.mirror]), shown[n.mirror]) for n in notices)
-        posted = False
         about_rules = itertools.chain(self._refusals(db), self._stoppage_news(db))
+        events = []
         for event, text, mirror in itertools.chain(about_mirrors, about_rules):
             payload = msgspec.json.encode({"event": event, "text": text, "mirror": mirror})
-            alerts.post(db, self._channels, payload.decode())
-            posted = True
-        return posted
-
-    def _rescues(self, db: Connection, uptime: float) -> list[Notice]:
-        self._rescue_alerts = [at for at in self._rescue_alerts if uptime - at < _RESCUE_WINDOW]
-        if (room := FLOOD - len(self._rescue_alerts)) <= 0:
-            return []
-        rescuers = alerts.take_rescuers(db)
-        notices = [Notice("rescued", mirror) for mirror in rescuers]
-        if len(notices) > room:
-            notices = [Notice("rescued", rescuers[0], shared=True)]
-        self._rescue_alerts += [uptime] * len(notices)
-        return notices
+            alerts.post(db, channels, payload.decode())
+            events.append(event)
+        return events
 
     def _stoppage_news(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
         # Until the rules' first search has ended, new mirrors may be about to replace the old.
-        if self._reconciler.refusals is None and self._settings.rules:
+        if self._reconciler.refusals is None and self._settings().rules:
             return
         problem = self.stoppage(db)
         if not alerts.note_stopped(db, problem is not None):
@@ -139,7 +149,7 @@ class Alerts:
 
     def _refusals(self, db: Connection) -> Iterator[tuple[Event, str, None]]:
         # Refusals that vanish along with all settings have not been mended.
-        if self._reconciler.refusals is None or self._settings.blank:
+        if self._reconciler.refusals is None or self._settings().blank:
             return
         standing = {
             hashlib.sha256(f"{r.rule}\0{r.repo}".encode()).hexdigest(): r
@@ -150,6 +160,13 @@ class Alerts:
             yield "failing", _refusal_text(new), None
         elif announced and not standing:
             yield "recovered", "The rules mirror every repository that they match again.", None
+
+
+def _rescues(db: Connection, most: int) -> list[Notice]:
+    rescuers = alerts.take_rescuers(db) if most > 0 else []
+    if len(rescuers) > max(0, most):
+        return [Notice("rescued", rescuers[0], shared=True)]
+    return [Notice("rescued", mirror) for mirror in rescuers]
 
 
 def _emptied(db: Connection) -> list[Notice]:

@@ -13,8 +13,10 @@ _PAUSE_AFTER_FAILURE = 1.0
 async def accept_forever(
     listener: socket.socket, serve: Callable[[trio.SocketStream], Awaitable[None]], most: int
 ) -> None:
-    """Closes each connection when `serve` returns. While `most` are open, further ones wait in the
-    kernel's backlog, where they cost the daemon no file and lose nothing that they have sent.
+    """Call `serve` for each connection, and close the connection afterwards.
+
+    While `most` are open, further ones wait in the kernel's backlog. There they cost the daemon no
+    file, and lose nothing that they have sent.
     """
     accepting = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
     room = trio.Semaphore(most)

@@ -3,59 +3,45 @@
 import hmac
 import re
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 
 import h11
 import msgspec
 import trio
 
-from mirrord.daemon.api import metrics
 from mirrord.daemon.api.accepting import accept_forever
-from mirrord.daemon.api.status import MirrorStatus
-from mirrord.errors import BadInput, Failure
-from mirrord.model.codes import Code
-from mirrord.model.outcome import Problem
+from mirrord.daemon.api.metrics import CONTENT_TYPE, Metrics
+from mirrord.daemon.api.status import Status
+from mirrord.errors import Failure
 
 _REQUEST_TIMEOUT = 5.0
 _REPLY_TIMEOUT = 30.0
 _JSON = "application/json"
+_HEADERS_BY_STATUS = {401: [("WWW-Authenticate", "Bearer")], 405: [("Allow", "GET, HEAD")]}
 
+# The status, the content type and the body.
 _Reply = tuple[int, str, bytes]
-
-
-@contextmanager
-def listening_on(address: tuple[str, int]) -> Iterator[socket.socket]:
-    try:
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        raise BadInput(
-            Code.BAD_SETTING, f"cannot listen on http_listen: {error.strerror}"
-        ) from None
-    with listener:
-        yield listener
 
 
 class HttpServer:
     def __init__(
         self,
-        overview: MirrorStatus,
-        concerns: Callable[[], Awaitable[list[Problem]]],
+        status: Status,
+        metrics: Metrics,
         token: Callable[[], str | None],
-        most_connections: int,
+        max_connections: int,
     ) -> None:
-        self._most = most_connections
-        self.metrics = metrics.Metrics()
-        self._status = overview
-        self._concerns = concerns
+        self._status = status
+        self._metrics = metrics
         self._token = token
-        # Oldest first.
-        self._unheard: dict[trio.CancelScope, None] = {}
+        self._max_connections = max_connections
+        # The connections that have sent no whole request yet, oldest first.
+        self._silent: dict[trio.CancelScope, None] = {}
 
     async def serve(self, listener: socket.socket) -> None:
-        await accept_forever(listener, self._serve_one, self._most)
+        await accept_forever(listener, self._serve_one, self._max_connections)
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
         http = h11.Connection(h11.SERVER)
@@ -70,10 +56,8 @@ class HttpServer:
                 ("Content-Type", kind),
                 ("Content-Length", str(len(body))),
                 ("Connection", "close"),
+                *_HEADERS_BY_STATUS.get(status, ()),
             ]
-            headers += {401: [("WWW-Authenticate", "Bearer")], 405: [("Allow", "GET, HEAD")]}.get(
-                status, []
-            )
             response = h11.Response(
                 status_code=status, headers=headers, reason=HTTPStatus(status).phrase
             )
@@ -82,18 +66,18 @@ class HttpServer:
                 await stream.send_all(http.send(response) + http.send(data))
 
     async def _receive(self, stream: trio.SocketStream, http: h11.Connection) -> h11.Request | None:
-        """Silent clients make room for new ones, so they cannot shut a monitor out."""
-        if len(self._unheard) >= self._most // 2:
-            self._unheard.pop(oldest := next(iter(self._unheard)))
+        """Read the request. The oldest silent client is dropped, so none can shut a monitor out."""
+        if len(self._silent) >= self._max_connections // 2:
+            self._silent.pop(oldest := next(iter(self._silent)))
             oldest.cancel()
         with trio.move_on_after(_REQUEST_TIMEOUT) as waiting:
-            self._unheard[waiting] = None
+            self._silent[waiting] = None
             try:
                 while (event := http.next_event()) is h11.NEED_DATA:
                     http.receive_data(bytes(await stream.receive_some()))
                 return event if isinstance(event, h11.Request) else None
             finally:
-                self._unheard.pop(waiting, None)
+                self._silent.pop(waiting, None)
         return None
 
     async def _answer(self, request: h11.Request) -> _Reply:
@@ -107,9 +91,9 @@ class HttpServer:
                 await self._status.mirrors([])
                 return 200, "text/plain", b"ok\n"
             if path == "/metrics":
-                found, concerns = await self._status.all_mirrors(), await self._concerns()
-                text = await trio.to_thread.run_sync(self.metrics.render, found, concerns)
-                return 200, metrics.CONTENT_TYPE, text
+                found, concerns = await self._status.all_mirrors(), await self._status.concerns()
+                text = await trio.to_thread.run_sync(self._metrics.render, found, concerns)
+                return 200, CONTENT_TYPE, text
             if path == "/v1/mirrors":
                 return 200, _JSON, msgspec.json.encode(await self._status.all_mirrors())
             match = re.fullmatch(r"/v1/mirrors/([0-9]{1,18})", path)

@@ -45,10 +45,12 @@ class Metrics:
             self._failures.labels(outcome.problem.code).inc()
 
     def render(self, mirrors: Sequence[MirrorView], concerns: Sequence[Problem]) -> bytes:
-        return generate_latest(_Present(mirrors, concerns)) + generate_latest(self._registry)
+        return generate_latest(_Gauges(mirrors, concerns)) + generate_latest(self._registry)
 
 
-class _Present(Collector):
+class _Gauges(Collector):
+    """The metrics that are computed from the present status at each scrape."""
+
     def __init__(self, mirrors: Sequence[MirrorView], concerns: Sequence[Problem]) -> None:
         self._mirrors = mirrors
         self._concerns = concerns

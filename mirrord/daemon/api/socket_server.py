@@ -52,24 +52,27 @@ class _Share:
             self._held[uid] -= 1
 
 
-class Server:
+class SocketServer:
     def __init__(
-        self, answer: Callable[[Peer, Request], Awaitable[object]], most_connections: int
+        self,
+        answer: Callable[[Peer, Request], Awaitable[object]],
+        admin_gid: Callable[[], int | None],
+        max_connections: int,
     ) -> None:
-        """An answer that is an open file is sent after its length, and closed."""
-        self.admin_gid: int | None = None
+        """If `answer` returns an open file, the client gets its length and then its content."""
         self._answer = answer
-        self._most = most = most_connections
+        self._admin_gid = admin_gid
+        self._max_connections = most = max_connections
         per_user, overall = min(MAX_CONNECTIONS_PER_USER, most // 4), most * 3 // 8
         self._reading = _Share("connections with no request", MAX_CONNECTIONS_PER_USER, most)
         self._waiting = _Share("requests that wait for targets", per_user, overall)
         self._answering = _Share("requests under way", per_user, overall)
 
     async def serve(self, listener: socket.socket) -> None:
-        await accept_forever(listener, self._serve_one, self._most)
+        await accept_forever(listener, self._serve_one, self._max_connections)
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
-        peer = identify(stream, self.admin_gid)
+        peer = identify(stream, self._admin_gid())
         with suppress(trio.BrokenResourceError):  # the client left
             try:
                 with self._reading.held_by(peer.uid):
@@ -78,17 +81,17 @@ class Server:
                     await self._answer(peer, request)
                 elif isinstance(request, Compare) or (isinstance(request, Sync) and request.wait):
                     with self._waiting.held_by(peer.uid):
-                        await _send(stream, await self._answer_while_heard(stream, peer, request))
+                        await _send(stream, await self._answer_unless_left(stream, peer, request))
                 else:
                     with self._answering.held_by(peer.uid):
                         await _send(stream, await self._encoded_answer(stream, peer, request))
             except Failure as failure:
                 await _send(stream, framing.encode_failure(failure))
 
-    async def _answer_while_heard(
+    async def _answer_unless_left(
         self, stream: trio.SocketStream, peer: Peer, request: Request
     ) -> bytes | None:
-        """Mere waiting stops when nobody is left to hear the result. A change runs to its end."""
+        """Answer a request that only waits for targets. The wait ends if the client hangs up."""
         reply = None
         async with trio.open_nursery() as either:
             either.start_soon(_cancel_on_hangup, stream, either.cancel_scope)
@@ -146,7 +149,7 @@ async def _receive(stream: trio.SocketStream, size: int) -> bytes:
 
 
 async def _cancel_on_hangup(stream: trio.SocketStream, work: trio.CancelScope) -> None:
-    # Not at once: a request is queued even if its sender does not stay.
+    # The delay lets a sync be queued even if the client leaves at once.
     await trio.sleep(1)
     with suppress(trio.BrokenResourceError):
         await stream.receive_some(1)

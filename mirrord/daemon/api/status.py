@@ -1,24 +1,33 @@
-"""Mirrors as they are shown: what the database says, and what only the running daemon knows."""
+"""What is shown of mirrors and daemon: the database's content, with what only the engine knows."""
 
 from mirrord.control.messages import MirrorView
-from mirrord.daemon.engine.scheduler import Scheduler
-from mirrord.daemon.engine.watcher import Watcher
-from mirrord.store import mirrors, views
+from mirrord.daemon.admin.services import AdminServices
+from mirrord.daemon.alerts.review import Alerts
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.errors import Failure, StoreFailure
+from mirrord.model.codes import Code
+from mirrord.model.outcome import Problem
+from mirrord.store import mirrors, queue, views
 from mirrord.store.database import Database
+from mirrord.text import count, readable
 
 
-class MirrorStatus:
-    def __init__(self, db: Database, scheduler: Scheduler, watcher: Watcher) -> None:
+class Status:
+    def __init__(self, db: Database, engine: Engine, admin: AdminServices, alerts: Alerts) -> None:
         self._db = db
-        self._scheduler = scheduler
-        self._watcher = watcher
+        self._engine = engine
+        self._admin = admin
+        self._alerts = alerts
 
     async def mirrors(self, mirror_ids: list[int]) -> list[MirrorView]:
-        scheduler = self._scheduler
-        found = await self._db.run(views.mirrors, mirror_ids, scheduler.clock())
-        present = views.timestamp(scheduler.clock())
+        scheduler, clock = self._engine.scheduler, self._engine.clock
+        found = await self._db.run(views.mirrors, mirror_ids, clock())
+        present = views.timestamp(clock())
+        unrecorded_changes = {
+            readable(path): problem for path, problem in self._engine.watcher.unrecorded.items()
+        }
         for view in found:
-            trouble = scheduler.unrecorded.get(view.id) or self._watcher.unrecorded.get(view.repo)
+            trouble = scheduler.unrecorded.get(view.id) or unrecorded_changes.get(view.repo)
             if trouble and view.enabled:
                 view.state, view.error = "retrying", trouble
             elif view.id in scheduler.running and view.state != "synced":
@@ -29,3 +38,52 @@ class MirrorStatus:
 
     async def all_mirrors(self) -> list[MirrorView]:
         return await self.mirrors(list(await self._db.run(mirrors.select, None)))
+
+    async def summary_line(self) -> str:
+        """One line for `systemctl status`. It returns only if event loop and database respond."""
+        try:
+            enabled, troubled, queued = await self._db.run(queue.tally)
+        except Failure as failure:
+            return failure.problem.message
+        return (
+            f"{count(enabled, 'mirror')}, {troubled:,} in trouble; "
+            f"{queued:,} queued, {len(self._engine.scheduler.running):,} running"
+        )
+
+    async def concerns(self, *, thorough: bool = False) -> list[Problem]:
+        """The problems that belong to no single mirror.
+
+        `thorough` also checks the secret key, and the whole database. It may raise DatabaseDamaged.
+        """
+        if thorough:
+            await self._db.check()
+        about_key = await self._key_concerns() if thorough else []
+        stoppage = await self._db.run(self._alerts.stoppage)
+        refusals = (
+            Problem(
+                Code.RULE_REFUSED,
+                f"rule {r.rule} cannot mirror {r.repo}: {r.reason}",
+                "Mend that, or leave it out with the rule's `skip`. If a repository has moved, "
+                "`mirrorctl move OLD NEW` takes its mirrors along.",
+            )
+            for r in self._admin.rules.refusals or ()
+        )
+        undelivered = (delivery.problem for delivery in self._alerts.deliveries)
+        return [*about_key, *filter(None, [stoppage]), *refusals, *filter(None, undelivered)]
+
+    async def _key_concerns(self) -> list[Problem]:
+        try:
+            await self._admin.secret_key.check()
+        except StoreFailure:
+            raise
+        except Failure as failure:
+            return [failure.problem]
+        if not (await self._admin.secret_key.state()).unfinished:
+            return []
+        return [
+            Problem(
+                Code.REKEY_UNFINISHED,
+                "the daemon still runs on the secret key from before `mirrorctl rekey`",
+                "Restart it with the new key. If no file holds that, run `mirrorctl rekey` again.",
+            )
+        ]

@@ -1,5 +1,6 @@
-"""Connections and ledgers that are kept between attempts. Each belongs to one mirror, so no
-connection ever serves two credentials.
+"""Keeps each mirror's connection, and its ledger, from one attempt to the next.
+
+A connection belongs to one mirror, so it never serves two credentials.
 """
 
 from collections import Counter
@@ -10,105 +11,113 @@ import trio
 from msgspec import Struct
 
 from mirrord.config import Settings
+from mirrord.daemon.engine.environment import CurrentSettings, Environment
 from mirrord.model.mirror import Mirror
 from mirrord.policy.net.url import parse_url
 from mirrord.store import ledgers
 from mirrord.store.database import Database
 from mirrord.sync.planning import TargetSession
 from mirrord.sync.symrefs import TargetSymrefs
-from mirrord.transport.remotes import Remotes
 from mirrord.vault import Vault
 
-# Below the four minutes after which the least patient NATs forget a connection.
+# Below four minutes, after which the strictest NATs forget an idle connection.
 KEEP_SECONDS = 180.0
-MAX_KEPT = 256
-# Each costs about 400 bytes. The newest link is kept whatever its size.
-MAX_KEPT_REFS = 500_000
+MAX_CACHED = 256
+# A cached ref costs about 400 bytes. The newest connection is kept however many refs it has.
+MAX_CACHED_REFS = 500_000
 
 
-class _Kept(Struct):
+class _Connection(Struct):
     session: TargetSession
     host: str
-    expires: float
-    generation: int
+    # Those that it was made under. After a reload, another guard or proxy may apply.
+    settings: Settings
+    expires: float = 0
 
 
 class ConnectionCache:
-    def __init__(self, db: Database, vault: Vault, remotes: Remotes, most_kept: int) -> None:
-        self._most_kept = min(most_kept, MAX_KEPT)
+    def __init__(
+        self,
+        db: Database,
+        vault: Vault,
+        settings: CurrentSettings,
+        environment: Environment,
+        max_cached: int,
+    ) -> None:
         self._db = db
         self._vault = vault
-        self._remotes = remotes
-        # Links from before the last change of settings may not pass its guard, or use its proxy.
-        self._generation = 0
-        # Oldest first.
-        self._kept: dict[int, _Kept] = {}
-        # Kept and in use alike.
+        self._settings = settings
+        self._environment = environment
+        self._max_cached = min(max_cached, MAX_CACHED)
+        # By mirror, oldest first. A connection is not in here while it is in use.
+        self._cached: dict[int, _Connection] = {}
+        # By host, whether cached or in use.
         self._open = Counter[str]()
 
-    def apply(self, settings: Settings) -> None:
-        self._per_host = settings.concurrency_per_host
-        self._generation += 1
-
     @asynccontextmanager
-    async def using(
+    async def session(
         self, mirror: Mirror, *, temporary: bool = False
     ) -> AsyncIterator[TargetSession]:
-        """It is kept afterwards if it has `seen` its target. A temporary one is always new."""
-        if mirror.id in self._kept and self._kept[mirror.id].generation != self._generation:
+        """The mirror's cached session, or a new one. A `temporary` session is always new.
+
+        The session is cached afterwards only if its attempt has ended on a reading of the target.
+        """
+        if mirror.id in self._cached and self._cached[mirror.id].settings is not self._settings():
             await self.drop(mirror.id)
-        kept = (None if temporary else self._kept.pop(mirror.id, None)) or await self._make(mirror)
-        keep = False
+        cached = None if temporary else self._cached.pop(mirror.id, None)
+        connection, keep = cached or await self._connect(mirror), False
         try:
-            yield kept.session
-            keep = not temporary and kept.session.seen is not None
+            yield connection.session
+            keep = not temporary and connection.session.seen is not None
         finally:
-            await (self._keep(mirror.id, kept) if keep else self._close(kept))
+            await (self._keep(mirror.id, connection) if keep else self._close(connection))
 
     async def drop(self, mirror_id: int) -> None:
-        if kept := self._kept.pop(mirror_id, None):
-            await self._close(kept)
+        if connection := self._cached.pop(mirror_id, None):
+            await self._close(connection)
 
     async def expire_forever(self) -> None:
-        """Closes all that is kept when it is cancelled."""
+        """Close connections as they expire, and all of them when this task is cancelled."""
         try:
             while True:
-                oldest = next(iter(self._kept), None)
+                oldest = next(iter(self._cached), None)
                 if oldest is None:
                     await trio.sleep(KEEP_SECONDS)
-                elif self._kept[oldest].expires > trio.current_time():
-                    await trio.sleep_until(self._kept[oldest].expires)
+                elif self._cached[oldest].expires > trio.current_time():
+                    await trio.sleep_until(self._cached[oldest].expires)
                 else:
                     await self.drop(oldest)
         finally:
-            for mirror_id in list(self._kept):
+            for mirror_id in list(self._cached):
                 await self.drop(mirror_id)
 
-    async def _make(self, mirror: Mirror) -> _Kept:
+    async def _connect(self, mirror: Mirror) -> _Connection:
         secret = (await self._vault.read_key()).credential_of(mirror)
         ledger = await self._db.run(ledgers.load, mirror.id)
         host = parse_url(mirror.url).authority
         self._open[host] += 1
-        if self._open[host] > self._per_host:
-            for idle in [i for i, kept in self._kept.items() if kept.host == host][:1]:
+        if self._open[host] > self._settings().concurrency_per_host:
+            # Cached connections count towards that limit too.
+            for idle in [i for i, cached in self._cached.items() if cached.host == host][:1]:
                 await self.drop(idle)
-        session = TargetSession(
-            self._remotes.remote(mirror, secret), ledger, TargetSymrefs(ledger.notes.symrefs)
-        )
-        return _Kept(session, host, 0, self._generation)
+        remote = self._environment.remote(mirror, secret)
+        session = TargetSession(remote, ledger, TargetSymrefs(ledger.notes.symrefs))
+        return _Connection(session, host, self._settings())
 
-    async def _keep(self, mirror_id: int, kept: _Kept) -> None:
-        kept.expires = trio.current_time() + KEEP_SECONDS
-        self._kept[mirror_id] = kept
-        while len(self._kept) > self._most_kept or (
-            len(self._kept) > 1 and self._refs() > MAX_KEPT_REFS
-        ):
-            await self.drop(next(iter(self._kept)))
+    async def _keep(self, mirror_id: int, connection: _Connection) -> None:
+        connection.expires = trio.current_time() + KEEP_SECONDS
+        self._cached[mirror_id] = connection
+        while self._is_overfull():
+            await self.drop(next(iter(self._cached)))
 
-    def _refs(self) -> int:
-        return sum(len(kept.session.seen.refs) for kept in self._kept.values() if kept.session.seen)
+    def _is_overfull(self) -> bool:
+        if len(self._cached) > self._max_cached:
+            return True
+        readings = (cached.session.seen for cached in self._cached.values())
+        refs = sum(len(reading.refs) for reading in readings if reading)
+        return len(self._cached) > 1 and refs > MAX_CACHED_REFS
 
-    async def _close(self, kept: _Kept) -> None:
-        self._open[kept.host] -= 1
+    async def _close(self, connection: _Connection) -> None:
+        self._open[connection.host] -= 1
         with trio.CancelScope(shield=True):
-            await kept.session.remote.aclose()
+            await connection.session.remote.aclose()

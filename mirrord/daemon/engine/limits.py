@@ -17,7 +17,8 @@ from weakref import WeakValueDictionary
 
 import trio
 
-from mirrord.config import Settings
+from mirrord.daemon.engine.environment import CurrentSettings
+from mirrord.daemon.signals import Signal
 from mirrord.policy.net.url import Url
 from mirrord.policy.push.rate_limit import RateLimit, rate_for
 from mirrord.sync.slot import Slot, SlotKind
@@ -29,6 +30,8 @@ _QUARTERS = {SlotKind.SHORT: 4, SlotKind.LONG: 3, SlotKind.STALLED: 2}
 
 
 class _Limit:
+    """One limit, with a semaphore for each kind of slot."""
+
     def __init__(self, slots: int) -> None:
         self.shares = {
             kind: trio.Semaphore(max(1, slots * n // 4)) for kind, n in _QUARTERS.items()
@@ -36,33 +39,27 @@ class _Limit:
 
 
 class ConcurrencyLimits:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: CurrentSettings) -> None:
         self._settings = settings
-        self._overall = _Limit(settings.concurrency)
-        self._hosts: WeakValueDictionary[str, _Limit] = WeakValueDictionary()
-        self._paces: dict[str, RateLimit] = {}
-        # By mirror: the seat that it has or waits for, its host, and that host's room.
+        # By host (None for all hosts together) and size. After a reload that changes a size,
+        # the attempts that run or wait already stay under the limit that they came in with.
+        self._limits: WeakValueDictionary[tuple[str | None, int], _Limit] = WeakValueDictionary()
+        # By target and pushes a minute.
+        self._rate_limits: dict[tuple[str, int], RateLimit] = {}
+        # By mirror: the slot that it has or waits for, its host, and that host's limit.
         self._slots: dict[int, tuple[Slot, str, _Limit]] = {}
-        self._in_use = trio.Event()
-
-    def apply(self, settings: Settings) -> None:
-        """Attempts that run or wait already stay under the limits that they came in with."""
-        old, self._settings = self._settings, settings
-        if settings.concurrency != old.concurrency:
-            self._overall = _Limit(settings.concurrency)
-        if settings.concurrency_per_host != old.concurrency_per_host:
-            self._hosts = WeakValueDictionary()
-        if settings.pushes_per_minute != old.pushes_per_minute:
-            self._paces = {}
+        self._in_use = Signal()
 
     @asynccontextmanager
-    async def slot(self, mirror_id: int | None, url: Url, kind: SlotKind) -> AsyncIterator[Slot]:
-        """First come, first served. `mirror_id` is None for work that is not a sync."""
-        host = self._hosts.setdefault(url.authority, _Limit(self._settings.concurrency_per_host))
-        rate = rate_for(url.host, self._settings.pushes_per_minute)
-        pace = self._paces.setdefault(url.identity, RateLimit(rate)) if rate else RateLimit(0)
-        limits = {kind: [host.shares[kind], self._overall.shares[kind]] for kind in SlotKind}
-        slot = Slot(pace, limits, kind)
+    async def slot(
+        self, url: Url, kind: SlotKind, mirror_id: int | None = None
+    ) -> AsyncIterator[Slot]:
+        """Wait for a slot, first come, first served. Give `mirror_id` if it is for an attempt."""
+        settings = self._settings()
+        host = self._limit(url.authority, settings.concurrency_per_host)
+        overall = self._limit(None, settings.concurrency)
+        shares = {kind: [host.shares[kind], overall.shares[kind]] for kind in SlotKind}
+        slot = Slot(self._rate_limit(url), shares, kind)
         if mirror_id is not None:
             self._slots[mirror_id] = slot, url.authority, host
             self._in_use.set()
@@ -75,6 +72,7 @@ class ConcurrencyLimits:
                 del self._slots[mirror_id]
 
     def waiting_for(self, mirror_id: int) -> str | None:
+        """The limit that the mirror waits for, in words."""
         if mirror_id not in self._slots:
             return None
         slot, authority, host = self._slots[mirror_id]
@@ -84,14 +82,24 @@ class ConcurrencyLimits:
             return f"other attempts to {authority} to end (concurrency_per_host)"
         return "other attempts to end (concurrency)"
 
-    async def keep_slots_free(self) -> None:
-        """Runs for ever, and takes no time while no attempt runs."""
+    async def watch_for_stalls(self) -> None:
+        """Runs for ever, and sleeps while no attempt runs."""
         while True:
             await self._in_use.wait()
-            await trio.sleep(_CHECK_INTERVAL)
-            slots = [slot for slot, _, _ in self._slots.values()]
-            wanted = Counter(slot.awaited for slot in slots if slot.awaited)
-            for slot in slots:
-                slot.make_room_if_stalled(STALLED_AFTER, wanted)
-            if not slots:
-                self._in_use = trio.Event()
+            while self._slots:
+                await trio.sleep(_CHECK_INTERVAL)
+                slots = [slot for slot, _, _ in self._slots.values()]
+                waiting = Counter(slot.awaited for slot in slots if slot.awaited)
+                for slot in slots:
+                    slot.make_room_if_stalled(STALLED_AFTER, waiting)
+
+    def _limit(self, host: str | None, slots: int) -> _Limit:
+        return self._limits.get((host, slots)) or self._limits.setdefault(
+            (host, slots), _Limit(slots)
+        )
+
+    def _rate_limit(self, url: Url) -> RateLimit:
+        rate = rate_for(url.host, self._settings().pushes_per_minute)
+        if not rate:
+            return RateLimit(0)
+        return self._rate_limits.setdefault((url.identity, rate), RateLimit(rate))

@@ -1,7 +1,14 @@
-"""Keeps mirrors that share a credential from failing their logins by the thousand.
+"""A circuit breaker for logins, so that a bad shared credential fails a few logins, not thousands.
 
-They have one door for each host. It lets one login through at a time until one has passed, and
-then a few. Two refusals in a row shut it, and from then on only a probe goes through.
+There is one breaker for each named credential and host. It is in one of these states:
+
+    cautious   One login at a time. This is the state until a login has passed.
+    trusting   A login has passed in the last two seconds, so several may run at once.
+    tripped    Two mirrors were refused, with no success in between. Mirrors are paused with
+               `credential_paused`, and only a trial login goes through now and then.
+
+Any login that passes ends the tripped state, and the paused mirrors are queued again. A single
+refusal trips nothing, because some forges answer so for a repository that is missing.
 """
 
 import math
@@ -10,124 +17,129 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from mirrord.daemon.engine.environment import CurrentSettings
 from mirrord.errors import LOGIN_REFUSED, Failure
 from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Problem
 from mirrord.policy.net.url import parse_url
+from mirrord.policy.retry import JITTER
 
 # Far under the 30 failures at which GitLab bans an address.
-_WIDE = 8
-# A login that passed says little about the next one after this long.
-_TRUSTED_FOR = 2.0
-# A slow login must not hold up the others.
-_SLOW = 5.0
+MAX_LOGINS_AT_ONCE = 8
+_TRUST_LASTS = 2.0
+# A login that takes longer than this stops holding up the others.
+_SLOW_LOGIN = 5.0
 
 
 class LoginBreaker:
     def __init__(self) -> None:
-        # Whether mirrors may be waiting to hear that the credential works; so also after a start.
-        self._owes_news = True
+        # Whether mirrors may be paused. True at first, since a pause outlasts a restart.
+        self.may_have_paused = True
+        # The mirrors that were refused since the last success, oldest first.
         self._refused: dict[int, Problem] = {}
         self._refused_at = -math.inf
-        # Of a mirror that had not been refused before.
+        # The same time, counting only a mirror's first refusal.
         self._newly_refused_at = -math.inf
-        self._wide_until = -math.inf
-        self._inside: dict[object, float] = {}
-        self._changed = trio.Event()
+        self._trusting_until = -math.inf
+        # The logins under way, each with its start.
+        self._logins: dict[object, float] = {}
+        self._login_ended = trio.Event()
 
-    async def enter(
-        self, permit: object, mirror_id: int, asked_at: float, probe_interval: float
+    async def acquire(
+        self, login: object, mirror_id: int, asked_at: float, trial_interval: float
     ) -> None:
-        """`asked_at` is when a person asked, which earns one probe for all that they asked for."""
+        """Wait for permission to log in. Raises `credential_paused` while the breaker is tripped.
+
+        A person's request (`asked_at`) that is newer than the last refusal gets one trial login,
+        however many mirrors it names.
+        """
         while True:
             now = trio.current_time()
-            self._inside = {v: at for v, at in self._inside.items() if now - at < _SLOW}
-            # Targets that keep refusing must not use up the probes of those that might pass.
+            self._logins = {k: at for k, at in self._logins.items() if now - at < _SLOW_LOGIN}
+            # Mirrors that keep being refused must not use up the trials of those that might pass.
             last = self._refused_at if mirror_id in self._refused else self._newly_refused_at
-            if self._is_shut and asked_at < self._refused_at and now - last < probe_interval:
-                refusal = next(reversed(self._refused.values()))
-                raise Failure(
-                    Code.CREDENTIAL_PAUSED,
-                    f"paused, since its shared credential is refused: {refusal.message}",
-                    refusal.hint,
-                )
-            if len(self._inside) < (_WIDE if now < self._wide_until else 1):
-                self._inside[permit] = now
+            if self._is_tripped and asked_at < self._refused_at and now - last < trial_interval:
+                cause = next(reversed(self._refused.values()))
+                message = f"paused, since its shared credential is refused: {cause.message}"
+                raise Failure(Code.CREDENTIAL_PAUSED, message, cause.hint)
+            if len(self._logins) < (MAX_LOGINS_AT_ONCE if now < self._trusting_until else 1):
+                self._logins[login] = now
                 return
-            with trio.move_on_at(min(self._inside.values()) + _SLOW):
-                await self._changed.wait()
+            with trio.move_on_at(min(self._logins.values()) + _SLOW_LOGIN):
+                await self._login_ended.wait()
 
-    def leave(self, permit: object) -> None:
-        self._inside.pop(permit, None)
-        self._changed.set()
-        self._changed = trio.Event()
+    def release(self, login: object) -> None:
+        self._logins.pop(login, None)
+        self._login_ended.set()
+        self._login_ended = trio.Event()
 
-    def passed(self, *, resumes_others: bool) -> bool:
-        """Whether the caller must resume the paused mirrors."""
-        owed, self._refused = self._owes_news and resumes_others, {}
-        self._owes_news &= not resumes_others
-        self._wide_until = trio.current_time() + _TRUSTED_FOR
-        return owed
+    def note_success(self) -> None:
+        self._refused = {}
+        self._trusting_until = trio.current_time() + _TRUST_LASTS
 
-    def failed(self, mirror_id: int, problem: Problem) -> None:
+    def note_failure(self, mirror_id: int, problem: Problem) -> None:
+        now = trio.current_time()
         if problem.code in LOGIN_REFUSED:
-            # One alone may be about that repository, on a forge that answers so for a missing one.
             if mirror_id not in self._refused:
-                self._newly_refused_at = trio.current_time()
+                self._newly_refused_at = now
             self._refused[mirror_id] = problem
-            self._refused_at, self._wide_until = trio.current_time(), -math.inf
-            self._owes_news |= self._is_shut
+            self._refused_at, self._trusting_until = now, -math.inf
+            self.may_have_paused |= self._is_tripped
         elif not self._refused:
-            self._wide_until = trio.current_time() + _TRUSTED_FOR
+            # An outage is no reason to try the mirrors one at a time.
+            self._trusting_until = now + _TRUST_LASTS
 
     @property
-    def _is_shut(self) -> bool:
+    def _is_tripped(self) -> bool:
         return len(self._refused) > 1
 
 
 class LoginPermit:
-    def __init__(self, mirror_id: int, breaker: LoginBreaker | None) -> None:
+    """One mirror's permission to log in. Its holder reports how the login went."""
+
+    def __init__(self, mirror_id: int, breaker: LoginBreaker) -> None:
         self._mirror_id = mirror_id
         self._breaker = breaker
 
-    def passed(self, *, resumes_others: bool) -> bool:
-        """Whether the caller must resume the paused mirrors. A mere look leaves that to a sync."""
-        if self._breaker is None:
-            return False
-        self._breaker.leave(self)
-        return self._breaker.passed(resumes_others=resumes_others)
+    def note_success(self) -> None:
+        self._breaker.release(self)
+        self._breaker.note_success()
 
-    def failed(self, problem: Problem | None) -> None:
-        if self._breaker and problem:
-            self._breaker.failed(self._mirror_id, problem)
+    def note_failure(self, problem: Problem | None) -> None:
+        if problem:
+            self._breaker.note_failure(self._mirror_id, problem)
+
+    def claim_paused(self) -> bool:
+        """After a success: whether the caller must queue the paused mirrors. True only once."""
+        claimed, self._breaker.may_have_paused = self._breaker.may_have_paused, False
+        return claimed
 
 
 class LoginBreakers:
-    def __init__(self) -> None:
+    def __init__(self, settings: CurrentSettings) -> None:
+        self._settings = settings
         self._breakers: dict[tuple[str, str, bool], LoginBreaker] = {}
 
     @asynccontextmanager
-    async def permit(
-        self, mirror: Mirror, asked_at: float | None, probe_interval: float
-    ) -> AsyncIterator[LoginPermit]:
-        """Raises a Failure if the mirror is paused."""
-        if mirror.credential is None:
-            yield LoginPermit(mirror.id, None)
-            return
-        # Targets that have never let it in must not shut out those that do.
-        key = mirror.credential, parse_url(mirror.url).authority, mirror.credential_worked
-        breaker = self._breakers.setdefault(key, LoginBreaker())
+    async def permit(self, mirror: Mirror, asked_at: float | None) -> AsyncIterator[LoginPermit]:
+        """Wait for permission to log in, as in `LoginBreaker.acquire`."""
+        # A mirror with a secret of its own shares its breaker with no other.
+        breaker = LoginBreaker()
+        if mirror.credential:
+            # Targets that have never accepted the credential must not pause those that have.
+            key = mirror.credential, parse_url(mirror.url).authority, mirror.credential_worked
+            breaker = self._breakers.setdefault(key, breaker)
+        # A little under the first retry's wait, so that this retry is the next trial.
+        trial_interval = self._settings().retry_base * (1 - 2 * JITTER)
         permit = LoginPermit(mirror.id, breaker)
-        await breaker.enter(
-            permit, mirror.id, -math.inf if asked_at is None else asked_at, probe_interval
-        )
+        asked_at = -math.inf if asked_at is None else asked_at
+        await breaker.acquire(permit, mirror.id, asked_at, trial_interval)
         try:
             yield permit
         finally:
-            breaker.leave(permit)
+            breaker.release(permit)
 
-    def forget(self, credential: str) -> None:
-        self._breakers = {
-            key: breaker for key, breaker in self._breakers.items() if key[0] != credential
-        }
+    def reset(self, credential: str) -> None:
+        """Forget what is known about a credential, because it has a new secret."""
+        self._breakers = {key: b for key, b in self._breakers.items() if key[0] != credential}

@@ -28,39 +28,45 @@ from mirrord.repo.objects.packs import Packs, PackSource
 T = TypeVar("T")
 
 
-class _Scan:
+class _PointerScan:
+    """One search for LFS pointers, which the mirrors of a source share."""
+
     def __init__(self) -> None:
-        self.turn = trio.Lock()
+        self.lock = trio.Lock()
         self.found: dict[Pointer, bytes] | None = None
 
 
 class ObjectReaders:
-    """What all readers of objects share."""
+    """Opens sources' objects, and owns the packs and scans that their readers share."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.state_dir = state_dir = settings.state_dir
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self.state_dir = state_dir = settings().state_dir
         self.packs = Packs(state_dir)
-        self.scans: WeakValueDictionary[Hashable, _Scan] = WeakValueDictionary()
-        self.empty_repos = {name: make_empty_repo(state_dir, name) for name in get_args(Hash)}
+        self.scans: WeakValueDictionary[Hashable, _PointerScan] = WeakValueDictionary()
+        self._settings = settings
+        self._empty_repos = {name: make_empty_repo(state_dir, name) for name in get_args(Hash)}
 
-    def apply(self, settings: Settings) -> None:
-        self.timeout = settings.stall_timeout
-        self.lfs_store = None
-        if folder := settings.lfs_store:
-            self.lfs_store = SharedStore(
-                folder, settings.lfs_store_trusted, settings.lfs_store_check
-            )
+    @property
+    def lfs_store(self) -> SharedStore | None:
+        settings = self._settings()
+        if settings.lfs_store is None:
+            return None
+        return SharedStore(settings.lfs_store, settings.lfs_store_trusted, settings.lfs_store_check)
 
     @contextmanager
-    def objects(self, repo: Repository, hash_name: Hash, *, shared: bool) -> Iterator["Objects"]:
-        """`shared`: other mirrors may ask for the same packs."""
+    def objects(self, repo: Repository, hash_name: Hash, shared: bool) -> Iterator["Objects"]:
+        """`shared` says that other mirrors may ask for the same packs."""
+        timeout = self._settings().stall_timeout
         with ExitStack() as closing:
-            git = ObjectCommands(repo, self.empty_repos[hash_name], self.timeout, closing)
+            git = ObjectCommands(repo, self._empty_repos[hash_name], timeout, closing)
             yield Objects(repo, hash_name, self, git, shared)
 
 
 class Objects:
-    """`wants` and `haves` stand for all that the one reaches and the other does not."""
+    """One source's objects, for one attempt.
+
+    A pair of `wants` and `haves` stands for the objects that `wants` reach and `haves` do not.
+    """
 
     def __init__(
         self,
@@ -79,8 +85,9 @@ class Objects:
         self._shared = shared
         self._reader: InProcessReader | None = None
         self._kinds: dict[bytes, bytes | None] = {}
-        self._last_scan: _Scan | None = None
-        self._asking = trio.Lock()
+        # Keeps the scan in `readers.scans`, which holds it only weakly, for the other mirrors.
+        self._last_scan: _PointerScan | None = None
+        self._one_query = trio.Lock()
 
     async def present(self, ids: Collection[bytes]) -> set[bytes]:
         if not ids:
@@ -98,7 +105,7 @@ class Objects:
         async with self._git.start(["merge-base", "--is-ancestor", ancestor, descendant]) as git:
             await git.read_all()
             status = await git.status()
-        # Some versions answer "no" when they meet a missing commit, and only complain.
+        # Some versions answer "no" when they meet a missing commit, and only write to stderr.
         if status != 0 and (status != 1 or git.stderr):
             raise await self._git.damage(git)
         return status == 0
@@ -127,11 +134,11 @@ class Objects:
         """The LFS pointers, each with one of its paths."""
         if not (needed := sorted(wants - haves)):
             return {}
-        scan = _Scan()
+        scan = _PointerScan()
         if self._shared:
             key = (self._repo, *needed, frozenset(haves))
             self._last_scan = scan = self._readers.scans.setdefault(key, scan)
-        async with scan.turn:
+        async with scan.lock:
             if scan.found is None:
                 scan.found = await self._in_process(lambda reader: reader.pointers(needed, haves))
             if scan.found is None:
@@ -139,7 +146,7 @@ class Objects:
             return scan.found
 
     async def all_fit_in(self, size: int) -> bool:
-        """Without walking any history."""
+        """Whether all the stored objects together fit in `size` bytes. Walks no history."""
         async with self._git.run(["count-objects", "--verbose"]) as git:
             counts = dict(line.split(b": ", 1) for line in (await git.read_all()).splitlines())
         stored = 1024 * (1 + int(counts[b"size"]) + int(counts[b"size-pack"]))
@@ -148,7 +155,7 @@ class Objects:
     async def divide(
         self, wants: Set[bytes], haves: Set[bytes], budget: int
     ) -> list[history.Chunk]:
-        """Oldest first, and at least one. Only a single commit is ever over the budget."""
+        """Divide a history into chunks, oldest first. Only a single commit can exceed `budget`."""
         return await history.divide(self._git, await self._revisions(wants, haves), budget)
 
     async def containing(
@@ -165,7 +172,7 @@ class Objects:
         return outside | (set(commits) - present.keys())
 
     async def count_commits(self, wants: Set[bytes], haves: Set[bytes], most: int = -1) -> int:
-        """With `most`, the walk ends there."""
+        """Count the commits, up to `most` if that is given."""
         counting = ["rev-list", "--stdin", "--count", f"--max-count={most}"]
         if not wants:
             return 0
@@ -178,7 +185,7 @@ class Objects:
 
     async def _kinds_of(self, ids: Collection[bytes]) -> dict[bytes, bytes]:
         """The types of those that exist."""
-        async with self._asking:
+        async with self._one_query:
             if unknown := [object_id for object_id in ids if object_id not in self._kinds]:
                 args = ["cat-file", "--buffer", "--batch-check=%(objectname) %(objecttype)"]
                 async with self._git.run(args, lines(unknown)) as git:
@@ -189,6 +196,8 @@ class Objects:
         return {object_id: found for object_id in ids if (found := self._kinds[object_id])}
 
     async def _in_process(self, ask: Callable[[InProcessReader], T]) -> T | None:
+        """Ask libgit2, on a thread. Returns None if git must be asked instead."""
+
         def run() -> T | None:
             try:
                 self._reader = self._reader or InProcessReader(self._git.folder)
@@ -198,6 +207,6 @@ class Objects:
 
         if self.hash != "sha1" or not is_trusted(self._repo.owner):
             return None
-        async with self._asking:
+        async with self._one_query:
             # Abandoned on cancellation, so that a disk that hangs cannot hold up a pause.
             return await trio.to_thread.run_sync(run, abandon_on_cancel=True)

@@ -1,0 +1,67 @@
+"""Shows what a held mirror would do, and records a person's approval of exactly that."""
+
+import hashlib
+
+import msgspec
+import structlog
+
+from mirrord.control import messages as m
+from mirrord.daemon.admin import permissions
+from mirrord.daemon.admin.edits import Edit, Edits
+from mirrord.daemon.admin.permissions import Peer
+from mirrord.errors import Failure
+from mirrord.model.codes import Code
+from mirrord.model.ledger import Entry, Hold
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Step
+from mirrord.policy.refs import ledger, summary
+from mirrord.store import ledgers, views
+from mirrord.store.database import Database
+
+log = structlog.get_logger()
+
+
+class Holds:
+    def __init__(self, db: Database, edits: Edits) -> None:
+        self._db = db
+        self._edits = edits
+
+    async def approve(self, peer: Peer, request: m.Approve) -> m.PlanView:
+        """Returns the held plan. It is approved only if the request names the plan's digest."""
+        mirror = await permissions.fetch(self._db, peer, request.mirror)
+        if request.digest is None:
+            return _held_plan(mirror, (await self._db.run(ledgers.load_notes, mirror.id)).hold)
+
+        def write(edit: Edit) -> m.PlanView:
+            mirror = permissions.load_to_change(edit.db, peer, request.mirror)
+            notes = ledgers.load_notes(edit.db, mirror.id)
+            plan = _held_plan(mirror, notes.hold)
+            if plan.digest != request.digest:
+                raise Failure(
+                    Code.PLAN_CHANGED,
+                    "what is held has changed since it was shown, so nothing was approved",
+                    f"Run `mirrorctl approve {mirror.id}` again.",
+                )
+            edit.record(mirror, Entry(notes=ledger.approving(notes, rescue=request.rescue)))
+            return plan
+
+        plan = await self._edits.commit(write)
+        log.info("hold_approved", mirror=mirror.id, refs=len(plan.steps), uid=peer.uid)
+        return plan
+
+
+def step_view(step: Step) -> m.StepView:
+    change = summary.describe(step.update)
+    return m.StepView(change.ref, step.action, step.verdict, step.reason, change.old, change.new)
+
+
+def _held_plan(mirror: Mirror, hold: Hold | None) -> m.PlanView:
+    if hold is None:
+        raise Failure(Code.NOT_HELD, f"mirror {mirror.id} has nothing that waits for approval")
+    problem = views.addressed(summary.explain_hold(hold, mirror), mirror.id)
+    # The digest leaves out harmless steps, so that ordinary pushes do not outdate an approval.
+    losses = [step for step in hold.steps if step.drops]
+    at_stake = mirror.url, hold.codes, hold.folder, sorted(hold.causes), losses
+    digest = hashlib.sha256(msgspec.msgpack.encode(at_stake)).hexdigest()
+    steps = tuple(map(step_view, hold.steps))
+    return m.PlanView(mirror.id, mirror.url, False, steps, problem, digest)

@@ -1,0 +1,30 @@
+"""Puts together the services that change mirrors, credentials and rules."""
+
+from mirrord.daemon.admin.edits import Edits
+from mirrord.daemon.admin.holds import Holds
+from mirrord.daemon.admin.mirrors import MirrorService
+from mirrord.daemon.admin.moves import Moves
+from mirrord.daemon.admin.named_credentials import Credentials
+from mirrord.daemon.admin.rekey import SecretKeyService
+from mirrord.daemon.admin.rescued_refs import RescuedRefs
+from mirrord.daemon.admin.rule_reconciler import RuleReconciler
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.signals import Signal
+from mirrord.store.database import Database
+from mirrord.transport.remotes import Remotes
+from mirrord.vault import Vault
+
+
+class AdminServices:
+    def __init__(
+        self, db: Database, vault: Vault, engine: Engine, remotes: Remotes, news: Signal
+    ) -> None:
+        """`news` is set after each change, since a change may be worth an alert."""
+        edits = Edits(db, vault, engine, news)
+        self.mirrors = MirrorService(db, edits, remotes, engine.watcher)
+        self.holds = Holds(db, edits)
+        self.rescued_refs = RescuedRefs(db, engine, edits)
+        self.moves = Moves(db, edits)
+        self.rules = RuleReconciler(db, engine, edits, self.moves, news)
+        self.credentials = Credentials(edits, engine.breakers)
+        self.secret_key = SecretKeyService(db, vault, edits)

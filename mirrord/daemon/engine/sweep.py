@@ -1,0 +1,79 @@
+"""Looks through all sources for changes that no hook has reported.
+
+A source whose stamp shows by stat that nothing has changed is not read.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from mirrord.daemon.engine.connection_cache import KEEP_SECONDS
+from mirrord.daemon.engine.tracked_repo import TrackedRepo
+from mirrord.daemon.engine.watcher import Watcher
+from mirrord.errors import Failure
+from mirrord.repo import blocking
+from mirrord.repo.locate import find_moved
+from mirrord.repo.stat_cache import is_unchanged
+from mirrord.store import repositories
+from mirrord.store.database import Database
+
+_BATCH = 250
+_READINGS_AT_ONCE = 4
+
+
+class Sweep:
+    def __init__(self, db: Database, watcher: Watcher) -> None:
+        self._db = db
+        self._watcher = watcher
+        # What the first sweep finds may have been pushed while no daemon listened to the hooks.
+        self._is_first = True
+        self._last_began = trio.current_time()
+
+    async def run(self, missing_grace: float) -> dict[int, int]:
+        """Returns the mirrors whose source has been missing for too long, with the source's id."""
+        everything = list(self._watcher.repos.values())
+        elapsed, self._last_began = trio.current_time() - self._last_began, trio.current_time()
+        # Only the time between two sweeps that both miss a source counts towards the grace.
+        were_missing = [tracked for tracked in everything if tracked.missing]
+        linked: dict[bytes, bytes] = {}
+        for start in range(0, len(everything), _BATCH):
+            await self._sweep_batch(everything[start : start + _BATCH], linked)
+        self._watcher.linked, self._is_first = linked, False
+        if missing := [tracked.repo.id for tracked in were_missing if tracked.missing]:
+            return await self._db.run(repositories.count_absence, missing, elapsed, missing_grace)
+        return {}
+
+    async def _sweep_batch(self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes]) -> None:
+        def find_suspects() -> list[TrackedRepo]:
+            linked.update(find_moved(t.repo.path for t in batch if not t.source.stalled))
+            return [t for t in batch if t.source.stalled or not is_unchanged(t.repo.path, t.stamp)]
+
+        for tracked in batch:
+            tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
+        suspects = batch
+        with suppress(Failure):  # a disk hangs; reading each source shows which ones are on it
+            suspects = await blocking.on_own_thread(find_suspects)
+        remaining = iter(suspects)
+
+        async def read_some() -> None:
+            for tracked in remaining:
+                await self._watcher.check(tracked, expect_hook=not self._is_first)
+                if tracked.recent is None:  # it has not changed, so no attempt will need it
+                    tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
+
+        async with trio.open_nursery() as readers:
+            for _ in range(min(_READINGS_AT_ONCE, len(suspects))):
+                readers.start_soon(read_some)
+        await self._save_stamps(batch)
+
+    async def _save_stamps(self, batch: Sequence[TrackedRepo]) -> None:
+        """Store new stamps, so that the next start need not read these sources."""
+        stamps = {}
+        for tracked in batch:
+            if tracked.stamp and not tracked.stamp_saved:
+                stamps[tracked.repo.id] = tracked.refs_digest, msgspec.msgpack.encode(tracked.stamp)
+                tracked.stamp_saved = True
+        if stamps:
+            await self._db.run_unsynced(repositories.save_stamps, stamps)

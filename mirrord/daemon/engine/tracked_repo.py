@@ -1,0 +1,94 @@
+"""What the daemon keeps in memory about each source."""
+
+import math
+from enum import Enum, auto
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from mirrord.model.codes import Code
+from mirrord.model.mirror import Repository
+from mirrord.model.refs import Snapshot
+from mirrord.repo.source import Source
+from mirrord.repo.stat_cache import Stamp
+from mirrord.store.repositories import SourceState, StoredRepo
+
+_STAMP = msgspec.msgpack.Decoder(Stamp)
+
+
+class Notifications(Enum):
+    # No task serves this repository's notifications.
+    IDLE = auto()
+    # A task serves them, and a new one has come since its last reading began.
+    PENDING = auto()
+    # A task serves them, and none has come since.
+    SERVED = auto()
+
+
+class TrackedRepo:
+    # There can be 100,000 of these.
+    __slots__ = (
+        "has_packed_refs",
+        "hook_confirmed",
+        "hook_heard",
+        "identity",
+        "lock",
+        "notifications",
+        "packed_refs_losses",
+        "read_at",
+        "readers",
+        "recent",
+        "source",
+        "stamp",
+        "stamp_saved",
+        "state",
+    )
+
+    def __init__(self, stored: StoredRepo, source: Source) -> None:
+        self.source = source
+        # The state for which the mirrors were last queued.
+        self.state: SourceState | None = stored.state
+        # Lets the sweep tell by stat alone that this state still holds.
+        self.stamp = _STAMP.decode(stored.stamp) if stored.stamp else None
+        self.stamp_saved = True
+        self.has_packed_refs = stored.has_packed_refs
+        # How often the packed-refs file has vanished.
+        self.packed_refs_losses = stored.packed_refs_losses
+        # A hash of the folder's id and the public mark, once they are known.
+        self.identity = hash((stored.folder, stored.mark)) if stored.folder else None
+        # Held during a reading.
+        self.lock = trio.Lock()
+        self.notifications = Notifications.IDLE
+        # Whether the last notification came from a hook, and whether the database knows of one.
+        self.hook_heard = False
+        self.hook_confirmed = stored.hook_confirmed
+        # The mirrors whose attempts wait for a reading. They need not be queued for its result.
+        self.readers: tuple[int, ...] = ()
+        # The last reading, for the mirrors to share, and the trio time at which it began.
+        self.recent: Snapshot | None = None
+        self.read_at = -math.inf
+
+    @property
+    def repo(self) -> Repository:
+        return self.source.repo
+
+    @property
+    def refs_digest(self) -> bytes | None:
+        """None while the source cannot be read."""
+        return self.state if isinstance(self.state, bytes) else None
+
+    @property
+    def missing(self) -> bool:
+        return self.state is Code.SOURCE_MISSING
+
+    def with_packed_refs_losses(self, snapshot: Snapshot) -> Snapshot:
+        """Add how often packed-refs has vanished, which a single reading cannot know."""
+        vanished = self.has_packed_refs and not snapshot.has_packed_refs
+        return replace(snapshot, packed_refs_losses=self.packed_refs_losses + vanished)
+
+    def free_memory(self, unused_since: float) -> None:
+        """Drop the last reading, and the source's cache too if it has not been used lately."""
+        self.recent = None
+        if self.read_at < unused_since:
+            self.source.memory = None

@@ -1,0 +1,73 @@
+"""Reads everything that the settings name, so that putting them in force cannot fail."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.config import Settings, read_token
+from mirrord.daemon.alerts import last_channels
+from mirrord.daemon.alerts.channels import AlertChannel, alert_channels
+from mirrord.daemon.file_budget import FileBudget
+from mirrord.daemon.startup import group_id
+from mirrord.errors import BadInput
+from mirrord.model.codes import Code
+from mirrord.model.mirror import Rule
+from mirrord.repo import blocking
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https.tls import tls_context
+from mirrord.transport.remotes import Outbound
+from mirrord.transport.ssh import keys
+
+
+class Setup(Struct, frozen=True):
+    """The settings, with the files, groups and certificates that they name."""
+
+    # As they are written, and with the concurrency lowered to fit the limit of open files.
+    written: Settings
+    settings: Settings
+    admin_gid: int | None
+    outbound: Outbound
+    channels: dict[str, AlertChannel]
+    http_token: str | None
+    # The tokens of the rules that have a token_file.
+    tokens: dict[Rule, str]
+
+    def __repr__(self) -> str:
+        """Hides the secrets from tracebacks."""
+        return "Setup(...)"
+
+
+async def load_setup(read_settings: Callable[[], Settings]) -> Setup:
+    """Raises BadInput. Runs on a thread, so that a disk that hangs does not stop the daemon."""
+    try:
+        return await blocking.on_own_thread(lambda: _look_up(read_settings()))
+    except blocking.Stalled:
+        cause = f"reading the settings, or a file that they name, takes over {blocking.TIMEOUT:g} s"
+        raise BadInput(Code.BAD_SETTING, cause, "Check the disks that they are on.") from None
+
+
+def _look_up(settings: Settings) -> Setup:
+    tls = tls_context(settings.ca_file)
+    rules = tuple(map(_with_normal_host_key, settings.rules))
+    settings = replace(settings, rules=rules)
+    token_files = {rule: Path(os.fsdecode(rule.token_file)) for rule in rules if rule.token_file}
+    return Setup(
+        written=settings,
+        settings=FileBudget.of_this_process().clamp(settings),
+        admin_gid=group_id("admin_group", settings.admin_group),
+        outbound=Outbound(Dialer(settings), tls),
+        channels=last_channels.recall(settings, tls) | alert_channels(settings, tls),
+        http_token=read_token(settings.http_token_file) if settings.http_token_file else None,
+        tokens={rule: read_token(file) for rule, file in token_files.items()},
+    )
+
+
+def _with_normal_host_key(rule: Rule) -> Rule:
+    try:
+        return replace(rule, host_key=rule.host_key and keys.normal_host_key(rule.host_key))
+    except BadInput as fault:
+        cause = f"rule {rule.name}: {fault.problem.message}"
+        raise BadInput(Code.BAD_SETTING, cause, fault.problem.hint) from None

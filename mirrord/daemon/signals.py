@@ -1,0 +1,42 @@
+"""Two small ways for one task to tell another that something has changed."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Wakes one waiting task. Any number of calls to `set` before a `wait` count as one."""
+
+    def __init__(self) -> None:
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event = trio.Event()
+
+
+class Live(Generic[T]):
+    """A value that a reload replaces. Readers take `value` each time they need it."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+        self._replaced = trio.Event()
+
+    def replace(self, value: T) -> None:
+        self.value = value
+        self._replaced.set()
+        self._replaced = trio.Event()
+
+    async def sleep(self, seconds: Callable[[T], float]) -> None:
+        """Sleep for a time that depends on the value. A new value changes that time at once."""
+        began = trio.current_time()
+        while trio.current_time() < (due := began + seconds(self.value)):
+            with trio.move_on_at(due):
+                await self._replaced.wait()

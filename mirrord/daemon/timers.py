@@ -1,0 +1,70 @@
+"""The daemon's periodic work: the sweep, the audit, and the probes of hosts that are down."""
+
+import math
+from functools import partial
+
+import trio
+
+from mirrord.daemon.admin.services import AdminServices
+from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.logs import logging_failures
+from mirrord.daemon.setup import Setup
+from mirrord.daemon.signals import Live
+from mirrord.store import outages, queue
+from mirrord.store.database import Database
+
+# The audit looks for due mirrors this many times in each audit_interval.
+_AUDIT_TICKS = 200
+_SHORTEST_TICK = 0.1
+_RULES_WAIT = 3.0
+
+
+async def sweep_forever(
+    db: Database, engine: Engine, admin: AdminServices, setup: Live[Setup]
+) -> None:
+    """Apply the rules, and then look for sources that have changed or vanished.
+
+    The rules go first, so that a moved repository is not reported as missing. They can take long,
+    for example to make RSA keys, so the sweep waits for them only briefly.
+    """
+
+    async def apply_rules(done: trio.Event) -> None:
+        with logging_failures():
+            await admin.rules.apply()
+        done.set()
+
+    async with trio.open_nursery() as nursery:
+        applied = None
+        while True:
+            if applied is None or applied.is_set():
+                nursery.start_soon(apply_rules, applied := trio.Event())
+            with trio.move_on_after(_RULES_WAIT):
+                await applied.wait()
+            with logging_failures():
+                if orphans := await engine.sweep.run(setup.value.settings.missing_grace):
+                    await admin.mirrors.remove_orphans(orphans)
+                await db.wipe_removed_secrets(new=False)
+            await setup.sleep(lambda current: current.settings.sweep_interval)
+
+
+async def audit_forever(engine: Engine, setup: Live[Setup]) -> None:
+    """Sync each mirror once per audit_interval, to find changes that others made to its target."""
+
+    def tick(current: Setup) -> float:
+        interval = current.settings.audit_interval
+        return max(_SHORTEST_TICK, interval / _AUDIT_TICKS) if interval else math.inf
+
+    while True:
+        if interval := setup.value.settings.audit_interval:
+            with logging_failures():
+                due = partial(queue.due_for_audit, interval=interval)
+                await engine.queue.add(due, thorough=True)
+        await setup.sleep(tick)
+
+
+async def probe_forever(engine: Engine, setup: Live[Setup]) -> None:
+    """Have one mirror try each host that is down, once per outage_probe."""
+    while True:
+        await setup.sleep(lambda current: current.settings.outage_probe)
+        with logging_failures():
+            await engine.queue.add(outages.probe)
