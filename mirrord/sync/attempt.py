@@ -121,7 +121,7 @@ class Attempt:
             outcome.problem and outcome.problem.code == Code.LFS_FAILED
         )
         progressed = bool(
-            self._chunks.gained_ground or (broke_off and (self._headway or self._lfs.uploaded))
+            self._chunks.gained_ground or (broke_off and (self._progress or self._lfs.uploaded))
         )
         # Logins that are refused must not be repeated.
         reread_in = self._tracker.next_rereading(self._unsettled)
@@ -136,9 +136,9 @@ class Attempt:
     async def _note_failed_upload(self, failure: Failure) -> None:
         """Pushes and probes must not repeat a large upload that the target keeps failing."""
         if self._slot.bytes_sent >= COSTLY_BYTES:
-            if failure.problem.code in _TARGETS_FAULT and not self._headway + self._lfs.uploaded:
+            if failure.problem.code in _TARGETS_FAULT and not self._progress + self._lfs.uploaded:
                 self._pusher.reject_last_push(failure.problem)
-                await self._writer.note(refusals=self._pusher.lasting_refusals)
+                await self._writer.note(refusals=self._pusher.lasting_rejections)
         elif not self._logged_in and failure.problem.code in HOST_TROUBLE:
             # The target is down, so an earlier failure of that kind said nothing about the upload.
             earlier = self._writer.notes.refusals.items()
@@ -146,9 +146,9 @@ class Attempt:
             await self._writer.note(refusals=kept)
 
     @property
-    def _headway(self) -> int:
+    def _progress(self) -> int:
         """Rises with each step, and each full batch of refs, that arrives."""
-        return self._chunks.climbed + len(self._pusher.accepted) // MAX_COMMANDS
+        return self._chunks.chunks_arrived + len(self._pusher.accepted) // MAX_COMMANDS
 
     async def _converge(self, source: Snapshot) -> Outcome:
         await self._note_source(source)
@@ -175,7 +175,7 @@ class Attempt:
                 if unsettled or any(step.verdict != "ignore" for step in plan.steps):
                     self._unsettled = open_updates.unsettled(self._tracker.open, inputs.target)
                     return Outcome("error", nothing_new=True)
-            if not steps or rounds >= MAX_ROUNDS + 2 * self._headway:
+            if not steps or rounds >= MAX_ROUNDS + 2 * self._progress:
                 break
             if not self._slot.may_push:
                 await self._session.remote.rest()
@@ -189,7 +189,7 @@ class Attempt:
             try:
                 await self._pusher.send(steps, seen, inputs)
             finally:
-                await self._writer.note(refusals=self._pusher.lasting_refusals)
+                await self._writer.note(refusals=self._pusher.lasting_rejections)
         return await self._conclude(plan, inputs, seen)
 
     async def _learn_symrefs(self, before: PlanInputs, seen: Advertisement) -> None:
@@ -230,7 +230,7 @@ class Attempt:
             if trio.current_time() >= doubt_ends or not ledger.has_gone_back(
                 entry, inputs, tracker.pushed
             ):
-                await self._writer.record(tracker.added_to(self._lfs.vet(entry)))
+                await self._writer.record(tracker.added_to(self._lfs.invalidate_check(entry)))
                 return seen, plan, inputs
             await self._pause(_LONGEST_PAUSE / 2)
             seen = await self._read_caught_up()
@@ -267,7 +267,9 @@ class Attempt:
         steps = {
             update.name: update.new
             for update in self._tracker.open
-            if update.new and update.name.startswith(push_size.STEPS) and update.name in unsettled
+            if update.new
+            and update.name.startswith(push_size.TEMPORARY_REFS)
+            and update.name in unsettled
         }
         harmful = (
             await self._chunks.not_behind(steps, set(inputs.source.refs.values())) if steps else ()
@@ -327,7 +329,7 @@ class Attempt:
             and not (creates and self._planner.needs_private_target(source, replaced=False))
         ):
             await self._announce(steps, inputs)
-            await self._pusher.try_unseen(steps, remembered)
+            await self._pusher.send_from_cache(steps, remembered)
 
     async def _read_caught_up(self) -> Advertisement:
         pause = _FIRST_PAUSE

@@ -79,11 +79,11 @@ async def compare(
 async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[Rescued]:
     """`contacted`: the ledger shows that the target has been synced to."""
     await _check_exists(remote, contacted)
-    seen = await remote.advertise()
-    copies = rescued_refs(seen.refs)
+    reading = await remote.advertise()
+    copies = rescued_refs(reading.refs)
     for deletions in in_batches([Update(copy.ref, copy.value, None) for copy in copies if drop]):
-        answer = ReportReader(deletions, seen.capabilities)
-        await remote.push(Body(encode_commands(deletions, seen.capabilities)), answer)
+        answer = ReportReader(deletions, reading.capabilities)
+        await remote.push(Body(encode_commands(deletions, reading.capabilities)), answer)
         if not answer.complete:
             raise ConnectionLost("it sent no report")
         for name, reason in answer.refusals().items():
@@ -120,7 +120,7 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
 async def _steps_with_dropped_history(
     mirror: Mirror, objects: Objects, inputs: PlanInputs
 ) -> list[Behind]:
-    prefix = push_size.step_prefix(mirror, inputs.ledger.notes)
+    prefix = push_size.temporary_prefix(mirror, inputs.ledger.notes)
     steps = {name: value for name, value in inputs.target.items() if name.startswith(prefix)}
     dropped = set(steps.values())
     if steps and (tips := await objects.present(set(inputs.source.refs.values()))):
@@ -138,17 +138,17 @@ async def _ask_about_lfs(
     notes = inputs.ledger.notes
     check = notes.lfs or LfsCheck(inputs.now)
     try:
-        held = await lfs.held_by(remote, list(found))
+        stored = await lfs.stored_on(remote, list(found))
     except Failure as failure:
         unknown = {p.oid: lfs.describe_fault(path, failure.problem) for p, path in found.items()}
         faults, absent = check.faults or unknown, []
     else:
-        mended = {pointer.oid for pointer in held}
+        mended = {pointer.oid for pointer in stored}
         faults = {oid: fault for oid, fault in check.faults.items() if oid not in mended}
         absent = [
             Behind(f"lfs:{pointer.oid}", lfs.describe_fault(path, _LFS_ABSENT)[1])
             for pointer, path in found.items()
-            if pointer not in held and pointer.oid not in faults
+            if pointer not in stored and pointer.oid not in faults
         ]
     notes = replace(notes, lfs=replace(check, faults=faults))
     return replace(inputs, ledger=replace(inputs.ledger, notes=notes)), absent

@@ -32,7 +32,7 @@ from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
 # The target may lose objects, and no list of refs would show it.
 _RECHECK_AFTER = 7 * 86400.0
-_PASSING = (
+_TRANSIENT = (
     Code.TARGET_UNAVAILABLE,
     Code.CONNECTION_LOST,
     Code.CONNECT_FAILED,
@@ -44,19 +44,19 @@ _MAX_FAILURES = 8
 _MAX_PATH = 200
 
 
-async def held_by(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
+async def stored_on(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
     """The objects that the target's LFS server says it has."""
-    held: set[Pointer] = set()
+    stored: set[Pointer] = set()
     if not pointers:
-        return held
+        return stored
     try:
         async with aclosing(await remote.lfs("download")) as server:
             for batch in _in_batches(pointers):
-                held |= await server.held(batch)
+                stored |= await server.held(batch)
     except Failure as failure:
         cause = f"the target cannot be asked which objects it has: {failure.problem.message}"
         raise Failure(failure.problem.code, cause, retry_after=failure.retry_after) from None
-    return held
+    return stored
 
 
 def describe_fault(path: bytes, problem: Problem) -> Fault:
@@ -92,8 +92,8 @@ class LfsUploads:
         self._asked = params.asked
         self._outage_probe = params.outage_probe
         # Trouble that may pass holds the refs back once. After that they go ahead.
-        self._may_hold_back = params.first_try
-        self._preceded: set[bytes] = set()
+        self._may_delay_refs = params.first_try
+        self._searched_tips: set[bytes] = set()
         # Confirmed by the server, or written down as faults.
         self._settled: set[Pointer] = set()
         # Uploaded, or not asked for, and still to be confirmed.
@@ -107,12 +107,12 @@ class LfsUploads:
             for oid, at in earlier.refused_at.items()
             if oid in earlier.faults
             and not params.asked
-            and abs(now - at) < push_size.OBSTACLE_LASTS
+            and abs(now - at) < push_size.OVERSIZED_LASTS
         }
         self._last_failure: Failure | None = None
         self._failures_in_a_row = 0
         # Once the server as a whole has failed, it is not asked again.
-        self._breakdown: Failure | None = None
+        self._server_failure: Failure | None = None
 
     @property
     def uploaded(self) -> int:
@@ -128,7 +128,7 @@ class LfsUploads:
             # A person wants all of history checked. That stays due if this attempt fails.
             await self._writer.note(lfs=replace(ledger.notes.lfs, at=0))
 
-    async def precede(self, wants: Set[bytes], covered: Set[bytes]) -> None:
+    async def send_before_refs(self, wants: Set[bytes], covered: Set[bytes]) -> None:
         """`covered` are tips whose objects have been seen to."""
         if self._enabled and (found := await self._objects.pointers(wants, covered)):
             await self._send(found)
@@ -142,11 +142,13 @@ class LfsUploads:
                 await self._writer.note(
                     lfs=replace(check, in_use=True, faults=faults, refused_at=refused_at)
                 )
-        self._preceded |= wants
+        self._searched_tips |= wants
 
-    def vet(self, entry: Entry) -> Entry:
+    def invalidate_check(self, entry: Entry) -> Entry:
         """A tip that has arrived by any other way than just now may lack its objects."""
-        if entry.notes and not self._preceded.issuperset(filter(None, entry.confirmed.values())):
+        if entry.notes and not self._searched_tips.issuperset(
+            filter(None, entry.confirmed.values())
+        ):
             return replace(entry, notes=replace(entry.notes, lfs=None))
         return entry
 
@@ -156,7 +158,7 @@ class LfsUploads:
         if not (self._enabled and self._full_pass_is_due(covers, history_dropped)):
             return
         tips = {tip for name, tip in confirmed.items() if covers(name)}
-        self._may_hold_back = False
+        self._may_delay_refs = False
         try:
             found = await self._objects.pointers(await self._objects.present(tips), set())
             await self._send(found, sent_before=True)
@@ -190,18 +192,22 @@ class LfsUploads:
             return
         self._slot.run_long()
         try:
-            if not self._breakdown:
+            if not self._server_failure:
                 await self._send_to_server(pointers, sent_before)
         except StoreFailure:
             raise
         except Failure as failure:
-            self._breakdown = self._last_failure = failure
-        if self._may_hold_back and (last := self._last_failure) and last.problem.code in _PASSING:
+            self._server_failure = self._last_failure = failure
+        if (
+            self._may_delay_refs
+            and (last := self._last_failure)
+            and last.problem.code in _TRANSIENT
+        ):
             cause = f"LFS objects could not be sent: {last.problem.message}"
             raise Failure(Code.LFS_FAILED, cause, retry_after=last.retry_after)
         for pointer in pointers:
-            if self._breakdown and pointer not in self._settled:
-                self._fault(pointer, self._breakdown)
+            if self._server_failure and pointer not in self._settled:
+                self._add_fault(pointer, self._server_failure)
 
     async def _send_to_server(self, pointers: Sequence[Pointer], sent_before: bool) -> None:
         progress = self._slot.progress
@@ -209,11 +215,11 @@ class LfsUploads:
         self._slot.begin_transfer("lfs")
         if sent_before:
             try:
-                for pointer in await held_by(self._remote, pointers):
+                for pointer in await stored_on(self._remote, pointers):
                     self._settle(pointer)
             except Failure as failure:
                 # A server that allows no downloads still gets the objects.
-                if failure.problem.code in _PASSING:
+                if failure.problem.code in _TRANSIENT:
                     raise
         if not (pointers := [pointer for pointer in pointers if pointer not in self._settled]):
             return
@@ -223,7 +229,7 @@ class LfsUploads:
                     await self._send_batch(server, batch)
         except Failure as failure:
             # What arrived before a quota ran out is no fault.
-            if failure.problem.code not in _PASSING:
+            if failure.problem.code not in _TRANSIENT:
                 with suppress(Failure):
                     await self._confirm()
             raise
@@ -238,13 +244,15 @@ class LfsUploads:
                 if pointer not in wanted:
                     self._await_confirmation(pointer)
             expired = dict[Pointer, Failure]()
-            await together(*[partial(self._work, iter(wanted.items()), expired)] * UPLOADS_AT_ONCE)
+            await together(
+                *[partial(self._upload_worker, iter(wanted.items()), expired)] * UPLOADS_AT_ONCE
+            )
             fruitless = 0 if self.uploaded > before else fruitless + 1
             for pointer, failure in expired.items() if fruitless > 1 else ():
-                self._refused(pointer, failure)
+                self._fault_after_upload(pointer, failure)
             batch = [pointer for pointer in expired if pointer not in self._settled]
 
-    async def _work(
+    async def _upload_worker(
         self, queue: Iterator[tuple[Pointer, Upload | str]], expired: dict[Pointer, Failure]
     ) -> None:
         for pointer, upload in queue:
@@ -253,15 +261,17 @@ class LfsUploads:
             except LfsExpired as failure:
                 expired[pointer] = failure
             except UnusableObject as failure:
-                self._fault(pointer, failure)
+                self._add_fault(pointer, failure)
             except LfsRefused as failure:
-                (self._fault if isinstance(upload, str) else self._refused)(pointer, failure)
+                (self._add_fault if isinstance(upload, str) else self._fault_after_upload)(
+                    pointer, failure
+                )
             except Failure as failure:
                 self._last_failure = failure
                 self._failures_in_a_row += 1
                 if failure.retry_after or self._failures_in_a_row >= _MAX_FAILURES:
                     raise
-                self._fault(pointer, failure)
+                self._add_fault(pointer, failure)
 
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
         if isinstance(upload, str):
@@ -285,30 +295,30 @@ class LfsUploads:
         # An upload that cannot be confirmed is no progress, or it would be repeated without end.
         uploaded = self._uploaded.intersection(pointers)
         self._uploaded -= uploaded
-        held = await held_by(self._remote, pointers)
-        self._uploaded |= uploaded & held
-        self._settled |= held
+        stored = await stored_on(self._remote, pointers)
+        self._uploaded |= uploaded & stored
+        self._settled |= stored
         for pointer in pointers:
-            if pointer in held:
+            if pointer in stored:
                 continue
             if pointer in uploaded:
                 cause = "the target took the upload, but does not offer the object for download"
-                self._refused(pointer, Failure(Code.LFS_REFUSED, cause))
+                self._fault_after_upload(pointer, Failure(Code.LFS_REFUSED, cause))
             else:
                 cause = "the target neither has it nor asks for it"
-                self._fault(pointer, Failure(Code.LFS_REFUSED, cause))
+                self._add_fault(pointer, Failure(Code.LFS_REFUSED, cause))
 
     def _settle(self, pointer: Pointer) -> None:
         self._settled.add(pointer)
         progress = self._slot.progress
         progress.objects_sent = min(progress.objects, progress.objects_sent + 1)
 
-    def _refused(self, pointer: Pointer, failure: Failure) -> None:
-        self._fault(pointer, failure)
+    def _fault_after_upload(self, pointer: Pointer, failure: Failure) -> None:
+        self._add_fault(pointer, failure)
         if pointer.size >= push_size.LARGE and pointer.oid in self._faults:
             self._refused_at[pointer.oid] = self._now
 
-    def _fault(self, pointer: Pointer, failure: Failure) -> None:
+    def _add_fault(self, pointer: Pointer, failure: Failure) -> None:
         self._settle(pointer)
         if len(self._faults) < MAX_LISTED:
             self._faults[pointer.oid] = describe_fault(self._paths[pointer], failure.problem)

@@ -57,16 +57,16 @@ class Planner:
         session.symrefs.begin_attempt()
 
     async def read_target(self) -> Advertisement:
-        seen = await self._session.remote.advertise()
-        if seen.hash != self._objects.hash:
-            theirs, ours = _HASHES[seen.hash], _HASHES[self._objects.hash]
+        reading = await self._session.remote.advertise()
+        if reading.hash != self._objects.hash:
+            theirs, ours = _HASHES[reading.hash], _HASHES[self._objects.hash]
             raise Failure(
                 Code.HASH_MISMATCH,
                 f"the target is a {theirs} repository, and the source uses {ours}",
                 f"git cannot push between the two. Create the target again with {ours}.",
             )
-        self._reveals_symrefs = reveals_symrefs(seen.capabilities)
-        return seen
+        self._reveals_symrefs = reveals_symrefs(reading.capabilities)
+        return reading
 
     async def is_same_source(self, source: Snapshot) -> bool:
         scope = Scope(self._options, source)
@@ -84,7 +84,7 @@ class Planner:
         self,
         source: Snapshot,
         target: Refs,
-        refused: dict[bytes, Rejection],
+        rejected: dict[bytes, Rejection],
         deferred: Mapping[bytes, Fault] = {},
     ) -> tuple[Plan, PlanInputs]:
         session, facts, size = self._session, self._facts, len(source.refs) + len(target)
@@ -107,8 +107,8 @@ class Planner:
                 facts,
                 self._options.divergent,
                 self._now,
-                refused,
-                {**await self._on_top_of_refused(updates, target, refused), **deferred},
+                rejected,
+                {**await self._on_top_of_rejected(updates, target, rejected), **deferred},
                 would_publish,
                 self._reveals_symrefs,
             )
@@ -120,11 +120,11 @@ class Planner:
             if not doubtful or not await session.symrefs.ask(session.remote, doubtful):
                 return plan, inputs
 
-    async def _on_top_of_refused(
-        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Rejection]
+    async def _on_top_of_rejected(
+        self, updates: Sequence[Update], target: Refs, rejected: dict[bytes, Rejection]
     ) -> dict[bytes, Fault]:
         """The updates that would repeat a large upload which an earlier attempt had refused."""
-        costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
+        costly = {r.update.new: r for r in rejected.values() if r.costly and r.at != self._now}
         tips = {tip for tip in costly if tip}
         wants = {u.new for u in updates if u.new and u.new in self._facts.present} if tips else None
         if not wants:
@@ -135,9 +135,9 @@ class Planner:
             return {}  # sending tells which refs are damaged
         on_top = ((u.name, costly[brings[u.new]]) for u in updates if u.new and u.new in brings)
         return {
-            name: (refusal.code, refusal.reason)
-            for name, refusal in on_top
-            if name == refusal.update.name or refusal.code != Code.BRANCH_PROTECTED
+            name: (rejection.code, rejection.reason)
+            for name, rejection in on_top
+            if name == rejection.update.name or rejection.code != Code.BRANCH_PROTECTED
         }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:

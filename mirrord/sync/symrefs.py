@@ -24,7 +24,7 @@ class TargetSymrefs:
     """Lasts as long as the kept connection."""
 
     def __init__(self, known: Mapping[bytes, bytes]) -> None:
-        self._behind = dict(known)
+        self._points_to = dict(known)
         self._ordinary: set[bytes] = set()
         # Names asked about in this attempt, and whether the target answered.
         self._asked: dict[bytes, bool] = {}
@@ -32,19 +32,19 @@ class TargetSymrefs:
     @property
     def known(self) -> dict[bytes, bytes]:
         """Each symbolic ref, with the ref behind it."""
-        return dict(self._behind)
+        return dict(self._points_to)
 
     def begin_attempt(self) -> None:
         self._asked = {}
 
     def among(self, target: Refs) -> Collection[bytes]:
         """An alias whose id has parted from its ref's is one no longer."""
-        self._behind = {
-            alias: ref
-            for alias, ref in self._behind.items()
-            if target.get(alias) == target.get(ref)
+        self._points_to = {
+            symref: ref
+            for symref, ref in self._points_to.items()
+            if target.get(symref) == target.get(ref)
         }
-        return self._behind.keys()
+        return self._points_to.keys()
 
     def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
         """Before a loss, always ask. Before a fast-forward, only about a new name with a twin."""
@@ -66,7 +66,7 @@ class TargetSymrefs:
         answers = await remote.symrefs(names)
         self._asked.update({name: name in answers for name in names})
         found = {name: ref for name, ref in answers.items() if ref}
-        self._behind.update(found)
+        self._points_to.update(found)
         self._ordinary.update(name for name in names if name not in found)
         return set(found)
 
@@ -74,10 +74,10 @@ class TargetSymrefs:
         self, drops: Iterable[Update], pushed: Sequence[Update], inputs: PlanInputs
     ) -> list[Update]:
         """For a target that cannot list its aliases: updates that change nothing, one for each ref
-        that a drop might be an alias of. If it is one, git refuses both and names them.
+        that a drop might be an symref of. If it is one, git refuses both and names them.
 
         The target's hooks see these. So the deletion of a ref that was ordinary gets none for the
-        refs that are mirrored: should it have become an alias since, they are sent again.
+        refs that are mirrored: should it have become an symref since, they are sent again.
         """
         unsure, unsure_of_mirrored = defaultdict(set), set()
         for update in drops if inputs.reveals_symrefs else ():
@@ -85,7 +85,7 @@ class TargetSymrefs:
                 unsure[update.old].add(_namespace(update.name))
                 if update.new or not inputs.ledger.is_ordinary(update.name):
                     unsure_of_mirrored.add(update.old)
-        busy = {update.name for update in pushed} | self._behind.keys()
+        busy = {update.name for update in pushed} | self._points_to.keys()
         return [
             Update(name, value, value)
             for name, value in (inputs.target.items() if unsure else ())
@@ -119,19 +119,19 @@ class TargetSymrefs:
                 continue
             followers.append(name)
             if name not in after or name == source.default_branch:
-                self._behind[leader] = name
+                self._points_to[leader] = name
             else:
-                self._behind[name] = leader
+                self._points_to[name] = leader
         return followers
 
-    def learn_from(self, words: str, pushed: Iterable[Update]) -> bool:
+    def learn_from_rejection(self, output: str, pushed: Iterable[Update]) -> bool:
         """Whether the target's refusal named an alias that was not known."""
-        if not (named := named_in_refusal(words)):
+        if not (named := named_in_refusal(output)):
             return False
         names = {readable(update.name): update.name for update in pushed}
         found = {names[a]: names[ref] for a, ref in named.items() if a in names and ref in names}
-        news = found.keys() - self._behind.keys()
-        self._behind.update(found)
+        news = found.keys() - self._points_to.keys()
+        self._points_to.update(found)
         return bool(news)
 
 

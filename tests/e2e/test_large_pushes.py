@@ -12,7 +12,7 @@ from tests.support.daemon import behind, code
 KB = 1000
 
 
-def steps_on(target):
+def temporary_refs(target):
     return {
         name: tip for name, tip in target.refs().items() if name.startswith("refs/mirrord/tmp/")
     }
@@ -51,7 +51,7 @@ def hang_up(request):
     return True
 
 
-def test_history_over_max_push_size_goes_in_steps(new_daemon, source, https):
+def test_history_over_max_push_size_goes_in_chunks(new_daemon, source, https):
     passed, _ = gateway(https, lambda request, size: False)
     source.grow(12, 500 * KB)
     mirror = new_daemon(max_push_size="2MB").start().add(source, https).settled()
@@ -63,7 +63,7 @@ def test_history_over_max_push_size_goes_in_steps(new_daemon, source, https):
     mirror.target.fsck()
 
 
-def test_the_limit_holds_where_the_sources_deltas_hide_a_steps_size(new_daemon, source, https):
+def test_the_limit_holds_where_the_sources_deltas_hide_a_chunks_size(new_daemon, source, https):
     contents = [os.urandom(300 * KB) for _ in range(6)]
     for suffix in (b"", b"a longer version, which git will keep whole"):
         for number, content in enumerate(contents):
@@ -82,13 +82,13 @@ def test_a_targets_own_limit_is_found_with_no_setting(daemon, source, any_server
     mirror.target.fsck()
 
 
-def test_so_is_nginxs(daemon, source, new_server, authority):
+def test_nginxs_body_limit_is_found_with_no_setting(daemon, source, new_server, authority):
     source.grow(12, 300 * KB)
     daemon.add(source, new_server(servers.Nginx, authority, body_limit="1m")).settled()
 
 
 @pytest.mark.parametrize("answer", [413, 504, "cut"])
-def test_what_worked_is_remembered(new_daemon, source, https, answer):
+def test_a_lowered_limit_is_remembered(new_daemon, source, https, answer):
     def refuse(request, size):
         return size > 600 * KB and (hang_up(request) if answer == "cut" else request.answer(answer))
 
@@ -99,7 +99,7 @@ def test_what_worked_is_remembered(new_daemon, source, https, answer):
     refused.clear()
     mirror.daemon.restart()
     source.grow(12, 150 * KB)
-    assert (mirror.sync()["state"], refused, steps_on(mirror.target)) == ("synced", [], {})
+    assert (mirror.sync()["state"], refused, temporary_refs(mirror.target)) == ("synced", [], {})
 
 
 def test_one_cut_lowers_no_limit(mirror, source, https):
@@ -110,7 +110,7 @@ def test_one_cut_lowers_no_limit(mirror, source, https):
     assert (len(refused), len(passed)) == (1, 2)
 
 
-def test_a_step_that_landed_behind_a_gateway_timeout_is_not_sent_again(new_daemon, source, https):
+def test_a_chunk_that_landed_behind_a_gateway_timeout_is_not_sent_again(new_daemon, source, https):
     def land_late(request):
         if request.command == "POST" and len(body := request.read_body()):
             answer = request.run_git(body)
@@ -123,7 +123,7 @@ def test_a_step_that_landed_behind_a_gateway_timeout_is_not_sent_again(new_daemo
     assert sent(mirror) < 1850 * KB
 
 
-def test_steps_outlast_failures_and_a_crash_and_use_up_no_attempts(new_daemon, source, https):
+def test_chunks_outlast_failures_and_a_crash_and_use_up_no_attempts(new_daemon, source, https):
     source.grow(10, 300 * KB)
     allowed = [2]
     passed, _ = gateway(https, lambda request, _: len(passed) >= allowed[0] and request.answer(503))
@@ -133,7 +133,7 @@ def test_steps_outlast_failures_and_a_crash_and_use_up_no_attempts(new_daemon, s
     for allowed[0] in (4, 6):
         view = mirror.sync()
         assert (view["state"], view["attempts"]) == ("retrying", 1)
-    assert len(steps_on(mirror.target)) == 6
+    assert len(temporary_refs(mirror.target)) == 6
     daemon.kill()
     allowed[0] = 100
     daemon.start()
@@ -141,7 +141,7 @@ def test_steps_outlast_failures_and_a_crash_and_use_up_no_attempts(new_daemon, s
     assert sum(passed) < 3050 * KB
 
 
-def test_only_this_mirrors_steps_are_cleaned_up_even_without_the_database(
+def test_only_this_mirrors_temporary_refs_are_cleaned_up_even_without_the_database(
     new_daemon, source, https
 ):
     source.grow(4, 300 * KB)
@@ -149,10 +149,13 @@ def test_only_this_mirrors_steps_are_cleaned_up_even_without_the_database(
     mirror = new_daemon(max_push_size="500kB").start().add(source, https)
     mirror.until("retrying")
     mirror.daemon.kill()
-    https.fault, theirs = None, {"refs/mirrord/tmp/other/x": min(steps_on(mirror.target).values())}
+    https.fault, theirs = (
+        None,
+        {"refs/mirrord/tmp/other/x": min(temporary_refs(mirror.target).values())},
+    )
     mirror.target.set(theirs)
     new_daemon("second").start().add(source, https, target=mirror.target).settled()
-    assert steps_on(mirror.target) == theirs
+    assert temporary_refs(mirror.target) == theirs
 
 
 def test_a_large_merge_is_split_and_no_branch_moves_on_the_way(mirror, source):
@@ -187,7 +190,7 @@ def test_a_commit_that_is_too_large_is_named_and_the_rest_arrives(daemon, source
     assert (mirror.sync()["state"], target.refs()) == ("synced", source.refs())
 
 
-def test_a_refused_file_is_not_uploaded_again(new_daemon, source, https):
+def test_a_rejected_file_is_not_uploaded_again(new_daemon, source, https):
     mirror = new_daemon(retry_base="50ms", max_attempts=4).start().add(source, https).settled()
     mirror.target.hook(
         "pre-receive",
@@ -207,7 +210,7 @@ def test_a_refused_file_is_not_uploaded_again(new_daemon, source, https):
     assert sent(mirror) == sum(uploads)
 
 
-def test_a_purge_takes_the_steps_with_it(mirror, source):
+def test_a_purge_takes_the_temporary_refs_with_it(mirror, source):
     mirror.target.git("config", "receive.maxInputSize", "500k")
     mirror.target.hook("update", '[ "$1" != refs/heads/unwanted ]')
     # It stays unsent, and may have gone ahead in a step.
@@ -215,13 +218,13 @@ def test_a_purge_takes_the_steps_with_it(mirror, source):
     source.grow(2, 300 * KB, "secret")
     source.grow(1, 900 * KB, "secret")
     mirror.sync()
-    assert set(steps_on(mirror.target).values()) - unsent
+    assert set(temporary_refs(mirror.target).values()) - unsent
     source.set({"secret": None})
     assert mirror.sync()["state"] == "partial"
-    assert set(steps_on(mirror.target).values()) <= unsent
+    assert set(temporary_refs(mirror.target).values()) <= unsent
 
 
-def test_a_target_that_takes_no_steps_says_so(daemon, source, https):
+def test_a_target_that_takes_no_temporary_refs_says_so(daemon, source, https):
     target = capped(https, "500k")
     target.hook("update", 'case "$1" in refs/mirrord/*) echo "only branches here"; exit 1; esac')
     source.grow(4, 200 * KB)
@@ -241,18 +244,18 @@ def test_refs_go_in_batches(daemon, source, shared_server, kind):
     assert (target.path / "counts").read_text().split() == ["1", str(MAX_COMMANDS), "10"]
 
 
-def test_a_target_that_takes_no_chunks_gets_a_length(mirror, source, https):
-    def refuse_chunks(request):
+def test_a_target_that_takes_no_chunked_encoding_gets_a_length(mirror, source, https):
+    def require_length(request):
         return request.headers["Transfer-Encoding"] and hang_up(request) and request.answer(411)
 
-    https.fault = refuse_chunks
+    https.fault = require_length
     source.grow(1, 3000 * KB)
     assert (mirror.sync()["state"], mirror.target.tip()) == ("synced", source.tip())
 
 
 @pytest.mark.parametrize("pause_at", [0, 1500 * KB])
 @pytest.mark.parametrize("transport", ["https", "ssh"])
-def test_packing_may_outlast_the_targets_patience(
+def test_packing_may_outlast_the_targets_timeout(
     new_daemon, source, folder, authority, new_server, transport, pause_at
 ):
     if transport == "https":
@@ -314,17 +317,17 @@ def test_a_word_in_a_refs_name_says_nothing_about_size(mirror, source):
     mirror.daemon.wait(lambda: mirror.target.tip() == commit)
 
 
-def test_a_step_that_keeps_purged_history_is_reported(mirror, source):
+def test_a_temporary_ref_that_keeps_purged_history_is_reported(mirror, source):
     mirror.target.git("config", "receive.maxInputSize", "500k")
     mirror.target.hook("update", 'case "$1 $3" in refs/mirrord/*\\ 00000000*) exit 1; esac')
     source.grow(3, 300 * KB, "secret")
     assert mirror.sync()["state"] == "synced"
     source.set({"secret": None})
     view = mirror.sync()
-    assert (code(view), set(behind(view))) == ("step_refused", set(steps_on(mirror.target)))
+    assert (code(view), set(behind(view))) == ("step_refused", set(temporary_refs(mirror.target)))
 
 
-def test_steps_that_the_target_forgets_are_no_progress(new_daemon, source, https):
+def test_chunks_that_the_target_forgets_are_no_progress(new_daemon, source, https):
     target = https.new_repo()
     target.hook("update", '[ "$1" != refs/heads/main ]')
     target.hook("post-receive", "while read _ _ ref; do git update-ref -d $ref; done")

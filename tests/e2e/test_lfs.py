@@ -72,7 +72,7 @@ def test_only_new_pointers_are_asked_about(new_daemon, source, https, api):
     assert api.asked == [oid_of(ONE), oid_of(TWO)]
 
 
-def test_several_go_at_once_in_batches(mirror, source, api):
+def test_several_objects_go_at_once_in_batches(mirror, source, api):
     contents = [b"object %d" % number for number in range(204)]
     all_begun = threading.Barrier(4)
     api.fault = lambda r: r.command == "PUT" and not api.uploads and all_begun.wait(30) is None
@@ -181,7 +181,7 @@ def test_the_token_goes_to_its_own_origin_only(mirror, source, api, new_server, 
 
 
 @pytest.mark.parametrize("link", ["https://self.test", "http://127.0.0.1:{port}"])
-def test_a_link_passes_the_guard(mirror, source, api, new_relay, link):
+def test_an_upload_url_passes_the_guard(mirror, source, api, new_relay, link):
     elsewhere = new_relay()
     api.storage = link.format(port=elsewhere.port)
     commit_objects(source, ONE)
@@ -191,7 +191,7 @@ def test_a_link_passes_the_guard(mirror, source, api, new_relay, link):
 
 
 @pytest.mark.parametrize("header", ["Bearer signed-header", "Bearer signed-header\r\nX: y"])
-def test_a_links_secrets_are_not_shown(mirror, source, api, header):
+def test_an_upload_urls_secrets_are_not_shown(mirror, source, api, header):
     api.query, api.header = "?signature=signed-query", {"Authorization": header}
     api.fault = lambda request: (
         request.command == "PUT"
@@ -204,7 +204,7 @@ def test_a_links_secrets_are_not_shown(mirror, source, api, header):
     assert TOKEN not in shown
 
 
-def test_an_expired_link_is_asked_for_again(mirror, source, api):
+def test_an_expired_url_is_asked_for_again(mirror, source, api):
     api.fault = lambda r: r.command == "PUT" and len(api.asked) == 1 and r.answer(403)
     commit_objects(source, ONE)
     assert (mirror.sync()["state"], api.holds(ONE)) == ("synced", True)
@@ -221,7 +221,7 @@ def test_one_refused_object_does_not_stop_the_others(mirror, source, api):
     assert "over the limit for one file" in view["error"]["message"]
 
 
-def test_nor_does_it_over_ssh(daemon, source, new_server):
+def test_one_refused_object_does_not_stop_the_others_over_ssh(daemon, source, new_server):
     commit_objects(source, b"unwelcome", ONE)
     mirror = daemon.add(source, new_server(lfs.LfsOverSsh))
     view = mirror.sync()
@@ -230,7 +230,7 @@ def test_nor_does_it_over_ssh(daemon, source, new_server):
     assert (mirror.target.path / "lfs" / oid_of(ONE)).read_bytes() == ONE
 
 
-def test_an_outage_holds_the_refs_back_once(mirror, source, api):
+def test_an_outage_delays_the_refs_once(mirror, source, api):
     api.fault = lambda request: request.answer(503)
     before, after = source.tip(), commit_objects(source, ONE)
     assert (code(mirror.sync()), mirror.target.tip()) == ("lfs_failed", before)
@@ -362,7 +362,7 @@ def renamed(old, new):
     return lambda verdict: {new if key == old else key: value for key, value in verdict.items()}
 
 
-def test_links_is_the_old_name_of_actions(mirror, source, api):
+def test_the_field_links_is_taken_as_the_old_name_of_actions(mirror, source, api):
     api.reword = renamed("actions", "_links")
     commit_objects(source, ONE)
     assert (mirror.sync()["state"], api.holds(ONE)) == ("synced", True)
@@ -386,7 +386,9 @@ def test_an_object_that_is_not_asked_for_has_not_arrived(mirror, source, api, re
 
 
 @pytest.mark.parametrize("action", ["noop", "multipart"])
-def test_nor_has_it_over_ssh(daemon, source, new_server, action):
+def test_an_object_that_is_not_asked_for_has_not_arrived_over_ssh(
+    daemon, source, new_server, action
+):
     mirror = daemon.add(source, new_server(lfs.LfsOverSsh)).settled()
     (mirror.target.path / "lfs-action").write_text(action)
     commit_objects(source, ONE)

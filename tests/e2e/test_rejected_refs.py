@@ -6,14 +6,14 @@ from mirrord.policy.push.rejections import MAX_FRUITLESS_PUSHES
 from tests.support.daemon import behind, code
 
 
-def refuse_pushes(target, pattern, words="no"):
+def reject_pushes(target, pattern, output="no"):
     """Returns a function that gives the pushes since it was last called, as lists of refs."""
     log = target.path / "pushes"
     log.touch()
     target.hook(
         "pre-receive",
         f"""refs=$(cut -d' ' -f3); echo $refs >> pushes
-        if echo "$refs" | grep -qE '{pattern}'; then echo '{words}'; exit 1; fi""",
+        if echo "$refs" | grep -qE '{pattern}'; then echo '{output}'; exit 1; fi""",
     )
 
     def pushes():
@@ -30,7 +30,7 @@ def add_branches(source, number):
 
 def test_the_one_ref_that_spoils_a_push_is_found_and_remembered(daemon, source, server):
     mirror = daemon.add(source, server).settled()
-    pushes = refuse_pushes(mirror.target, "b042")
+    pushes = reject_pushes(mirror.target, "b042")
     add_branches(source, 100)
     view = mirror.sync()
     assert (view["state"], list(behind(view))) == ("partial", ["refs/heads/b042"])
@@ -51,14 +51,14 @@ def test_the_one_ref_that_spoils_a_push_is_found_and_remembered(daemon, source, 
 
 
 def test_a_ref_that_the_target_names_is_split_off_at_once(mirror, source):
-    pushes = refuse_pushes(mirror.target, "b042", "error: refs/heads/b042 is protected.")
+    pushes = reject_pushes(mirror.target, "b042", "error: refs/heads/b042 is protected.")
     add_branches(source, 100)
     assert "is protected" in behind(mirror.sync())["refs/heads/b042"]
     assert [len(push) for push in pushes()] == [100, 99, 1]
 
 
-def test_a_target_that_refuses_everything_is_not_hammered(mirror, source):
-    pushes = refuse_pushes(mirror.target, ".")
+def test_a_target_that_rejects_everything_is_not_hammered(mirror, source):
+    pushes = reject_pushes(mirror.target, ".")
     add_branches(source, 300)
     assert mirror.sync()["refs"]["behind"] == 300
     assert len(pushes()) <= MAX_FRUITLESS_PUSHES + 1
@@ -71,11 +71,11 @@ def test_a_target_that_refuses_everything_is_not_hammered(mirror, source):
 
 
 def test_retries_get_further_than_the_bound_let_the_first_attempt(mirror, source):
-    refuse_pushes(mirror.target, "b0.[05]")
+    reject_pushes(mirror.target, "b0.[05]")
     add_branches(source, 100)
-    refused = [f"refs/heads/b{n:03}" for n in range(0, 100, 5)]
-    assert len(behind(mirror.sync())) > len(refused)
-    mirror.daemon.wait(lambda: sorted(behind(mirror.sync())) == refused)
+    rejected = [f"refs/heads/b{n:03}" for n in range(0, 100, 5)]
+    assert len(behind(mirror.sync())) > len(rejected)
+    mirror.daemon.wait(lambda: sorted(behind(mirror.sync())) == rejected)
 
 
 def test_a_malformed_tree_holds_back_only_its_branch(daemon, source, server):
@@ -121,7 +121,7 @@ def test_a_denied_rewind_is_partial_for_that_ref_alone(mirror, source):
     assert mirror.target.tip("other") == other
 
 
-def test_a_lock_on_the_target_is_a_passing_fault(mirror, source):
+def test_a_lock_on_the_target_is_a_transient_fault(mirror, source):
     lock = mirror.target.path / "refs/heads/main.lock"
     lock.touch()
     source.commit()
@@ -131,9 +131,9 @@ def test_a_lock_on_the_target_is_a_passing_fault(mirror, source):
     mirror.settled()
 
 
-def test_the_old_branch_stays_if_the_only_new_one_is_refused(mirror, source):
+def test_the_old_branch_stays_if_the_only_new_one_is_rejected(mirror, source):
     mirror.target.git("config", "receive.denyDeleteCurrent", "ignore")
-    refuse_pushes(mirror.target, "trunk")
+    reject_pushes(mirror.target, "trunk")
     source.git("branch", "-m", "main", "trunk")
     source.commit("trunk")
     assert (mirror.sync()["state"], list(mirror.target.refs())) == ("partial", ["refs/heads/main"])
@@ -141,24 +141,24 @@ def test_the_old_branch_stays_if_the_only_new_one_is_refused(mirror, source):
     assert mirror.sync()["state"] == "synced"
 
 
-def test_a_renamed_branch_stays_while_its_new_name_is_refused(mirror, source):
+def test_a_renamed_branch_stays_while_its_new_name_is_rejected(mirror, source):
     work = source.commit("work")
     mirror.sync()
-    refuse_pushes(mirror.target, "WORK")
+    reject_pushes(mirror.target, "WORK")
     source.git("branch", "-m", "work", "WORK")
     assert (mirror.sync()["state"], mirror.target.tip("work")) == ("partial", work)
 
 
 def test_a_ref_with_a_verdict_of_its_own_does_not_stop_the_narrowing(mirror, source):
-    refuse_pushes(mirror.target, "bad")
+    reject_pushes(mirror.target, "bad")
     mirror.target.git("config", "receive.hideRefs", "refs/heads/hidden")
     for name in ("bad", "good", "hidden", "main"):
         source.commit(name)
     assert sorted(behind(mirror.sync())) == ["refs/heads/bad", "refs/heads/hidden"]
 
 
-def test_pushes_neither_use_up_nor_put_off_a_refused_refs_retry(mirror, source):
-    refuse_pushes(mirror.target, "release")
+def test_pushes_neither_use_up_nor_put_off_a_rejected_refs_retry(mirror, source):
+    reject_pushes(mirror.target, "release")
     source.commit("release")
     first = mirror.sync()
     for _ in range(9):
@@ -167,7 +167,7 @@ def test_pushes_neither_use_up_nor_put_off_a_refused_refs_retry(mirror, source):
         assert mirror.until("partial")["attempts"] == first["attempts"] == 1
 
 
-def test_a_passing_fault_beside_a_hold_is_retried(new_daemon, source, https):
+def test_a_transient_fault_beside_a_hold_is_retried(new_daemon, source, https):
     source.set({f"refs/tags/v{n}": source.tip() for n in range(10)})
     mirror = new_daemon(retry_base="50ms", max_attempts=1).start().add(source, https).settled()
     lock = mirror.target.path / "refs/heads/main.lock"
@@ -180,7 +180,7 @@ def test_a_passing_fault_beside_a_hold_is_retried(new_daemon, source, https):
     mirror.daemon.wait(lambda: mirror.until("held")["next_attempt_at"] is None)
 
 
-def test_a_branch_whose_name_is_an_alias_on_the_target_is_not_called_synced(mirror, source):
+def test_a_branch_whose_name_is_a_symref_on_the_target_is_not_called_synced(mirror, source):
     mirror.target.git("symbolic-ref", "refs/heads/master", "refs/heads/main")
     source.commit("master")
     assert (code(mirror.sync()), mirror.target.tip()) == ("alias_on_target", source.tip())

@@ -12,7 +12,7 @@ from mirrord.policy.net.url import parse_url
 from mirrord.policy.push import rejections
 from mirrord.text import readable
 
-STEPS = b"refs/mirrord/tmp/"
+TEMPORARY_REFS = b"refs/mirrord/tmp/"
 # A step's size is estimated from the source's disk, and a pack of it can come out larger.
 _FILL = 0.8
 # A push under this fits in a pipe's buffer: no gateway or hook balks at its size.
@@ -25,8 +25,8 @@ _LIMIT_LASTS = 30 * 86400.0
 # A limit that was guessed from cuts may come from a bad minute, above all if it is tiny.
 _GUESS_LASTS = 86400.0
 _SMALLEST_GUESS = 256 * 1024
-OBSTACLE_LASTS = 86400.0
-MAX_OBSTACLES = 20
+OVERSIZED_LASTS = 86400.0
+MAX_OVERSIZED = 20
 
 # git's words, which most forges pass on, and those of Azure DevOps.
 _PUSH_SIZE = re.compile(r"exceeds maximum allowed size|limit for pushes|push is too large", re.I)
@@ -50,28 +50,31 @@ def lesson(limit: int, now: float, *, sure: bool) -> tuple[int, float] | None:
 
 
 def standing_obstacles(notes: Notes, now: float) -> dict[bytes, OversizedCommit]:
-    return {commit: o for commit, o in notes.obstacles.items() if abs(now - o.at) < OBSTACLE_LASTS}
+    return {commit: o for commit, o in notes.obstacles.items() if abs(now - o.at) < OVERSIZED_LASTS}
 
 
-def refuses_the_pushs_size(words: str) -> bool:
-    return bool(_PUSH_SIZE.search(words))
+def blames_push_size(output: str) -> bool:
+    return bool(_PUSH_SIZE.search(output))
 
 
-def may_refuse_a_files_size(words: str, updates: Sequence[Update]) -> bool:
+def may_blame_file_size(output: str, updates: Sequence[Update]) -> bool:
     """A word in a path, a link or a ref's name does not count."""
     names = {readable(update.name).rpartition("/")[2] for update in updates}
     plain = (
-        word for word in words.split() if "/" not in word and word.strip("'\"`.,:;()") not in names
+        word for word in output.split() if "/" not in word and word.strip("'\"`.,:;()") not in names
     )
-    return any(map(_ANY_SIZE.search, plain)) and not rejections.protects_branch(words)
+    return any(map(_ANY_SIZE.search, plain)) and not rejections.protects_branch(output)
 
 
-def step_prefix(mirror: Mirror, notes: Notes) -> bytes:
+def temporary_prefix(mirror: Mirror, notes: Notes) -> bytes:
     """Not from the id: another daemon has the same ids, and a mirror that is added again not."""
     names = mirror.repo.path + b"\0" + os.fsencode(parse_url(mirror.url).identity)
-    return notes.step_prefix or b"%s%s/" % (STEPS, hashlib.sha256(names).hexdigest()[:16].encode())
+    return notes.step_prefix or b"%s%s/" % (
+        TEMPORARY_REFS,
+        hashlib.sha256(names).hexdigest()[:16].encode(),
+    )
 
 
-def steps_to(tips: set[bytes], prefix: bytes) -> Sequence[Update]:
+def temporary_refs_for(tips: set[bytes], prefix: bytes) -> Sequence[Update]:
     """Named after their commits, so that they are only ever created and deleted."""
     return [Update(prefix + tip, None, tip) for tip in sorted(tips)]

@@ -13,10 +13,10 @@ MAX_FRUITLESS_PUSHES = 20
 # Of the refs that were each refused alone, a retry tests this many alone again.
 MAX_RETESTS = 5
 # Narrowing also ends once this much has been uploaded in vain.
-MAX_REFUSED_BYTES = 256 * 2**20
+MAX_REJECTED_BYTES = 256 * 2**20
 
 # receive-pack gives these for one ref at a time, so there is nothing to narrow down.
-_OWN_VERDICTS = re.compile(
+_PER_REF_REASONS = re.compile(
     r"hook declined|non-fast-forward|funny refname|deny (updating|deleting) a hidden ref"
     r"|deletion (of the current branch )?prohibited|branch is currently checked out"
 )
@@ -26,27 +26,29 @@ _PROTECTED = re.compile(
     r"|Permission denied to (update|delete) branch|DENIED by",
     re.IGNORECASE,
 )
-_LOCK_TROUBLE = re.compile(r"failed to (update ref|lock|delete)|(cannot|unable to) lock")
+_LOCK_FAILURE = re.compile(r"failed to (update ref|lock|delete)|(cannot|unable to) lock")
 
 
-def in_doubt(group: Sequence[Update], refusals: dict[bytes, str]) -> list[Update]:
+def in_doubt(group: Sequence[Update], rejected: dict[bytes, str]) -> list[Update]:
     """The refs that may have been refused only for their company."""
-    if len(group) == 1 or any(update.name not in refusals for update in group):
+    if len(group) == 1 or any(update.name not in rejected for update in group):
         return []
-    reasons = ((update, refusals[update.name]) for update in group)
+    reasons = ((update, rejected[update.name]) for update in group)
     return [
-        u for u, reason in reasons if not (_OWN_VERDICTS.fullmatch(reason) or is_passing(reason))
+        u
+        for u, reason in reasons
+        if not (_PER_REF_REASONS.fullmatch(reason) or is_lock_failure(reason))
     ]
 
 
-def is_passing(reason: str) -> bool:
+def is_lock_failure(reason: str) -> bool:
     """A lock that another process holds, rather than a decision."""
-    return bool(_LOCK_TROUBLE.match(reason))
+    return bool(_LOCK_FAILURE.match(reason))
 
 
-def split(group: Sequence[Update], words: str) -> tuple[Sequence[Update], Sequence[Update]]:
+def split(group: Sequence[Update], output: str) -> tuple[Sequence[Update], Sequence[Update]]:
     """Two smaller pushes. Refs that the target's words name go last, on their own."""
-    mentioned = {word.rstrip(".") for word in re.split(r"[\s'\"`:,;()]+", words)}
+    mentioned = {word.rstrip(".") for word in re.split(r"[\s'\"`:,;()]+", output)}
     named = {update for update in group if readable(update.name) in mentioned}
     if 0 < len(named) < len(group):
         return [u for u in group if u not in named], [u for u in group if u in named]

@@ -88,7 +88,7 @@ class ChunkedPusher:
         self._writer = writer
         self._slot = slot
         self._now = params.now
-        self._prefix = push_size.step_prefix(mirror, writer.notes)
+        self._prefix = push_size.temporary_prefix(mirror, writer.notes)
         self._max_push_size = params.max_push_size
         # Commits that may only have had bad luck, so they get another chance at the next retry.
         self._suspects: dict[bytes, OversizedCommit] = {}
@@ -103,7 +103,7 @@ class ChunkedPusher:
             await self._writer.note(obstacles=push_size.standing_obstacles(notes, self._now))
 
     @property
-    def climbed(self) -> int:
+    def chunks_arrived(self) -> int:
         """A step that a forgetful target gets twice counts once."""
         return len(self._steps)
 
@@ -228,12 +228,12 @@ class ChunkedPusher:
     async def _climb(self, step: Chunk, target: TargetObjects, limit: int) -> None:
         self._slot.run_long()
         await self._check_memory(target)
-        updates = push_size.steps_to(step.tips, self._prefix)
+        updates = push_size.temporary_refs_for(step.tips, self._prefix)
         notes = replace(self._writer.notes, step_prefix=self._prefix)
         await self._writer.record(Entry(notes=notes, open=self._sender.tracker.announce(updates)))
         report = await self._fit(updates, target, step, limit)
         for reason in report.refusals().values():
-            if rejections.is_passing(reason):
+            if rejections.is_lock_failure(reason):
                 raise _Refused(Code.REF_LOCKED, reason)
             said = f"{reason}: {report.words}" if report.words else reason
             raise _Refused(Code.STEP_REFUSED, f"it must go in steps, and one was refused: {said}")
@@ -267,9 +267,9 @@ class ChunkedPusher:
         reasons = report.refusals()
         said = f"{next(iter(reasons.values()), '')}: {report.words}"
         if len(reasons) == len(updates):
-            if push_size.refuses_the_pushs_size(said):
+            if push_size.blames_push_size(said):
                 raise _Balked(said)
-            if self._sender.size >= push_size.LARGE and push_size.may_refuse_a_files_size(
+            if self._sender.size >= push_size.LARGE and push_size.may_blame_file_size(
                 said, updates
             ):
                 raise _Balked(said, report=report)
@@ -278,7 +278,7 @@ class ChunkedPusher:
     async def _judge(self, failure: Failure, updates: Sequence[Update]) -> None:
         """After a push with no report. Returns if it is worth making once more as it is."""
         said, sent = failure.problem.message, self._sender.size
-        if push_size.refuses_the_pushs_size(said):
+        if push_size.blames_push_size(said):
             raise _Balked(said)
         if sent < push_size.LARGE:
             raise failure
@@ -306,7 +306,7 @@ class ChunkedPusher:
         verdict = "is too large" if balk.sure else "may be too large"
         reason = f"its commit {commit.decode()} ({size(chunk.size)}) {verdict}: {balk.words}"
         found = {commit: OversizedCommit(reason, self._now)}
-        if balk.sure and len(self._writer.notes.obstacles) < push_size.MAX_OBSTACLES:
+        if balk.sure and len(self._writer.notes.obstacles) < push_size.MAX_OVERSIZED:
             await self._writer.note(obstacles=self._writer.notes.obstacles | found)
         else:
             self._suspects |= found

@@ -59,7 +59,7 @@ class RefPusher:
         self._target = TargetObjects(Advertisement(), set(), set())
 
     @property
-    def lasting_refusals(self) -> dict[bytes, Rejection]:
+    def lasting_rejections(self) -> dict[bytes, Rejection]:
         earlier = self._session.ledger.notes.refusals
         lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
         arrived = {update.name for update in self.accepted}
@@ -73,7 +73,7 @@ class RefPusher:
                     update, problem.code, problem.message, self._now, False, costly=True
                 )
 
-    async def try_unseen(self, steps: Sequence[Step], remembered: Advertisement) -> None:
+    async def send_from_cache(self, steps: Sequence[Step], remembered: Advertisement) -> None:
         """One push with no reading before it. What it does not deliver is planned again."""
         updates, target = [step.update for step in steps], self._target_objects(remembered)
         self._last_push = updates
@@ -116,9 +116,9 @@ class RefPusher:
     def _target_objects(self, seen: Advertisement) -> TargetObjects:
         haves, confirmed = {*seen.refs.values(), *seen.haves}, self._session.ledger.confirmed
         usual = seen.refs == confirmed and not seen.haves
-        unvouched = set() if usual else haves.difference(confirmed.values())
+        lfs_unchecked = set() if usual else haves.difference(confirmed.values())
         check = self._session.ledger.notes.lfs
-        return TargetObjects(seen, haves, unvouched.union(check.skipped if check else ()))
+        return TargetObjects(seen, haves, lfs_unchecked.union(check.skipped if check else ()))
 
     async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
         """Breadth first delivers the most refs soonest; depth first always settles some."""
@@ -131,7 +131,7 @@ class RefPusher:
             if (
                 doubtful
                 and self._extra_pushes < most
-                and self._refused_bytes < rejections.MAX_REFUSED_BYTES
+                and self._refused_bytes < rejections.MAX_REJECTED_BYTES
             ):
                 parts = (
                     rejections.split(group, self._words)
@@ -175,7 +175,7 @@ class RefPusher:
         pushed = [*group, *symrefs.no_op_updates(drops, group, self._inputs)]
         self._last_push = group
         earlier, self._unseen_push = self._unseen_push, None
-        climbed = self._chunks.climbed
+        chunks_arrived = self._chunks.chunks_arrived
         try:
             if earlier and earlier[:2] == (pushed, seen.refs):
                 answer = earlier[2]  # the memory was right, so the target has answered this already
@@ -185,10 +185,10 @@ class RefPusher:
                 answer = await self._chunks.push(pushed, self._target)
         except ConnectionLost as lost:
             # If a step has landed, the next round goes on from there.
-            if self._chunks.climbed == climbed:
+            if self._chunks.chunks_arrived == chunks_arrived:
                 self._unanswered.update(dict.fromkeys(group, lost))
             raise _PlanOutdated from None
-        if answer.reasons and symrefs.learn_from(answer.words, pushed):
+        if answer.reasons and symrefs.learn_from_rejection(answer.words, pushed):
             self.accepted.update(dict.fromkeys(u for u in group if u.name not in answer.reasons))
             raise _PlanOutdated
         return answer
@@ -205,7 +205,7 @@ class RefPusher:
         step = self._steps[update]
         earlier = self._session.ledger.notes.refusals.get(step.update.name)
         singled_out = singled_out or bool(earlier and earlier.singled_out)
-        if rejections.is_passing(reason):
+        if rejections.is_lock_failure(reason):
             code = Code.REF_LOCKED
         elif step.verdict == "rescue":
             code, reason = (

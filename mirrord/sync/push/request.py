@@ -42,11 +42,11 @@ class TargetObjects(Struct):
     seen: Advertisement
     haves: set[bytes]
     # Those that mirrord did not put there, so their LFS objects may be missing.
-    unvouched: set[bytes]
+    lfs_unchecked: set[bytes]
 
     def add(self, value: bytes) -> None:
         self.haves.add(value)
-        self.unvouched.discard(value)
+        self.lfs_unchecked.discard(value)
 
 
 def wants_of(updates: Sequence[Update]) -> set[bytes]:
@@ -119,7 +119,7 @@ class PackSender:
     ) -> Body:
         pack, progress, wants = Body(b""), self._slot.progress, wants_of(updates)
         progress.phase, progress.objects, progress.objects_sent = "packing", 0, 0
-        covered = target.haves - target.unvouched if target.unvouched else target.haves
+        covered = target.haves - target.lfs_unchecked if target.lfs_unchecked else target.haves
 
         async def start_packing() -> None:
             nonlocal pack
@@ -127,7 +127,7 @@ class PackSender:
             pack = await stack.enter_async_context(packing)
 
         if needs_pack(updates):
-            await together(start_packing, lambda: self._lfs.precede(wants, covered))
+            await together(start_packing, lambda: self._lfs.send_before_refs(wants, covered))
             progress.objects = int.from_bytes(pack.start[8:12])
             progress.objects_sent = 0 if pack.more else progress.objects
         return pack

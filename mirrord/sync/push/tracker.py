@@ -33,11 +33,11 @@ class PushTracker:
         """What the ledger must hold before these are sent, in case the daemon dies meanwhile."""
         return {update: OpenUpdate(None, repeated=self._may_land(update)) for update in updates}
 
-    def note_push(self, updates: Iterable[Update], refused: Collection[bytes] | None) -> None:
-        """`refused` is None if the push got no answer."""
-        now, answered = self._clock(), refused is not None
+    def note_push(self, updates: Iterable[Update], rejected: Collection[bytes] | None) -> None:
+        """`rejected` is None if the push got no answer."""
+        now, answered = self._clock(), rejected is not None
         for update in updates:
-            if update.old != update.new and update.name not in (refused or ()):
+            if update.old != update.new and update.name not in (rejected or ()):
                 self.open[update] = OpenUpdate(now, answered, self._may_land(update))
                 self.pushed.add(update.name)
                 self._acknowledged_at = now if answered else self._acknowledged_at
