@@ -14,15 +14,14 @@ from mirrord.model.ledger import LfsCheck
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Behind, Outcome, Problem
 from mirrord.model.refs import Snapshot, Update
-from mirrord.policy.push import push_size
 from mirrord.policy.refs import open_updates, summary
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 from mirrord.policy.refs.rescue import Rescued, rescued_refs
-from mirrord.policy.refs.scope import OWN_NAMESPACE
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync import lfs
 from mirrord.sync.planning import Planner, TargetSession
+from mirrord.sync.push import temporary_refs
 from mirrord.sync.visibility import VisibilityCheck
 from mirrord.text import readable
 from mirrord.transport import errors
@@ -61,12 +60,8 @@ async def compare(
     await VisibilityCheck(planner, session, now, asked=True).ask_if_due(source, target)
     plan, inputs = await planner.plan(source, target, {})
     still_open = open_updates.still_open(session.ledger.open, target, session.ledger, now, timeout)
-    unsettled = {
-        name: doubt
-        for name, doubt in open_updates.unsettled(still_open, target).items()
-        if not name.startswith(OWN_NAMESPACE)
-    }
-    dropped = await _steps_with_dropped_history(mirror, objects, inputs)
+    unsettled = temporary_refs.unsettled_refs(still_open, target)
+    dropped = await _with_dropped_history(mirror, objects, inputs)
     absent: list[Behind] = []
     if mirror.options.lfs:
         inputs, absent = await _ask_about_lfs(session.remote, objects, inputs)
@@ -117,16 +112,14 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
         ) from None
 
 
-async def _steps_with_dropped_history(
+async def _with_dropped_history(
     mirror: Mirror, objects: Objects, inputs: PlanInputs
 ) -> list[Behind]:
-    prefix = push_size.temporary_prefix(mirror, inputs.ledger.notes)
-    steps = {name: value for name, value in inputs.target.items() if name.startswith(prefix)}
-    dropped = set(steps.values())
-    if steps and (tips := await objects.present(set(inputs.source.refs.values()))):
-        dropped = await objects.not_behind(dropped, tips)
-    names = sorted(name for name, value in steps.items() if value in dropped)
-    return [Behind(readable(name), _DROPPED_HISTORY.message) for name in names]
+    """Return the temporary refs that hold history which the source has dropped."""
+    prefix = temporary_refs.prefix_for(mirror, inputs.ledger.notes)
+    refs = temporary_refs.listed_in(inputs.target, prefix, inputs.ledger)
+    dropped = await temporary_refs.outside_history(refs, inputs.source.refs.values(), objects)
+    return [Behind(readable(name), _DROPPED_HISTORY.message) for name in sorted(dropped)]
 
 
 async def _ask_about_lfs(

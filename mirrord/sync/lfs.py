@@ -21,11 +21,8 @@ from mirrord.model.outcome import Problem
 from mirrord.policy.push import push_size
 from mirrord.policy.refs.summary import MAX_LISTED
 from mirrord.repo.objects.lfs import UnusableObject
-from mirrord.repo.objects.reader import Objects
+from mirrord.sync.attempt_context import AttemptContext
 from mirrord.sync.concurrency import together
-from mirrord.sync.context import AttemptParams
-from mirrord.sync.ledger_writer import LedgerWriter
-from mirrord.sync.slot import Slot
 from mirrord.text import readable
 from mirrord.transport.errors import LfsExpired, LfsRefused
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
@@ -72,23 +69,15 @@ def _in_batches(pointers: Sequence[Pointer]) -> list[Sequence[Pointer]]:
 class LfsUploads:
     """Lasts for one attempt."""
 
-    def __init__(
-        self,
-        remote: Remote,
-        objects: Objects,
-        writer: LedgerWriter,
-        slot: Slot,
-        params: AttemptParams,
-        *,
-        enabled: bool,
-    ) -> None:
-        self._remote = remote
-        self._objects = objects
+    def __init__(self, context: AttemptContext) -> None:
+        params, writer = context.params, context.writer
+        self._remote = context.session.remote
+        self._objects = context.objects
         self._writer = writer
-        self._slot = slot
+        self._slot = context.slot
         self._now = now = params.now
         self._retest_after = params.retest_after
-        self._enabled = enabled
+        self._enabled = context.mirror.options.lfs
         self._asked = params.asked
         self._outage_probe = params.outage_probe
         # Trouble that may pass holds the refs back once. After that they go ahead.

@@ -31,8 +31,9 @@ class TargetSession(Struct):
     symrefs: TargetSymrefs
     # The last reading of an attempt that ran to its end.
     seen: Advertisement | None = None
-    # Whether the last push was answered soon enough for a round trip to matter.
-    answers_quickly: bool = True
+    # The last push got no report. Slow hooks may be why, if the target omits `100 Continue`: a
+    # kept connection then looks dead. So the next push follows a reading, which proves it alive.
+    lost_last_report: bool = False
     # Whether a pack must be complete before it is sent, as opposed to streamed from git.
     needs_finished_packs: bool = False
 

@@ -334,3 +334,22 @@ def test_chunks_that_the_target_forgets_are_no_progress(new_daemon, source, http
     source.grow(3, 200 * KB)
     daemon = new_daemon(max_push_size="300kB", retry_base="20ms", max_attempts=2).start()
     daemon.add(source, https, target=target).until("failed")
+
+
+def test_a_deletion_that_the_target_reports_and_undoes_is_not_believed(new_daemon, source, https):
+    mirror = new_daemon(stall_timeout="4s").start().add(source, https).settled()
+    target = mirror.target
+    target.git("config", "receive.maxInputSize", "500k")
+    target.hook("update", 'case "$1 $3" in refs/mirrord/*\\ 00000000*) exit 1; esac')
+    source.grow(3, 300 * KB, "secret")
+    assert mirror.sync()["state"] == "synced"
+    (target.path / "hooks/update").unlink()
+    target.hook(
+        "post-receive",
+        "grep refs/mirrord/ | while read old _ ref; do git update-ref $ref $old; done",
+    )
+    source.set({"secret": None})
+    view = mirror.sync()
+    assert (view["state"], set(behind(view))) == ("partial", set(temporary_refs(target)))
+    (target.path / "hooks/post-receive").unlink()
+    assert (mirror.sync()["state"], target.refs()) == ("synced", source.refs())

@@ -1,80 +1,111 @@
-"""How large a push may be, and what a target's refusal says about that."""
+"""How large a push to a target may be, and which of the target's messages are about size."""
 
-import hashlib
-import os
 import re
 from collections.abc import Sequence
 
 from mirrord.model.ledger import Notes, OversizedCommit
-from mirrord.model.mirror import Mirror
 from mirrord.model.refs import Update
-from mirrord.policy.net.url import parse_url
 from mirrord.policy.push import rejections
 from mirrord.text import readable
 
-TEMPORARY_REFS = b"refs/mirrord/tmp/"
-# A step's size is estimated from the source's disk, and a pack of it can come out larger.
-_FILL = 0.8
-# A push under this fits in a pipe's buffer: no gateway or hook balks at its size.
+# A smaller push fits in a pipe's buffer, so no gateway or hook fails it for its size.
 LARGE = 64 * 1024
-# Under this, one cut proves too little, and a second try costs little.
-CHEAP_TO_REPEAT = 32 * 2**20
+# How long a commit or an LFS object that the target turned down is not uploaded again.
+OVERSIZED_LASTS = 86400.0
+_MAX_OVERSIZED = 20
+# The share of the limit that a chunk may fill. Its pack can be larger than its size on disk.
+_FILL = 0.8
+# One cut proves little. Under this size, a second try is cheaper than a lower limit.
+_CHEAP_TO_REPEAT = 32 * 2**20
 _SMALLEST_LIMIT = 5000
-# The target may have been given a higher limit since.
+# A lowered limit expires, since the target's own limit may be raised.
 _LIMIT_LASTS = 30 * 86400.0
-# A limit that was guessed from cuts may come from a bad minute, above all if it is tiny.
+# A guessed limit expires sooner, since a short outage may have caused it. A tiny one is not kept.
 _GUESS_LASTS = 86400.0
 _SMALLEST_GUESS = 256 * 1024
-OVERSIZED_LASTS = 86400.0
-MAX_OVERSIZED = 20
 
-# git's words, which most forges pass on, and those of Azure DevOps.
+# git's message, which most forges pass on, and the messages of Azure DevOps.
 _PUSH_SIZE = re.compile(r"exceeds maximum allowed size|limit for pushes|push is too large", re.I)
 _ANY_SIZE = re.compile(r"(?<![a-z_-])(size|large|larger|big|bigger|huge|[MG]i?B)(?![a-z_-])", re.I)
 
 
+class SizeLimits:
+    """What one attempt knows about the sizes that its target takes.
+
+    `lowered` and `oversized` are kept in the ledger, as `push_limit` and `obstacles`.
+    """
+
+    def __init__(self, notes: Notes, max_push_size: int, now: float, *, asked: bool) -> None:
+        self._max_push_size = max_push_size
+        self._now = now
+        self.lowered = notes.push_limit
+        self.oversized = {
+            commit: found
+            for commit, found in notes.obstacles.items()
+            if abs(now - found.at) < OVERSIZED_LASTS
+        }
+        if asked and notes.obstacles:
+            # A person who asks for a sync now has most likely raised the target's limit.
+            self.lowered, self.oversized = None, {}
+        # Commits that may be too large. They are not stored, so the next attempt tries them again.
+        self._suspected: dict[bytes, OversizedCommit] = {}
+        self.has_repeated = False
+
+    @property
+    def limit(self) -> int:
+        """The most bytes that a pack may have."""
+        if self.lowered:
+            limit, until = self.lowered
+            if 0 < until - self._now <= _LIMIT_LASTS:
+                return min(limit, self._max_push_size)
+        return self._max_push_size
+
+    @property
+    def unsendable(self) -> dict[bytes, OversizedCommit]:
+        """The commits that this attempt must not upload."""
+        return self.oversized | self._suspected
+
+    def may_repeat(self, size: int) -> bool:
+        """Whether a push of this size that was cut is sent again unchanged."""
+        return not self.has_repeated and size < _CHEAP_TO_REPEAT
+
+    def lower(self, limit: int, *, certain: bool) -> None:
+        """Remember a lower limit. It is `certain` if the target said that a push was too large."""
+        if limit >= self.limit:
+            return
+        if certain:
+            self.lowered = max(limit, _SMALLEST_LIMIT), self._now + _LIMIT_LASTS
+        elif limit >= _SMALLEST_GUESS:
+            self.lowered = limit, self._now + _GUESS_LASTS
+
+    def note_accepted(self, size: int) -> None:
+        """Forget the lowered limit if the target has now taken a size that it once turned down."""
+        if self.lowered and size > 2 * self.lowered[0]:
+            self.lowered = None
+
+    def note_oversized(self, commit: bytes, reason: str, *, certain: bool) -> None:
+        found = {commit: OversizedCommit(reason, self._now)}
+        if certain and len(self.oversized) < _MAX_OVERSIZED:
+            # A new dict, because the ledger's notes share the old one.
+            self.oversized = self.oversized | found
+        else:
+            self._suspected |= found
+
+
 def budget_under(limit: int) -> int:
+    """Return the size on disk that a chunk may have, for its pack to stay under the limit."""
     return int(limit * _FILL)
 
 
-def limit_for(notes: Notes, most: int, now: float) -> int:
-    limit, until = notes.push_limit or (most, now)
-    return min(limit, most) if 0 < until - now <= _LIMIT_LASTS else most
-
-
-def lesson(limit: int, now: float, *, sure: bool) -> tuple[int, float] | None:
-    """What to remember of a limit that worked."""
-    if sure:
-        return max(limit, _SMALLEST_LIMIT), now + _LIMIT_LASTS
-    return (limit, now + _GUESS_LASTS) if limit >= _SMALLEST_GUESS else None
-
-
-def standing_obstacles(notes: Notes, now: float) -> dict[bytes, OversizedCommit]:
-    return {commit: o for commit, o in notes.obstacles.items() if abs(now - o.at) < OVERSIZED_LASTS}
-
-
 def blames_push_size(output: str) -> bool:
+    """Whether the target says that the push as a whole is too large."""
     return bool(_PUSH_SIZE.search(output))
 
 
 def may_blame_file_size(output: str, updates: Sequence[Update]) -> bool:
-    """A word in a path, a link or a ref's name does not count."""
+    """Whether a hook speaks of size. A word in a path, a URL or a ref's name does not count."""
     names = {readable(update.name).rpartition("/")[2] for update in updates}
     plain = (
         word for word in output.split() if "/" not in word and word.strip("'\"`.,:;()") not in names
     )
     return any(map(_ANY_SIZE.search, plain)) and not rejections.protects_branch(output)
-
-
-def temporary_prefix(mirror: Mirror, notes: Notes) -> bytes:
-    """Not from the id: another daemon has the same ids, and a mirror that is added again not."""
-    names = mirror.repo.path + b"\0" + os.fsencode(parse_url(mirror.url).identity)
-    return notes.step_prefix or b"%s%s/" % (
-        TEMPORARY_REFS,
-        hashlib.sha256(names).hexdigest()[:16].encode(),
-    )
-
-
-def temporary_refs_for(tips: set[bytes], prefix: bytes) -> Sequence[Update]:
-    """Named after their commits, so that they are only ever created and deleted."""
-    return [Update(prefix + tip, None, tip) for tip in sorted(tips)]

@@ -41,6 +41,12 @@ def in_doubt(group: Sequence[Update], rejected: dict[bytes, str]) -> list[Update
     ]
 
 
+def may_narrow(extra_pushes: int, rejected_bytes: int, *, fruitful: bool) -> bool:
+    """Whether an attempt may split another push. `fruitful`: the target has accepted some refs."""
+    most = MAX_EXTRA_PUSHES if fruitful else MAX_FRUITLESS_PUSHES
+    return extra_pushes < most and rejected_bytes < MAX_REJECTED_BYTES
+
+
 def is_lock_failure(reason: str) -> bool:
     """A lock that another process holds, rather than a decision."""
     return bool(_LOCK_FAILURE.match(reason))

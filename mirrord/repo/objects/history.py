@@ -1,50 +1,62 @@
-"""Walks the history that a target lacks. `revisions` are rev-list's input.
+"""Walks the history that a target lacks. `revisions` is always the input for `git rev-list`.
 
-git's output is taken a line at a time, so memory does not grow with the number of objects.
+git's output is read a line at a time, so memory does not grow with the number of objects.
 """
 
 from collections.abc import Collection, Set
 
-from msgspec import Struct
-
 from mirrord.gitwire.push import MAX_COMMANDS
+from mirrord.policy.push.chunk import Chunk as Chunk
+from mirrord.policy.push.chunk import Chunker
 from mirrord.repo.git.object_commands import ObjectCommands, lines
 
 _PARENTS_FIRST = ("rev-list", "--stdin", "--topo-order", "--reverse", "--parents")
 
 
-class Chunk(Struct):
-    """Commits whose parents are all in this stretch, an earlier one, or on the target."""
-
-    # Those with no child in it. So it can end anywhere, also on each side of a merge.
-    tips: set[bytes] = set()
-    commits: int = 0
-    # What its objects take on the source's disk, which is about what a pack of them takes.
-    size: int = 0
-
-
 async def divide(git: ObjectCommands, revisions: bytes, budget: int) -> list[Chunk]:
+    """Cut the history into chunks of at most `budget` bytes, oldest first."""
+    chunker = Chunker(budget, MAX_COMMANDS)
+    # git lists each commit, then the objects that the commit is the first to need. These two
+    # describe the commit being listed: its id followed by its parents, and its size so far.
+    commit: list[bytes] = []
+    size = 0
+
+    def take(line: bytes) -> None:
+        nonlocal commit, size
+        object_size, kind, *ids = line.split()
+        if kind == b"missing":
+            return  # packing reports the damage
+        if kind == b"commit":
+            if commit:
+                chunker.add(commit[0], commit[1:], size)
+                size = 0
+            commit = ids
+        size += int(object_size)
+
     listing = [*_PARENTS_FIRST, "--objects", "--in-commit-order", "--no-object-names"]
     shape = "--batch-check=%(objectsize:disk) %(objecttype) %(objectname) %(rest)"
-    divider = _Divider(budget)
     async with (
         git.run(listing, revisions) as names,
         git.run(["cat-file", "--buffer", shape], names) as sizes,
     ):
-        await sizes.each_line(divider.take)
-    return divider.finish()
+        await sizes.each_line(take)
+    if not commit:
+        return [Chunk(size=size)]
+    chunker.add(commit[0], commit[1:], size)
+    return chunker.chunks
 
 
 async def containing(
     git: ObjectCommands, revisions: bytes, wants: Set[bytes], commits: Collection[bytes]
 ) -> dict[bytes, bytes]:
+    """Map each of `wants` whose history has one of `commits` to the first such commit."""
     brings: dict[bytes, bytes] = {}
 
     def take(line: bytes) -> None:
         commit, *parents = line.split()
-        first = next(filter(None, map(brings.get, parents)), None)
-        if first or commit in commits:
-            brings[commit] = first or commit
+        inherited = next((brings[parent] for parent in parents if parent in brings), None)
+        if inherited or commit in commits:
+            brings[commit] = inherited or commit
 
     async with git.run(_PARENTS_FIRST, revisions) as walk:
         await walk.each_line(take)
@@ -55,44 +67,13 @@ async def containing(
 
 
 async def among(git: ObjectCommands, revisions: bytes, commits: Set[bytes]) -> set[bytes]:
+    """Return those of `commits` that are in the history."""
     found: set[bytes] = set()
+
+    def take(commit: bytes) -> None:
+        if commit in commits:
+            found.add(commit)
+
     async with git.run(["rev-list", "--stdin"], revisions) as walk:
-        await walk.each_line(lambda commit: found.add(commit) if commit in commits else None)
+        await walk.each_line(take)
     return found
-
-
-class _Divider:
-    """Takes the commits parents first, each followed by the objects that it brings."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._chunks = [Chunk()]
-        self._commit: list[bytes] = []
-        self._size = 0
-
-    def take(self, line: bytes) -> None:
-        """`line` is an object's size, type and id, and a commit's parents."""
-        size, kind, *ids = line.split()
-        if kind == b"missing":
-            return  # packing will tell
-        if kind == b"commit":
-            self._place_commit()
-            self._commit = ids
-        self._size += int(size)
-
-    def finish(self) -> list[Chunk]:
-        self._place_commit()
-        return self._chunks
-
-    def _place_commit(self) -> None:
-        last = self._chunks[-1]
-        if last.commits and (
-            last.size + self._size > self._budget or len(last.tips) == MAX_COMMANDS
-        ):
-            self._chunks.append(last := Chunk())
-        last.size += self._size
-        if self._commit:
-            last.tips.difference_update(self._commit[1:])
-            last.tips.add(self._commit[0])
-            last.commits += 1
-        self._size = 0

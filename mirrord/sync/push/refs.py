@@ -1,11 +1,18 @@
-"""Sends a round of steps, and finds out which refs the target will not take."""
+"""Sends the steps of a round, and finds out which refs the target will not take.
+
+A hook can reject a whole push because of one ref. Such a push is split until that ref is found,
+within the bounds in policy/push/rejections.py. Refs with a rejection on record go last, in pushes
+of their own, so that they cannot delay the others.
+"""
 
 import random
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 
-from mirrord.errors import ConnectionLost, SourceDamaged
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mirrord.errors import ConnectionLost, Failure, SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
 from mirrord.gitwire.push import in_batches
 from mirrord.model.codes import Code
@@ -13,209 +20,268 @@ from mirrord.model.ledger import Rejection
 from mirrord.model.outcome import Problem
 from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.push import rejections
-from mirrord.policy.refs import rescue
+from mirrord.policy.push.division import Answer
+from mirrord.policy.refs import ledger, rescue
 from mirrord.policy.refs.inputs import PlanInputs
-from mirrord.sync.planning import TargetSession
-from mirrord.sync.push.chunks import Answer, ChunkedPusher
+from mirrord.sync.attempt_context import AttemptContext
+from mirrord.sync.push.chunks import ChunkedPusher, ReadAgain
 from mirrord.sync.push.request import TargetObjects
-from mirrord.sync.slot import Slot
+from mirrord.sync.push.temporary_refs import TemporaryRefs
 
-# Refusals that say nothing lasting about the target.
-_FORGOTTEN = (Code.REF_LOCKED, Code.SOURCE_DAMAGED)
-# When a push has more refused refs than this, each keeps only the end of the target's words.
-_FEW, _SHORT_WORDS = 5, 200
-# From this size, a refused upload is not repeated before its retry is due.
+# From this size, a rejected upload is not repeated before its retry is due.
 COSTLY_BYTES = 2**20
+# These say nothing lasting about the target, so the ledger does not keep them.
+_NOT_STORED = (Code.REF_LOCKED, Code.SOURCE_DAMAGED)
+# When a push has more rejected refs than this, each keeps only the end of the target's output.
+_FEW_REJECTIONS = 5
+_SHORT_OUTPUT = 200
 
 
-class _PlanOutdated(Exception):
-    """The target must be read again before anything more is sent."""
+class _Round(Struct, frozen=True):
+    # By the update that is sent for each. For a rescue, that update creates the copy.
+    steps: dict[Update, Step]
+    target: TargetObjects
+    inputs: PlanInputs
+
+
+class _Tried(Struct, frozen=True):
+    # The updates that may have been rejected only because of another ref in their push.
+    doubtful: list[Update]
+    output: str
 
 
 class RefPusher:
-    """Lasts for one attempt, so that its bounds hold across all of its rounds."""
+    """Lasts for one attempt, so that its bounds apply to all the rounds together."""
 
     def __init__(
-        self,
-        session: TargetSession,
-        chunks: ChunkedPusher,
-        slot: Slot,
-        now: float,
-        standing: dict[bytes, Rejection],
+        self, context: AttemptContext, chunks: ChunkedPusher, temporary: TemporaryRefs
     ) -> None:
-        self.refused = dict(standing)
-        self.accepted: dict[Update, None] = {}
+        self._context = context
+        self._ledger = context.session.ledger
+        self._now = context.params.now
         self._chunks = chunks
-        self._session = session
-        self._slot = slot
-        self._now = now
-        self._words = ""
+        self._temporary = temporary
+        # Earlier rejections that are not due for a retest, and those of this attempt.
+        self.rejected = {
+            name: rejection
+            for name, rejection in self._ledger.notes.refusals.items()
+            if abs(self._now - rejection.at) < context.params.retest_after
+        }
+        # An ordered set.
+        self.accepted: dict[Update, None] = {}
         self._last_push: Sequence[Update] = ()
         self._extra_pushes = 0
-        self._refused_bytes = 0
-        self._unanswered: dict[Update, ConnectionLost] = {}
-        self._steps: dict[Update, Step] = {}
-        self._unseen_push: tuple[Sequence[Update], Refs, Answer] | None = None
-        self._target = TargetObjects(Advertisement(), set(), set())
+        self._rejected_bytes = 0
+        # Updates whose push got no report. They are not sent twice in one attempt.
+        self._unanswered: dict[Update, Failure] = {}
+        # The updates, the reading and the answer of the push from the cached reading.
+        self._cached_push: tuple[Sequence[Update], Refs, Answer] | None = None
 
-    @property
-    def lasting_rejections(self) -> dict[bytes, Rejection]:
-        earlier = self._session.ledger.notes.refusals
-        lasting = {name: r for name, r in self.refused.items() if r.code not in _FORGOTTEN}
-        arrived = {update.name for update in self.accepted}
-        return {name: r for name, r in earlier.items() if name not in arrived} | lasting
+    async def send_from_cache(
+        self, steps: Sequence[Step], cached: Advertisement, inputs: PlanInputs
+    ) -> None:
+        """Push once, from a cached reading. What does not arrive is left for the rounds."""
+        await self._announce(steps, inputs)
+        self._last_push = updates = [step.update for step in steps]
+        try:
+            answer = await self._chunks.push(updates, self._target_objects(cached, cached=True))
+        except SourceDamaged:
+            return
+        if isinstance(answer, Answer):
+            self._accept_unrejected(updates, answer)
+            self._cached_push = updates, cached.refs, answer
 
-    def reject_last_push(self, problem: Problem) -> None:
-        """Count the failure that has ended the attempt against the updates of its last push."""
-        for update in self._last_push:
-            if update.new and update not in self.accepted and update.name not in self.refused:
-                self.refused[update.name] = Rejection(
-                    update, problem.code, problem.message, self._now, False, costly=True
-                )
-
-    async def send_from_cache(self, steps: Sequence[Step], remembered: Advertisement) -> None:
-        """One push with no reading before it. What it does not deliver is planned again."""
-        updates, target = [step.update for step in steps], self._target_objects(remembered)
-        self._last_push = updates
-        with suppress(SourceDamaged):
-            answer = await self._chunks.push(updates, target, from_memory=True)
-            self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
-            self._unseen_push = updates, remembered.refs, answer
-
-    async def send(self, steps: Sequence[Step], seen: Advertisement, inputs: PlanInputs) -> None:
-        self._target, self._inputs = self._target_objects(seen), inputs
-        self._steps = {
+    async def send(self, steps: Sequence[Step], reading: Advertisement, inputs: PlanInputs) -> None:
+        """Send a round's steps. Stops early if the target must be read again."""
+        await self._announce(steps, inputs)
+        by_update = {
             rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
             for step in steps
         }
-        # Refs with a bad record travel apart, and last, so that they cannot delay the rest.
+        try:
+            await self._send_round(_Round(by_update, self._target_objects(reading), inputs))
+        finally:
+            await self._store_rejections()
+
+    async def reject_last_push(self, problem: Problem) -> None:
+        """Count the failure that has ended the attempt against the updates of its last push."""
+        for update in self._last_push:
+            if update.new and update not in self.accepted and update.name not in self.rejected:
+                self.rejected[update.name] = Rejection(
+                    update, problem.code, problem.message, self._now, singled_out=False, costly=True
+                )
+        await self._store_rejections()
+
+    async def _announce(self, steps: Sequence[Step], inputs: PlanInputs) -> None:
+        """Write the updates into the ledger. This must come before they are sent."""
+        sending = self._context.tracker.announce(s.update for s in steps if s.verdict == "send")
+        entry = ledger.before_sending(steps, inputs)
+        await self._context.writer.record(replace(entry, open=sending))
+
+    async def _store_rejections(self) -> None:
+        arrived = {update.name for update in self.accepted}
+        earlier = {n: r for n, r in self._ledger.notes.refusals.items() if n not in arrived}
+        lasting = {n: r for n, r in self.rejected.items() if r.code not in _NOT_STORED}
+        await self._context.writer.note(refusals=earlier | lasting)
+
+    def _target_objects(self, reading: Advertisement, *, cached: bool = False) -> TargetObjects:
+        haves, confirmed = {*reading.refs.values(), *reading.haves}, self._ledger.confirmed
+        all_confirmed = reading.refs == confirmed and not reading.haves
+        lfs_unchecked = set() if all_confirmed else haves.difference(confirmed.values())
+        if check := self._ledger.notes.lfs:
+            lfs_unchecked |= check.skipped
+        return TargetObjects(reading, haves, lfs_unchecked, cached)
+
+    async def _send_round(self, round_: _Round) -> None:
+        fresh, suspects, culprits = self._sort_by_record(round_)
+        if await self._narrow(fresh, round_, depth_first=False):
+            return
+        # Start somewhere else each time, so that bounded attempts reach every ref in the end.
+        start = random.randrange(len(suspects) or 1)
+        if await self._narrow(suspects[start:] + suspects[:start], round_, depth_first=True):
+            return
+        doubtful: list[Update] = []
+        for batch in in_batches(culprits):
+            tried = await self._try(batch, round_)
+            if isinstance(tried, ReadAgain):
+                return
+            doubtful += tried.doubtful
+        for update in random.sample(doubtful, min(len(doubtful), rejections.MAX_RETESTS)):
+            if isinstance(await self._try([update], round_), ReadAgain):
+                return
+
+    def _sort_by_record(self, round_: _Round) -> tuple[list[Update], list[Update], list[Update]]:
+        """Return the updates to send: never rejected, rejected among others, and rejected alone."""
         fresh: list[Update] = []
         suspects: list[Update] = []
         culprits: list[Update] = []
-        for update, step in self._steps.items():
-            record = self._session.ledger.notes.refusals.get(step.update.name)
+        for update, step in round_.steps.items():
+            record = self._ledger.notes.refusals.get(step.update.name)
             if update in self._unanswered:
                 raise self._unanswered[update]
             if update in self.accepted:
-                self._refuse(update, "the target reported success, but does not show the change")
-            elif update.new is None and b"delete-refs" not in seen.capabilities:
-                self._refuse(update, "the target does not allow deletions")
+                self._reject(step, "the target reported success, but does not show the change")
+            elif update.new is None and b"delete-refs" not in round_.target.reading.capabilities:
+                self._reject(step, "the target does not allow deletions")
+            elif record is None:
+                fresh.append(update)
+            elif record.singled_out:
+                culprits.append(update)
             else:
-                (fresh if not record else culprits if record.singled_out else suspects).append(
-                    update
-                )
-        with suppress(_PlanOutdated):
-            await self._narrow(fresh, depth_first=False)
-            # In another order each time, so that bounded attempts get round to every ref.
-            start = random.randrange(len(suspects) or 1)
-            await self._narrow(suspects[start:] + suspects[:start], depth_first=True)
-            doubtful = [u for batch in in_batches(culprits) for u in await self._try(batch)]
-            for update in random.sample(doubtful, min(len(doubtful), rejections.MAX_RETESTS)):
-                await self._try([update])
+                suspects.append(update)
+        return fresh, suspects, culprits
 
-    def _target_objects(self, seen: Advertisement) -> TargetObjects:
-        haves, confirmed = {*seen.refs.values(), *seen.haves}, self._session.ledger.confirmed
-        usual = seen.refs == confirmed and not seen.haves
-        lfs_unchecked = set() if usual else haves.difference(confirmed.values())
-        check = self._session.ledger.notes.lfs
-        return TargetObjects(seen, haves, lfs_unchecked.union(check.skipped if check else ()))
+    async def _narrow(
+        self, updates: Sequence[Update], round_: _Round, *, depth_first: bool
+    ) -> ReadAgain | None:
+        """Push the updates, and split each push that is rejected as a whole.
 
-    async def _narrow(self, updates: Sequence[Update], *, depth_first: bool) -> None:
-        """Breadth first delivers the most refs soonest; depth first always settles some."""
+        Breadth first delivers the most refs soonest. Depth first always settles some refs.
+        """
         groups, accepted_before = deque(in_batches(updates)), len(self.accepted)
         while groups:
             group = groups.pop() if depth_first else groups.popleft()
-            doubtful = await self._try(group)
+            tried = await self._try(group, round_)
+            if isinstance(tried, ReadAgain):
+                return tried
             fruitful = len(self.accepted) > accepted_before
-            most = rejections.MAX_EXTRA_PUSHES if fruitful else rejections.MAX_FRUITLESS_PUSHES
-            if (
-                doubtful
-                and self._extra_pushes < most
-                and self._refused_bytes < rejections.MAX_REJECTED_BYTES
+            if tried.doubtful and rejections.may_narrow(
+                self._extra_pushes, self._rejected_bytes, fruitful=fruitful
             ):
-                parts = (
-                    rejections.split(group, self._words)
-                    if len(doubtful) == len(group)
-                    else [doubtful]
-                )
+                all_doubtful = len(tried.doubtful) == len(group)
+                parts = rejections.split(group, tried.output) if all_doubtful else [tried.doubtful]
                 self._extra_pushes += len(parts)
                 groups.extend(parts)
+        return None
 
-    async def _try(self, group: Sequence[Update]) -> list[Update]:
-        """Push it, and note each ref's fate. Returns those whose refusal may not be their own."""
-        before = self._slot.bytes_sent
+    async def _try(self, group: Sequence[Update], round_: _Round) -> _Tried | ReadAgain:
+        """Push the group, and note each ref as accepted or rejected."""
+        bytes_before = self._context.slot.bytes_sent
         try:
-            answer = await self._push(group)
+            answer = await self._push(group, round_)
         except SourceDamaged as damage:
             names = [update.name for update in group]
             reasons = dict.fromkeys(names, damage.problem.message)
             answer = Answer(reasons, codes=dict.fromkeys(names, Code.SOURCE_DAMAGED))
-        reasons, self._words = answer.reasons, answer.words
-        doubtful = rejections.in_doubt([u for u in group if u.name not in answer.blocked], reasons)
+        if isinstance(answer, ReadAgain):
+            return answer
+        unblocked = [update for update in group if update.name not in answer.blocked]
+        doubtful = rejections.in_doubt(unblocked, answer.reasons)
         if doubtful:
-            self._refused_bytes += self._slot.bytes_sent - before
-        words = self._words if len(reasons) <= _FEW else self._words[-_SHORT_WORDS:]
-        unsure = set(doubtful)
-        for update in group:
-            if reason := reasons.get(update.name):
-                code = answer.codes.get(update.name, Code.REF_REJECTED)
-                said = f"{reason}: {words}" if words and code == Code.REF_REJECTED else reason
-                costly = answer.bytes_sent >= COSTLY_BYTES
-                self._refuse(update, said, code, singled_out=update not in unsure, costly=costly)
-            else:
-                self.refused.pop(self._steps[update].update.name, None)
-                self.accepted[update] = None
-                if update.new:
-                    self._target.add(update.new)
-        return doubtful
+            self._rejected_bytes += self._context.slot.bytes_sent - bytes_before
+        self._note_answer(answer, group, set(doubtful), round_)
+        return _Tried(doubtful, answer.output)
 
-    async def _push(self, group: Sequence[Update]) -> Answer:
-        symrefs, seen = self._session.symrefs, self._target.seen
-        drops = [update for update in group if update.old and self._steps[update].drops]
-        pushed = [*group, *symrefs.no_op_updates(drops, group, self._inputs)]
+    async def _push(self, group: Sequence[Update], round_: _Round) -> Answer | ReadAgain:
+        symrefs = self._context.session.symrefs
+        drops = [update for update in group if update.old and round_.steps[update].drops]
+        pushed = [*group, *symrefs.no_op_updates(drops, group, round_.inputs)]
         self._last_push = group
-        earlier, self._unseen_push = self._unseen_push, None
-        chunks_arrived = self._chunks.chunks_arrived
-        try:
-            if earlier and earlier[:2] == (pushed, seen.refs):
-                answer = earlier[2]  # the memory was right, so the target has answered this already
-            elif not self._slot.may_push:
-                raise _PlanOutdated
-            else:
-                answer = await self._chunks.push(pushed, self._target)
-        except ConnectionLost as lost:
-            # If a step has landed, the next round goes on from there.
-            if self._chunks.chunks_arrived == chunks_arrived:
-                self._unanswered.update(dict.fromkeys(group, lost))
-            raise _PlanOutdated from None
-        if answer.reasons and symrefs.learn_from_rejection(answer.words, pushed):
-            self.accepted.update(dict.fromkeys(u for u in group if u.name not in answer.reasons))
-            raise _PlanOutdated
+        cached_push, self._cached_push = self._cached_push, None
+        chunks_before = self._temporary.chunks_arrived
+        answer: Answer | ReadAgain
+        if cached_push and cached_push[:2] == (pushed, round_.target.reading.refs):
+            answer = cached_push[2]  # the cached reading was right, so this push has its answer
+        elif not self._context.slot.may_push:
+            answer = ReadAgain()
+        else:
+            try:
+                answer = await self._chunks.push(pushed, round_.target)
+            except ConnectionLost as lost:
+                answer = ReadAgain(unanswered=lost)
+
+        if isinstance(answer, ReadAgain):
+            # If a chunk has arrived, the next round may try again and go on from there.
+            if answer.unanswered and self._temporary.chunks_arrived == chunks_before:
+                self._unanswered.update(dict.fromkeys(group, answer.unanswered))
+        elif answer.reasons and symrefs.learn_from_rejection(answer.output, pushed):
+            self._accept_unrejected(group, answer)
+            return ReadAgain()
         return answer
 
-    def _refuse(
+    def _accept_unrejected(self, updates: Sequence[Update], answer: Answer) -> None:
+        self.accepted.update(dict.fromkeys(u for u in updates if u.name not in answer.reasons))
+
+    def _note_answer(
+        self, answer: Answer, group: Sequence[Update], doubtful: set[Update], round_: _Round
+    ) -> None:
+        few = len(answer.reasons) <= _FEW_REJECTIONS
+        output = answer.output if few else answer.output[-_SHORT_OUTPUT:]
+        costly = answer.bytes_sent >= COSTLY_BYTES
+        for update in group:
+            step = round_.steps[update]
+            if reason := answer.reasons.get(update.name):
+                code = answer.codes.get(update.name, Code.REF_REJECTED)
+                if output and code == Code.REF_REJECTED:
+                    reason = f"{reason}: {output}"
+                self._reject(step, reason, code, singled_out=update not in doubtful, costly=costly)
+            else:
+                self.rejected.pop(step.update.name, None)
+                self.accepted[update] = None
+                if update.new:
+                    round_.target.add(update.new)
+
+    def _reject(
         self,
-        update: Update,
+        step: Step,
         reason: str,
         code: Code = Code.REF_REJECTED,
         *,
         singled_out: bool = True,
         costly: bool = False,
     ) -> None:
-        step = self._steps[update]
-        earlier = self._session.ledger.notes.refusals.get(step.update.name)
+        """Note a step as rejected, with the most specific code that the reason allows."""
+        earlier = self._ledger.notes.refusals.get(step.update.name)
         singled_out = singled_out or bool(earlier and earlier.singled_out)
         if rejections.is_lock_failure(reason):
             code = Code.REF_LOCKED
         elif step.verdict == "rescue":
-            code, reason = (
-                Code.RESCUE_REFUSED,
-                f"it was changed on the target, and cannot be rescued: {reason}",
-            )
-        elif update.new is None and rejections.protects_default_branch(reason):
+            code = Code.RESCUE_REFUSED
+            reason = f"it was changed on the target, and cannot be rescued: {reason}"
+        elif step.update.new is None and rejections.protects_default_branch(reason):
             code = Code.DEFAULT_BRANCH
         elif code == Code.REF_REJECTED and singled_out and rejections.protects_branch(reason):
             code = Code.BRANCH_PROTECTED
-        self.refused[step.update.name] = Rejection(
+        self.rejected[step.update.name] = Rejection(
             step.update, code, reason, self._now, singled_out, costly
         )

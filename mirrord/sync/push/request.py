@@ -1,8 +1,9 @@
-"""Makes one push: packs while the LFS objects go ahead, sends, and counts."""
+"""Makes one push. git packs the history while the LFS objects go ahead, then the pack is sent."""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from enum import Enum, auto
 
 import trio
 from msgspec import Struct
@@ -14,116 +15,121 @@ from mirrord.gitwire.push import ReportReader, encode_commands, needs_pack
 from mirrord.model.body import Body
 from mirrord.model.codes import Code
 from mirrord.model.refs import Update
-from mirrord.policy.refs import rescue
+from mirrord.policy.push.division import wants_of
 from mirrord.repo.objects import spool
-from mirrord.repo.objects.reader import Objects
+from mirrord.sync.attempt_context import AttemptContext
 from mirrord.sync.concurrency import together
 from mirrord.sync.lfs import LfsUploads
-from mirrord.sync.planning import TargetSession
-from mirrord.sync.push.tracker import PushTracker
-from mirrord.sync.slot import Slot
 
-# Well under the silence after which a kept connection is given up. A target that is slower gains
-# nothing from the shortcut, and would get its push twice.
-_QUICK_ANSWER = 2.0
-# If git was silent for this long in the middle of a pack, the target may have tired of waiting.
-_PAUSE = 0.5
+# If git gave no output for this long in the middle of a pack, the target may have timed out.
+_LONG_SILENCE = 0.5
 # After any failure but these and a gateway's, the target is known not to have acted on the push.
 _MAY_HAVE_LANDED = (Code.TIMEOUT, Code.TARGET_UNAVAILABLE, Code.BAD_RESPONSE, Code.ANSWER_TOO_LARGE)
 
 
-class OverLimit(Exception):
-    """The pack has outgrown the limit that it was given, and the push was broken off."""
+class NotSent(Enum):
+    """Why mirrord itself gave up a push. The target has changed no ref."""
+
+    OVER_CAP = auto()
+    STALE_READING = auto()
+
+
+# Runs before a pack that is too large for memory is sent, and can give a reason not to send it.
+StreamingCheck = Callable[[], Awaitable[NotSent | None]]
+
+
+class _AbortUpload(Exception):
+    """Raised by a request's body, which has no other way to make the transport break off."""
 
 
 class TargetObjects(Struct):
     """What the target has, by its last reading and by what it has accepted since."""
 
-    seen: Advertisement
-    haves: set[bytes]
-    # Those that mirrord did not put there, so their LFS objects may be missing.
-    lfs_unchecked: set[bytes]
+    reading: Advertisement
+    haves: set[bytes] = set()
+    # The haves whose LFS objects may be missing, mostly because mirrord did not push them.
+    lfs_unchecked: set[bytes] = set()
+    # The reading is from an earlier attempt, and has not been compared with the target yet.
+    cached: bool = False
 
     def add(self, value: bytes) -> None:
         self.haves.add(value)
         self.lfs_unchecked.discard(value)
 
 
-def wants_of(updates: Sequence[Update]) -> set[bytes]:
-    """A rescued value is the target's own."""
-    return {u.new for u in updates if u.new and not u.name.startswith(rescue.PREFIX)}
-
-
 class PackSender:
-    def __init__(
-        self,
-        session: TargetSession,
-        objects: Objects,
-        lfs: LfsUploads,
-        slot: Slot,
-        tracker: PushTracker,
-    ) -> None:
-        # Of the last push.
-        self.size = 0
-        self._session = session
-        self._objects = objects
+    """Lasts for one attempt."""
+
+    def __init__(self, context: AttemptContext, lfs: LfsUploads) -> None:
+        # The size of the last push in bytes, also if it failed.
+        self.last_size = 0
+        self._session = context.session
+        self._objects = context.objects
+        self._slot = context.slot
+        self._tracker = context.tracker
         self._lfs = lfs
-        self._slot = slot
-        self.tracker = tracker
-        self._paused = False
+        self._git_was_silent = False
 
     async def push(
         self,
         updates: Sequence[Update],
         target: TargetObjects,
-        limit: float = math.inf,
-        before_streaming: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint,
-    ) -> ReportReader:
-        """Gives a complete report, or raises ConnectionLost or the target's refusal."""
+        cap: float = math.inf,
+        check: StreamingCheck | None = None,
+    ) -> ReportReader | NotSent:
+        """Push the updates with a pack of at most `cap` bytes, and return the complete report.
+
+        Raises ConnectionLost if no report came, or the target's error. If the target may be unable
+        to take a streamed pack, the push is repeated with a pack that is finished first.
+        """
         try:
-            return await self._push(updates, target, limit, before_streaming)
+            return await self._push(updates, target, cap, check)
         except (LengthRequired, ConnectionLost, GatewayTrouble) as failure:
-            if self._session.needs_finished_packs or not (
-                self._paused or isinstance(failure, LengthRequired)
-            ):
+            blames_streaming = self._git_was_silent or isinstance(failure, LengthRequired)
+            if self._session.needs_finished_packs or not blames_streaming:
                 raise
         self._session.needs_finished_packs = True
-        return await self._push(updates, target, limit, before_streaming)
+        return await self._push(updates, target, cap, check)
 
     async def _push(
         self,
         updates: Sequence[Update],
         target: TargetObjects,
-        limit: float,
-        before_streaming: Callable[[], Awaitable[None]],
-    ) -> ReportReader:
-        self.size, self._paused, offered = 0, False, target.seen.capabilities
+        cap: float,
+        check: StreamingCheck | None,
+    ) -> ReportReader | NotSent:
+        self.last_size, self._git_was_silent = 0, False
+        offered = target.reading.capabilities
         try:
             async with AsyncExitStack() as stack:
                 pack = await self._prepare(updates, target, stack)
-                if len(pack.start) > limit:
-                    raise OverLimit
+                if len(pack.start) > cap:
+                    return NotSent.OVER_CAP
                 if pack.more:
                     self._slot.run_long()
-                    await before_streaming()
-                request = self._request(encode_commands(updates, offered), pack, limit)
+                    if check and (reason := await check()):
+                        return reason
+                request = self._request(encode_commands(updates, offered), pack, cap)
                 if pack.more and self._session.needs_finished_packs:
                     finished = spool.finished(request, self._objects.spool_dir)
                     request = await stack.enter_async_context(finished)
                 return await self._send(updates, request, offered)
+        except _AbortUpload:
+            return NotSent.OVER_CAP
         finally:
             self._slot.progress.phase = "comparing"
 
     async def _prepare(
         self, updates: Sequence[Update], target: TargetObjects, stack: AsyncExitStack
     ) -> Body:
+        """Start the pack, and send the LFS objects that it points to."""
         pack, progress, wants = Body(b""), self._slot.progress, wants_of(updates)
         progress.phase, progress.objects, progress.objects_sent = "packing", 0, 0
         covered = target.haves - target.lfs_unchecked if target.lfs_unchecked else target.haves
 
         async def start_packing() -> None:
             nonlocal pack
-            packing = self._objects.pack(wants, target.haves, target.seen.capabilities, progress)
+            packing = self._objects.pack(wants, target.haves, target.reading.capabilities, progress)
             pack = await stack.enter_async_context(packing)
 
         if needs_pack(updates):
@@ -132,7 +138,8 @@ class PackSender:
             progress.objects_sent = 0 if pack.more else progress.objects
         return pack
 
-    def _request(self, commands: bytes, pack: Body, limit: float) -> Body:
+    def _request(self, commands: bytes, pack: Body, cap: float) -> Body:
+        """Join the commands and the pack into a body that breaks off after `cap` bytes of pack."""
         packed = len(pack.start)
 
         async def more() -> bytes:
@@ -142,10 +149,10 @@ class PackSender:
             try:
                 piece = await pack.more()
             finally:
-                self._paused |= trio.current_time() - asked > _PAUSE
+                self._git_was_silent |= trio.current_time() - asked > _LONG_SILENCE
             packed += len(piece)
-            if packed > limit:
-                raise OverLimit
+            if packed > cap:
+                raise _AbortUpload
             return piece
 
         return Body(commands + pack.start, more if pack.more else None)
@@ -153,8 +160,9 @@ class PackSender:
     async def _send(
         self, updates: Sequence[Update], request: Body, offered: frozenset[bytes]
     ) -> ReportReader:
+        """Send the request, and tell the tracker if the target has or may have acted on it."""
         report, lost = ReportReader(updates, offered), ConnectionLost("it sent no report")
-        began, whole, turned_down = trio.current_time(), request.more is None, False
+        whole, turned_down = request.more is None, False
 
         async def more() -> bytes:
             nonlocal whole
@@ -175,14 +183,12 @@ class PackSender:
             turned_down = not in_doubt and failure.problem.code not in _MAY_HAVE_LANDED
             raise
         finally:
-            self.size = request.length or self._slot.progress.bytes_sent
+            self.last_size = request.length or self._slot.progress.bytes_sent
             if report.complete:
-                self.tracker.note_push(updates, report.refusals())
+                self._tracker.note_push(updates, report.refusals())
             elif whole and not turned_down:
-                self.tracker.note_push(updates, None)
-        self._session.answers_quickly = (
-            bool(request.more) or trio.current_time() - began < _QUICK_ANSWER
-        )
+                self._tracker.note_push(updates, None)
+        self._session.lost_last_report = not report.complete
         if report.complete:
             return report
-        raise ConnectionLost(f"its last words were: {report.words}") if report.words else lost
+        raise ConnectionLost(f"its last output was: {report.words}") if report.words else lost

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from mirrord.model.codes import Fault
 from mirrord.model.ledger import Entry, Ledger, OpenUpdate
 from mirrord.model.refs import Refs, Update
 from mirrord.policy.refs import open_updates
@@ -20,6 +21,7 @@ class PushTracker:
         self._ledger = ledger
         self._clock = params.clock
         self._timeout = params.stall_timeout
+        self._retry_is_due = not params.retest_after
         # An update with no end was being sent when the daemon died.
         self.open = {
             update: replace(sent, ended_at=params.now) if sent.ended_at is None else sent
@@ -59,6 +61,17 @@ class PushTracker:
         """Whether the last reading lacks an update that was acknowledged only just now."""
         now, wait = self._clock(), min(_LAG_WAIT, self._timeout)
         return any(s.acknowledged and open_updates.age(s, now) < wait for s in self.open.values())
+
+    def lagging_refs(self) -> dict[bytes, Fault]:
+        """Return the refs with an acknowledged update that no reading shows yet.
+
+        They are not sent again before a retry is due, and never twice in one attempt.
+        """
+        return {
+            update.name: open_updates.LAGGING
+            for update, sent in self.open.items()
+            if sent.acknowledged and (not self._retry_is_due or update.name in self.pushed)
+        }
 
     def next_rereading(self, names: Collection[bytes] | None) -> float | None:
         """For the open updates of these refs, or of all."""

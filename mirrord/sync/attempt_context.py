@@ -1,0 +1,42 @@
+"""What the parts of one attempt share."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from mirrord.model.ledger import Entry
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Snapshot
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.context import AttemptParams
+from mirrord.sync.ledger_writer import LedgerWriter
+from mirrord.sync.planning import TargetSession
+from mirrord.sync.push.tracker import PushTracker
+from mirrord.sync.slot import Slot
+
+
+class DaemonServices(Protocol):
+    """What the daemon does for an attempt."""
+
+    async def record(self, entry: Entry) -> None: ...
+
+    async def note_login(self, host_key: str | None, *, worked: bool) -> None: ...
+
+    async def reread_source(self) -> Snapshot: ...
+
+
+class AttemptContext(Struct, frozen=True):
+    mirror: Mirror
+    session: TargetSession
+    objects: Objects
+    daemon: DaemonServices
+    slot: Slot
+    params: AttemptParams
+    writer: LedgerWriter
+    tracker: PushTracker
+
+    async def wait_for_rate_limit(self) -> None:
+        """Wait until the rate limit allows a push."""
+        if not self.slot.may_push:
+            await self.session.remote.rest()
+            await self.slot.wait_for_pace()

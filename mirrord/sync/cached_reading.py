@@ -1,0 +1,98 @@
+"""Saves a round trip by pushing from the last attempt's reading, before the target is read.
+
+The cached reading may be stale, so this push only creates and fast-forwards refs. The usual rounds
+always follow it. They confirm the push, and send whatever it did not deliver.
+"""
+
+from mirrord.errors import Failure
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import MAX_COMMANDS
+from mirrord.model.codes import Code
+from mirrord.model.refs import Snapshot
+from mirrord.policy.refs import ledger
+from mirrord.sync.attempt_context import AttemptContext
+from mirrord.sync.concurrency import compute
+from mirrord.sync.planning import Planner
+from mirrord.sync.push.refs import RefPusher
+from mirrord.sync.visibility import VisibilityCheck
+
+# After these errors the attempt goes on, since it may only need a new connection, or the redirect
+# that a reading follows. Any other error ends it, so that the target is not asked again at once.
+MAY_BE_STALE = (
+    Code.CONNECTION_LOST,
+    Code.TARGET_ERROR,
+    Code.TARGET_NOT_FOUND,
+    Code.BAD_RESPONSE,
+)
+
+
+class CachedReading:
+    """Lasts for one attempt."""
+
+    def __init__(
+        self,
+        context: AttemptContext,
+        planner: Planner,
+        visibility: VisibilityCheck,
+        pusher: RefPusher,
+    ) -> None:
+        self._context = context
+        self._session = context.session
+        self._planner = planner
+        self._visibility = visibility
+        self._pusher = pusher
+
+    async def push(self, source: Snapshot) -> None:
+        """Push from the cached reading, if there is one and the push can lose nothing."""
+        reading = self._take()
+        if reading is None or reading.hash != source.hash or self._must_read_first(source):
+            return
+        try:
+            await self._push(source, reading)
+        except Failure as failure:
+            if failure.retry_after or failure.problem.code not in MAY_BE_STALE:
+                raise
+
+    async def store(self, reading: Advertisement) -> None:
+        """Keep the attempt's last reading in memory. Note whether the ledger can rebuild it."""
+        self._session.seen = reading
+        if self._session.remote.stateless:
+            size, confirmed = len(reading.refs), self._session.ledger.confirmed
+            can_rebuild = await compute(size, ledger.can_stand_in, confirmed, reading.refs)
+            # Some servers offer a new session id each time.
+            offered = frozenset(c for c in reading.capabilities if not c.startswith(b"session-id="))
+            await self._context.writer.note(capabilities=offered if can_rebuild else None)
+
+    def _take(self) -> Advertisement | None:
+        """Remove the reading from the session, so that an attempt which fails leaves none."""
+        stored = self._session.ledger
+        reading, self._session.seen = self._session.seen, None
+        if reading is None and stored.notes.capabilities is not None:
+            return Advertisement(dict(stored.confirmed), set(), stored.notes.capabilities)
+        return reading
+
+    def _must_read_first(self, source: Snapshot) -> bool:
+        return (
+            # Over SSH, every push starts with a reading anyway.
+            not self._session.remote.stateless
+            or self._session.lost_last_report
+            or bool(self._session.ledger.open)
+            or self._context.params.rereading
+            or not self._context.slot.may_push
+            or self._visibility.is_due(source)
+        )
+
+    async def _push(self, source: Snapshot, reading: Advertisement) -> None:
+        notes = self._session.ledger.notes
+        plan, inputs = await self._planner.plan(source, reading.refs, self._pusher.rejected)
+        steps = [step for step in plan.next_round(inputs) if step.update.name not in notes.refusals]
+        if not (notes.contacted and 0 < len(steps) <= MAX_COMMANDS):
+            return
+        # Before any drop, the holds must judge the target as it is without the new refs.
+        if any(step.drops and step.verdict in ("send", "rescue", "hold") for step in plan.steps):
+            return
+        # A new ref would also land on a target that was deleted and created again as public.
+        creates = any(step.action == "create" for step in steps)
+        if creates and self._planner.needs_private_target(source, replaced=False):
+            return
+        await self._pusher.send_from_cache(steps, reading, inputs)

@@ -1,0 +1,144 @@
+"""A mirror's temporary refs, which hold the chunks of a large push on the target.
+
+A temporary ref is spent once it leads to nothing that is still to be sent, and is then deleted. It
+does harm only if it holds history that the source has dropped, such as a purged secret.
+"""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterable
+
+from mirrord.errors import SourceDamaged
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.gitwire.push import ReportReader, in_batches
+from mirrord.model.codes import Fault
+from mirrord.model.ledger import Ledger, Notes
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Refs, Update
+from mirrord.policy.net.url import parse_url
+from mirrord.policy.push.division import wants_of
+from mirrord.policy.refs import open_updates
+from mirrord.policy.refs.inputs import PlanInputs
+from mirrord.policy.refs.plan import Plan
+from mirrord.policy.refs.scope import OWN_NAMESPACE
+from mirrord.repo.objects.reader import Objects
+from mirrord.sync.attempt_context import AttemptContext
+from mirrord.sync.push.request import PackSender, TargetObjects
+
+_FOLDER = b"refs/mirrord/tmp/"
+
+
+def prefix_for(mirror: Mirror, notes: Notes) -> bytes:
+    """Return the folder of this mirror's temporary refs.
+
+    The name comes from the source and the target. The mirror's id would not do: another daemon
+    uses the same ids, and a mirror that is added again gets a new id.
+    """
+    if notes.step_prefix:
+        return notes.step_prefix
+    names = mirror.repo.path + b"\0" + os.fsencode(parse_url(mirror.url).identity)
+    return _FOLDER + hashlib.sha256(names).hexdigest()[:16].encode() + b"/"
+
+
+def listed_in(target: Refs, prefix: bytes, ledger: Ledger) -> Refs:
+    """Return the temporary refs in a reading."""
+    # They are never confirmed. Skipping the confirmed refs is much faster on a large target.
+    unconfirmed = target.keys() - ledger.confirmed.keys()
+    return {name: target[name] for name in unconfirmed if name.startswith(prefix)}
+
+
+async def outside_history(refs: Refs, tips: Iterable[bytes], objects: Objects) -> Refs:
+    """Return the refs whose commit none of the tips reaches. Raises SourceDamaged."""
+    if not refs:
+        return {}
+    present = await objects.present(set(tips))
+    if not present:
+        return dict(refs)
+    outside = await objects.not_behind(set(refs.values()), present)
+    return {name: value for name, value in refs.items() if value in outside}
+
+
+def unsettled_refs(
+    updates: open_updates.OpenUpdates, target: Refs, harmful: Collection[bytes] = ()
+) -> dict[bytes, Fault]:
+    """Return the refs about which a reading proves nothing.
+
+    mirrord's own refs are left out, except for the `harmful` ones.
+    """
+    return {
+        name: fault
+        for name, fault in open_updates.unsettled(updates, target).items()
+        if name in harmful or not name.startswith(OWN_NAMESPACE)
+    }
+
+
+class TemporaryRefs:
+    """Counts the chunks that one attempt delivers, and deletes the spent temporary refs."""
+
+    def __init__(self, context: AttemptContext, sender: PackSender) -> None:
+        self.prefix = prefix_for(context.mirror, context.writer.notes)
+        # Whether the attempt leaves chunks of its own on the target for a later attempt to use.
+        self.leaves_progress = False
+        self._context = context
+        self._sender = sender
+        # The tips of each chunk that has arrived.
+        self._arrived: set[frozenset[bytes]] = set()
+        # The spent refs in the last reading that `tidy` was given.
+        self._spent: Refs = {}
+        self._has_deleted = False
+
+    @property
+    def chunks_arrived(self) -> int:
+        """A chunk counts once, even if the target loses it and gets it again."""
+        return len(self._arrived)
+
+    def note_arrived(self, tips: Iterable[bytes]) -> None:
+        self._arrived.add(frozenset(tips))
+
+    async def tidy(self, plan: Plan, reading: Advertisement) -> bool:
+        """Delete the spent refs. Returns True if the target must be read again to confirm that.
+
+        An attempt deletes only once, so a target that keeps the refs cannot keep it running.
+        """
+        context = self._context
+        refs = {} if plan.hold else listed_in(reading.refs, self.prefix, context.writer.ledger)
+        self._spent = {}
+        if not refs:
+            return False
+        self._spent = await self._outside(refs, wants_of(step.update for step in plan.steps))
+        delivered = frozenset[bytes]().union(*self._arrived)
+        self.leaves_progress = any(refs[n] in delivered for n in refs.keys() - self._spent.keys())
+        if self._has_deleted or b"delete-refs" not in reading.capabilities:
+            return False
+
+        lagging = context.tracker.lagging_refs()
+        deletions = [Update(n, tip, None) for n, tip in self._spent.items() if n not in lagging]
+        for batch in in_batches(deletions):
+            await context.wait_for_rate_limit()
+            report = await self._sender.push(batch, TargetObjects(reading))
+            if isinstance(report, ReportReader) and len(report.refusals()) < len(batch):
+                self._has_deleted = True
+        return self._has_deleted
+
+    async def stuck(self, source: Refs) -> list[bytes]:
+        """Return the refs that hold dropped history, and are still listed after `tidy`."""
+        return sorted(await self._outside(self._spent, source.values()))
+
+    async def unsettled(self, inputs: PlanInputs) -> dict[bytes, Fault]:
+        """Return the unsettled refs, with the temporary ones that may hold dropped history."""
+        updates = self._context.tracker.open
+        doubted = open_updates.unsettled(updates, inputs.target)
+        may_exist: Refs = {}
+        for update, sent in updates.items():
+            # A deletion that got no answer is simply repeated by `tidy`.
+            commit = update.new or (update.old if sent.acknowledged else None)
+            if commit and update.name in doubted and update.name.startswith(_FOLDER):
+                may_exist[update.name] = commit
+        harmful = await self._outside(may_exist, inputs.source.refs.values())
+        return unsettled_refs(updates, inputs.target, harmful)
+
+    async def _outside(self, refs: Refs, tips: Iterable[bytes]) -> Refs:
+        try:
+            return await outside_history(refs, tips, self._context.objects)
+        except SourceDamaged:
+            return {}  # the refs may still be needed

@@ -1,0 +1,133 @@
+"""Reads the source and the target for an attempt, and records in the ledger what they show.
+
+A reading can be wrong, so three kinds are repeated before anything depends on them:
+
+- a reading of the target that lacks an update which the target has just acknowledged;
+- a reading of the target that has gone back soon after a push, as a slower replica's would;
+- a reading of the source that would make mirrord delete or rewind a ref.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import trio
+from msgspec.structs import replace
+
+from mirrord.gitwire.advertisement import Advertisement
+from mirrord.model.ledger import Entry, Rejection
+from mirrord.model.refs import Snapshot, Step, Update
+from mirrord.policy.refs import ledger
+from mirrord.policy.refs.inputs import PlanInputs
+from mirrord.policy.refs.plan import Plan
+from mirrord.sync.attempt_context import AttemptContext
+from mirrord.sync.concurrency import compute
+from mirrord.sync.lfs import LfsUploads
+from mirrord.sync.planning import Planner
+from mirrord.sync.visibility import VisibilityCheck
+
+# The pause between readings of a target that lags. It doubles each time.
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
+# For this long after a push, a reading that has gone back is taken to be from a slower replica.
+_REPLICAS_MAY_DIFFER = 20.0
+
+
+class Readings:
+    """Lasts for one attempt."""
+
+    def __init__(
+        self,
+        context: AttemptContext,
+        planner: Planner,
+        visibility: VisibilityCheck,
+        lfs: LfsUploads,
+    ) -> None:
+        self.logged_in = False
+        self._context = context
+        self._planner = planner
+        self._visibility = visibility
+        self._lfs = lfs
+
+    async def note_source(self, source: Snapshot) -> None:
+        """Record the source's folder and public mark, if it is the repository mirrored so far."""
+        if await self._planner.is_same_source(source):
+            known = self._planner.known_visibility(source)
+            await self._context.writer.note(folder=source.folder, visibility=known)
+
+    async def read_source(self) -> Snapshot:
+        source = await self._context.daemon.reread_source()
+        await self.note_source(source)
+        return source
+
+    async def correct_source(self, steps: Sequence[Step], source: Snapshot) -> Snapshot | None:
+        """If a step drops a ref, read the source again. Returns that reading if it disagrees.
+
+        A listing can miss a ref whose file is being replaced.
+        """
+        drops = [step.update for step in steps if step.drops]
+        if not drops:
+            return None
+        again = await self.read_source()
+        same_state = (again.damage, again.folder) == (source.damage, source.folder)
+        same_drops = all(again.refs.get(update.name) == update.new for update in drops)
+        return None if same_state and same_drops else again
+
+    async def read_target(self) -> Advertisement:
+        """Read the target until it shows what it has acknowledged, or the wait for that is over."""
+        tracker, pause = self._context.tracker, _FIRST_PAUSE
+        while True:
+            reading = await self._read_once()
+            tracker.note_reading(reading.refs)
+            if not tracker.may_catch_up:
+                return reading
+            await self._pause(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def plan(
+        self, source: Snapshot, reading: Advertisement, rejected: dict[bytes, Rejection]
+    ) -> tuple[Advertisement, Plan, PlanInputs]:
+        """Plan from the reading, and record it. If it has gone back, a later reading is used."""
+        context = self._context
+        tracker, writer = context.tracker, context.writer
+        since_push = abs(context.params.clock() - writer.ledger.pushed_at)
+        doubt_ends = trio.current_time() + _REPLICAS_MAY_DIFFER - since_push
+        while True:
+            if await self._visibility.ask_if_due(source, reading.refs):
+                await writer.note(visibility=self._planner.visibility)
+            lagging = tracker.lagging_refs()
+            plan, inputs = await self._planner.plan(source, reading.refs, rejected, lagging)
+            size = len(source.refs) + len(reading.refs)
+            entry = await compute(size, ledger.after_reading, plan, inputs)
+            may_be_replica = trio.current_time() < doubt_ends
+            if not (may_be_replica and ledger.has_gone_back(entry, inputs, tracker.pushed)):
+                await writer.record(tracker.added_to(self._lfs.invalidate_check(entry)))
+                return reading, plan, inputs
+            await self._pause(_LONGEST_PAUSE / 2)
+            reading = await self.read_target()
+
+    async def learn_symrefs(
+        self, accepted: Iterable[Update], before: PlanInputs, after: Advertisement
+    ) -> None:
+        """Find symrefs by comparing the readings before and after a round."""
+        symrefs, writer = self._context.session.symrefs, self._context.writer
+        followers = symrefs.learn_from_round(accepted, before, after.refs)
+        if not before.reveals_symrefs:
+            # The followers' new values are mirrord's own work, and need no rescue.
+            sent = {(n, after.refs[n]): before.now for n in followers if n in after.refs}
+            notes = replace(writer.notes, symrefs=symrefs.known)
+            await writer.record(Entry(sent={**sent}, notes=notes))
+
+    async def _read_once(self) -> Advertisement:
+        if self.logged_in:
+            return await self._planner.read_target()
+        try:
+            reading = await self._planner.read_target()
+            self.logged_in = True
+            return reading
+        finally:
+            # A login pins the host key, even if the repository then turns out to be missing.
+            host_key = self._context.session.remote.host_key
+            await self._context.daemon.note_login(host_key, worked=self.logged_in)
+
+    async def _pause(self, seconds: float) -> None:
+        await self._context.session.remote.rest()
+        await trio.sleep(seconds)
