@@ -1,1 +1,1 @@
-"""One attempt on one mirror."""
+"""Carries out one attempt on one mirror. Start reading at `attempt.py`."""

@@ -1,4 +1,4 @@
-"""Runs work where it costs least."""
+"""Runs long computations in a thread, and jobs side by side."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
@@ -8,16 +8,17 @@ import trio
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-# Up to here, the work takes less of the event loop's time than handing it to a thread would.
+# Up to this many refs, the work costs the event loop less than handing it to a thread would.
 _FEW_REFS = 200
 
 
 async def compute(refs: int, work: Callable[[*Args], T], *args: *Args) -> T:
+    """Run work whose cost grows with the number of `refs`, in a thread if they are many."""
     return work(*args) if refs <= _FEW_REFS else await trio.to_thread.run_sync(work, *args)
 
 
 async def together(*jobs: Callable[[], Awaitable[None]]) -> None:
-    """The first to fail ends the others, and its error is raised as it is."""
+    """Run the jobs concurrently. The first error cancels the others, and is raised unwrapped."""
     try:
         async with trio.open_nursery() as nursery:
             for job in jobs:

@@ -1,4 +1,4 @@
-"""Work on a target that is not a sync: comparing, and looking after rescued refs.
+"""Work on a target that is not a sync: comparing, and listing or deleting rescued refs.
 
 None of it creates a missing repository.
 """
@@ -53,7 +53,7 @@ async def compare(
     now: float,
     timeout: float,
 ) -> Comparison:
-    """What a sync would do. Writes nothing. `timeout` is stall_timeout."""
+    """Work out what a sync would do. Writes nothing. `timeout` is stall_timeout."""
     await _check_exists(session.remote, session.ledger.notes.contacted)
     planner = Planner(session, objects, mirror, now)
     target = (await planner.read_target()).refs
@@ -72,7 +72,10 @@ async def compare(
 
 
 async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[Rescued]:
-    """`contacted`: the ledger shows that the target has been synced to."""
+    """Return the target's rescued refs. With `drop`, also delete them.
+
+    `contacted`: the ledger shows that the target has been synced to.
+    """
     await _check_exists(remote, contacted)
     reading = await remote.advertise()
     copies = rescued_refs(reading.refs)
@@ -94,7 +97,7 @@ async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[R
 
 
 async def _check_exists(remote: Remote, contacted: bool) -> None:
-    """Comes before the advertisement, which makes some servers create the repository."""
+    """Raise if the repository is missing. Call this first: a reading can create a repository."""
     try:
         await remote.check_exists()
     except Failure as failure:
@@ -102,7 +105,7 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
         if problem.code == Code.TARGET_NOT_FOUND or not errors.bars_reading(failure):
             raise
         if contacted:
-            return  # it takes pushes and serves no fetches
+            return  # the target takes pushes and serves no fetches
         if problem.code != Code.ACCESS_DENIED:
             raise
         raise Failure(
@@ -125,7 +128,7 @@ async def _with_dropped_history(
 async def _ask_about_lfs(
     remote: Remote, objects: Objects, inputs: PlanInputs
 ) -> tuple[PlanInputs, list[Behind]]:
-    """Returns `inputs` with its LFS faults updated, and the other objects that are missing."""
+    """Return `inputs` with its LFS faults updated, and the other objects that the target lacks."""
     if not (found := await _mirrored_pointers(objects, inputs)):
         return inputs, []
     notes = inputs.ledger.notes
@@ -148,7 +151,10 @@ async def _ask_about_lfs(
 
 
 async def _mirrored_pointers(objects: Objects, inputs: PlanInputs) -> dict[Pointer, bytes]:
-    """History in which the syncs have found no pointer is not searched again."""
+    """Return the LFS pointers in the history that is mirrored, each with a path.
+
+    History in which the syncs have found no pointer is not searched again.
+    """
     check, searched = inputs.ledger.notes.lfs, set[bytes]()
     if check and not check.in_use:
         searched = set(inputs.ledger.confirmed.values()) - check.skipped
@@ -163,7 +169,7 @@ async def _mirrored_pointers(objects: Objects, inputs: PlanInputs) -> dict[Point
 
 
 def _with_behind(outcome: Outcome, kind: Problem, behind: list[Behind]) -> Outcome:
-    """Adds findings that only a comparison reports, since a sync would mend them."""
+    """Add findings to the outcome. Only a comparison reports these, since a sync mends them."""
     if not behind:
         return outcome
     listed = (*outcome.behind, *behind)[: summary.MAX_LISTED]

@@ -19,6 +19,7 @@ class LedgerWriter:
         return self.ledger.notes
 
     async def record(self, entry: Entry) -> None:
+        """Write the entry, unless it changes nothing. Cancellation waits for the write."""
         if entry.notes == self.notes:
             entry = replace(entry, notes=None)
         if entry != Entry():
@@ -27,4 +28,5 @@ class LedgerWriter:
             self.ledger.apply(entry)
 
     async def note(self, **changes: Any) -> None:
+        """Change these fields of the ledger's notes."""
         await self.record(Entry(notes=replace(self.notes, **changes)))

@@ -1,8 +1,12 @@
-"""Keeps the target's LFS objects in step with its refs.
+"""Sends the LFS objects that the mirrored refs point to.
 
-Each push is preceded by the objects that its new commits point to. What cannot be sent is written
-down as a fault before the refs go, and stands until a pass over all of history finds it no more.
-An object counts as on the target only once the LFS server offers it for download.
+Rules:
+
+1. Before each push, the objects that its new commits point to are uploaded.
+2. An object counts as on the target only once the LFS server offers it for download.
+3. An object that cannot be sent is recorded as a fault before the refs go. The fault stays until
+   the object is confirmed, or a full pass over all mirrored history no longer finds it.
+4. A transient failure delays the refs in a sync's first attempt. After that the refs go ahead.
 """
 
 import math
@@ -27,7 +31,7 @@ from mirrord.text import readable
 from mirrord.transport.errors import LfsExpired, LfsRefused
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
-# The target may lose objects, and no list of refs would show it.
+# The time between full passes. The target may lose objects, and no reading would show that.
 _RECHECK_AFTER = 7 * 86400.0
 _TRANSIENT = (
     Code.TARGET_UNAVAILABLE,
@@ -36,13 +40,13 @@ _TRANSIENT = (
     Code.DNS_FAILED,
     Code.TIMEOUT,
 )
-# After this many failed uploads in a row, it is the server that fails and not an object.
+# After this many failed uploads in a row, the server is taken to be at fault, not the objects.
 _MAX_FAILURES = 8
 _MAX_PATH = 200
 
 
 async def stored_on(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
-    """The objects that the target's LFS server says it has."""
+    """Return the objects that the target's LFS server says it has."""
     stored: set[Pointer] = set()
     if not pointers:
         return stored
@@ -57,7 +61,7 @@ async def stored_on(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]
 
 
 def describe_fault(path: bytes, problem: Problem) -> Fault:
-    """The code and the reason, as `LfsCheck.faults` keeps them."""
+    """Return the code and the reason, as `LfsCheck.faults` keeps them."""
     code = problem.code if problem.code.name.startswith("LFS_") else Code.LFS_FAILED
     return code, f"{readable(path)[-_MAX_PATH:]}: {problem.message}"
 
@@ -80,17 +84,17 @@ class LfsUploads:
         self._enabled = context.mirror.options.lfs
         self._asked = params.asked
         self._outage_probe = params.outage_probe
-        # Trouble that may pass holds the refs back once. After that they go ahead.
         self._may_delay_refs = params.first_try
         self._searched_tips: set[bytes] = set()
-        # Confirmed by the server, or written down as faults.
+        # Confirmed by the server, or recorded as faults.
         self._settled: set[Pointer] = set()
-        # Uploaded, or not asked for, and still to be confirmed.
+        # Uploaded, or not wanted by the server, and still to be confirmed.
         self._unconfirmed: list[Pointer] = []
         self._uploaded: set[Pointer] = set()
         self._paths: dict[Pointer, bytes] = {}
         self._faults: dict[str, Fault] = {}
         self._earlier = earlier = writer.notes.lfs or LfsCheck(now)
+        # Large objects that the server turned down lately. They are not uploaded again yet.
         self._refused_at = {
             oid: at
             for oid, at in earlier.refused_at.items()
@@ -108,6 +112,7 @@ class LfsUploads:
         return len(self._uploaded)
 
     async def begin(self) -> None:
+        """Prepare the ledger's LFS check for this attempt."""
         ledger = self._writer.ledger
         if not self._enabled:
             await self._writer.note(lfs=None)
@@ -118,12 +123,12 @@ class LfsUploads:
             await self._writer.note(lfs=replace(ledger.notes.lfs, at=0))
 
     async def send_before_refs(self, wants: Set[bytes], covered: Set[bytes]) -> None:
-        """`covered` are tips whose objects have been seen to."""
+        """Send the objects of the history between `covered` and `wants`, and record the faults."""
         if self._enabled and (found := await self._objects.pointers(wants, covered)):
             await self._send(found)
-            # With no check to add to, a pass over everything follows anyway.
+            # If the ledger has no check to add to, a full pass follows anyway.
             if check := self._writer.notes.lfs:
-                # A full list stands for more, and so must stay full.
+                # A full list may leave faults out, so none is removed from it before a full pass.
                 mended = {p.oid for p in self._settled} if len(check.faults) < MAX_LISTED else ()
                 older = [(oid, fault) for oid, fault in check.faults.items() if oid not in mended]
                 faults = dict([*older, *self._faults.items()][:MAX_LISTED])
@@ -134,7 +139,10 @@ class LfsUploads:
         self._searched_tips |= wants
 
     def invalidate_check(self, entry: Entry) -> Entry:
-        """A tip that has arrived by any other way than just now may lack its objects."""
+        """Return the entry, with the LFS check cleared if it confirms a tip that was not searched.
+
+        Such a tip did not come from this attempt, so its objects may be missing.
+        """
         if entry.notes and not self._searched_tips.issuperset(
             filter(None, entry.confirmed.values())
         ):
@@ -142,7 +150,7 @@ class LfsUploads:
         return entry
 
     async def finish(self, covers: Callable[[bytes], bool], *, history_dropped: bool) -> None:
-        """Go through all that is mirrored, if that is due."""
+        """Make a full pass over all mirrored history, if that is due."""
         confirmed = self._writer.ledger.confirmed
         if not (self._enabled and self._full_pass_is_due(covers, history_dropped)):
             return
@@ -162,11 +170,12 @@ class LfsUploads:
 
     def _full_pass_is_due(self, covers: Callable[[bytes], bool], history_dropped: bool) -> bool:
         check, confirmed = self._writer.notes.lfs, self._writer.ledger.confirmed
-        if check is None or (
-            check.skipped
-            and any(tip in check.skipped and covers(n) for n, tip in confirmed.items())
-        ):
+        if check is None:
             return True
+        if check.skipped and any(
+            tip in check.skipped and covers(name) for name, tip in confirmed.items()
+        ):
+            return True  # a ref that the last pass skipped has come into scope
         age = abs(self._now - check.at)
         if check.faults.keys() - self._faults.keys():
             # A server that could not be reached is tried again by each probe of the outage.
@@ -176,6 +185,7 @@ class LfsUploads:
         return check.in_use and age >= _RECHECK_AFTER
 
     async def _send(self, found: dict[Pointer, bytes], *, sent_before: bool = False) -> None:
+        """Get each object confirmed, or note its fault. `sent_before`: most are likely there."""
         self._paths = found
         if not (pointers := [pointer for pointer in found if pointer not in self._settled]):
             return
@@ -217,7 +227,7 @@ class LfsUploads:
                 for batch in _in_batches(pointers):
                     await self._send_batch(server, batch)
         except Failure as failure:
-            # What arrived before a quota ran out is no fault.
+            # Confirm what arrived before, say, a quota ran out, so that it counts as no fault.
             if failure.problem.code not in _TRANSIENT:
                 with suppress(Failure):
                     await self._confirm()
@@ -225,7 +235,7 @@ class LfsUploads:
         await self._confirm()
 
     async def _send_batch(self, server: LfsServer, batch: Sequence[Pointer]) -> None:
-        """Links expire while earlier objects upload, so the rest is asked about again."""
+        """Upload what the server wants. Ask again about objects whose upload URL has expired."""
         fruitless = 0
         while batch:
             wanted, before = await server.wanted(batch), self.uploaded
@@ -233,12 +243,12 @@ class LfsUploads:
                 if pointer not in wanted:
                     self._await_confirmation(pointer)
             expired = dict[Pointer, Failure]()
-            await together(
-                *[partial(self._upload_worker, iter(wanted.items()), expired)] * UPLOADS_AT_ONCE
-            )
+            worker = partial(self._upload_worker, iter(wanted.items()), expired)
+            await together(*[worker] * UPLOADS_AT_ONCE)
             fruitless = 0 if self.uploaded > before else fruitless + 1
-            for pointer, failure in expired.items() if fruitless > 1 else ():
-                self._fault_after_upload(pointer, failure)
+            if fruitless > 1:
+                for pointer, failure in expired.items():
+                    self._fault_after_upload(pointer, failure)
             batch = [pointer for pointer in expired if pointer not in self._settled]
 
     async def _upload_worker(
@@ -252,9 +262,10 @@ class LfsUploads:
             except UnusableObject as failure:
                 self._add_fault(pointer, failure)
             except LfsRefused as failure:
-                (self._add_fault if isinstance(upload, str) else self._fault_after_upload)(
-                    pointer, failure
-                )
+                if isinstance(upload, str):
+                    self._add_fault(pointer, failure)
+                else:
+                    self._fault_after_upload(pointer, failure)
             except Failure as failure:
                 self._last_failure = failure
                 self._failures_in_a_row += 1
@@ -263,6 +274,7 @@ class LfsUploads:
                 self._add_fault(pointer, failure)
 
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
+        """Upload one object. A string in place of `upload` is why the server will not take it."""
         if isinstance(upload, str):
             raise LfsRefused(Code.LFS_REFUSED, f"the target refuses it: {upload}")
         if pointer.oid in self._refused_at:
@@ -280,6 +292,7 @@ class LfsUploads:
         self._slot.progress.objects_sent += 1
 
     async def _confirm(self) -> None:
+        """Ask the server about the unconfirmed objects. Those that it lacks become faults."""
         pointers, self._unconfirmed = self._unconfirmed, []
         # An upload that cannot be confirmed is no progress, or it would be repeated without end.
         uploaded = self._uploaded.intersection(pointers)
@@ -303,6 +316,7 @@ class LfsUploads:
         progress.objects_sent = min(progress.objects, progress.objects_sent + 1)
 
     def _fault_after_upload(self, pointer: Pointer, failure: Failure) -> None:
+        """Note the fault. If the object is large, do not upload it again for a while."""
         self._add_fault(pointer, failure)
         if pointer.size >= push_size.LARGE and pointer.oid in self._faults:
             self._refused_at[pointer.oid] = self._now

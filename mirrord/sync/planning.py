@@ -1,4 +1,4 @@
-"""Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
+"""Gathers the inputs of a plan from the source and the target, and plans. Writes nothing."""
 
 from collections.abc import Mapping, Sequence
 
@@ -39,7 +39,7 @@ class TargetSession(Struct):
 
 
 class Planner:
-    """Lasts for one attempt."""
+    """Lasts for one attempt, and caches what it has learned from the source's objects."""
 
     def __init__(
         self, session: TargetSession, objects: Objects, mirror: Mirror, now: float
@@ -88,6 +88,10 @@ class Planner:
         rejected: dict[bytes, Rejection],
         deferred: Mapping[bytes, Fault] = {},
     ) -> tuple[Plan, PlanInputs]:
+        """Plan the sync, leaving the `rejected` updates and the `deferred` refs unsent.
+
+        The plan is made again whenever a ref that it would change turns out to be a symref.
+        """
         session, facts, size = self._session, self._facts, len(source.refs) + len(target)
         if self._mirror.rule and self._options.public_only and source.mark != "public":
             cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
@@ -124,16 +128,18 @@ class Planner:
     async def _on_top_of_rejected(
         self, updates: Sequence[Update], target: Refs, rejected: dict[bytes, Rejection]
     ) -> dict[bytes, Fault]:
-        """The updates that would repeat a large upload which an earlier attempt had refused."""
+        """Return the refs that would repeat a large upload which an earlier attempt saw fail."""
         costly = {r.update.new: r for r in rejected.values() if r.costly and r.at != self._now}
         tips = {tip for tip in costly if tip}
-        wants = {u.new for u in updates if u.new and u.new in self._facts.present} if tips else None
+        if not tips:
+            return {}
+        wants = {u.new for u in updates if u.new and u.new in self._facts.present}
         if not wants:
             return {}
         try:
             brings = await self._objects.containing(wants, set(target.values()), tips)
         except SourceDamaged:
-            return {}  # sending tells which refs are damaged
+            return {}  # the push will show which refs are damaged
         on_top = ((u.name, costly[brings[u.new]]) for u in updates if u.new and u.new in brings)
         return {
             name: (rejection.code, rejection.reason)
@@ -142,6 +148,7 @@ class Planner:
         }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
+        """Find out which ids the source has, and which updates are fast-forwards."""
         notes, facts = self._session.ledger.notes, self._facts
         approved = notes.approval.updates if notes.approval else {}
         pairs = {(u.old, u.new) for u in updates if not u.name.startswith(TAGS)}

@@ -1,4 +1,4 @@
-"""Asks the source's objects whether it is the repository that was mirrored so far."""
+"""Checks that the source is still the repository, and the history, that was mirrored so far."""
 
 from collections.abc import Sequence
 
@@ -14,9 +14,12 @@ from mirrord.sync.concurrency import compute
 
 
 async def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope, objects: Objects) -> bool:
+    """Decide by the folder and the refs, or else by whether it has any mirrored object."""
     size = 0 if ledger.notes.folder == source.folder else len(source.refs)
     same = await compute(size, identity.is_same_source, ledger, source, scope)
-    return bool(await objects.present(set(ledger.confirmed.values()))) if same is None else same
+    if same is not None:
+        return same
+    return bool(await objects.present(set(ledger.confirmed.values())))
 
 
 async def replaces_all_history(
@@ -35,7 +38,8 @@ async def replaces_all_history(
     if not (new := {u.new for u in updates if u.new and u.new in facts.present}):
         return False  # nothing could be sent, and other holds keep the target's refs
     if pruned := bool(old - facts.present):
-        # They cannot be counted. source_lost_work holds their removal, but would let new refs go.
+        # Pruned commits cannot be counted. The source_lost_work hold stops their removal, but it
+        # would let new refs through.
         held = ledger.notes.hold and Code.SOURCE_REPLACED in ledger.notes.hold.codes
         if not held and all(update.old for update in updates):
             return False
@@ -44,6 +48,7 @@ async def replaces_all_history(
         going = await objects.count_commits(old, new)
         if going < identity.MIN_COMMITS and not pruned:
             return False
-        return await objects.count_commits(old, set(), most=going + 1) == going and not old & new
+        mirrored = await objects.count_commits(old, set(), most=going + 1)
+        return mirrored == going and not old & new
     except SourceDamaged:
         return pruned

@@ -1,5 +1,8 @@
-"""The target's symbolic refs. receive-pack does not mark them, and a change to one hits the ref
-behind it.
+"""Finds the target's symbolic refs, so that mirrord leaves them alone.
+
+receive-pack does not mark a symref, and a push to a symref changes the ref that it points to.
+There are three ways to find one: ask upload-pack (`ask`), provoke a rejection that names it
+(`no_op_updates`), or see two refs change together (`learn_from_round`).
 """
 
 from collections import Counter, defaultdict
@@ -11,17 +14,18 @@ from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 from mirrord.transport.remote import Remote
 
-# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and refuses no push for
-# treating an alias and its ref differently.
+# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and rejects no push for
+# treating a symref and its ref differently.
 _REVEALING_AGENTS = (b"agent=git/", b"agent=github/")
 
 
 def reveals_symrefs(capabilities: Iterable[bytes]) -> bool:
+    """Whether the target can be made to name its symrefs."""
     return any(capability.startswith(_REVEALING_AGENTS) for capability in capabilities)
 
 
 class TargetSymrefs:
-    """Lasts as long as the kept connection."""
+    """What is known about one target's symrefs. Lasts as long as the cached connection."""
 
     def __init__(self, known: Mapping[bytes, bytes]) -> None:
         self._points_to = dict(known)
@@ -31,14 +35,14 @@ class TargetSymrefs:
 
     @property
     def known(self) -> dict[bytes, bytes]:
-        """Each symbolic ref, with the ref behind it."""
+        """Each symbolic ref, with the ref that it points to."""
         return dict(self._points_to)
 
     def begin_attempt(self) -> None:
         self._asked = {}
 
     def among(self, target: Refs) -> Collection[bytes]:
-        """An alias whose id has parted from its ref's is one no longer."""
+        """Return the known symrefs. Forget any whose id now differs from its ref's."""
         self._points_to = {
             symref: ref
             for symref, ref in self._points_to.items()
@@ -47,7 +51,11 @@ class TargetSymrefs:
         return self._points_to.keys()
 
     def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
-        """Before a loss, always ask. Before a fast-forward, only about a new name with a twin."""
+        """Return the refs that may be symbolic, and that the target must be asked about.
+
+        Every ref that is deleted or rewound is checked. A ref that is fast-forwarded is checked
+        only if it was never checked before, and another ref has the same id.
+        """
         unasked = [
             step
             for step in steps
@@ -57,12 +65,12 @@ class TargetSymrefs:
         holders = Counter(target.values()) if new else Counter()
         doubtful = {update.name for update in new if holders[update.old or b""] > 1}
         if dropped := {step.update.old for step in unasked if step.drops}:
-            # Their twins too: a push to an alias may be what moved them.
+            # Also the refs with the same id: a push to a symref may be what moved the dropped ref.
             doubtful.update(name for name, value in target.items() if value in dropped)
         return doubtful - self._asked.keys()
 
     async def ask(self, remote: Remote, names: Collection[bytes]) -> set[bytes]:
-        """Returns those that turn out to be aliases."""
+        """Ask the target about these refs, and return those that are symbolic."""
         answers = await remote.symrefs(names)
         self._asked.update({name: name in answers for name in names})
         found = {name: ref for name, ref in answers.items() if ref}
@@ -73,11 +81,14 @@ class TargetSymrefs:
     def no_op_updates(
         self, drops: Iterable[Update], pushed: Sequence[Update], inputs: PlanInputs
     ) -> list[Update]:
-        """For a target that cannot list its aliases: updates that change nothing, one for each ref
-        that a drop might be an symref of. If it is one, git refuses both and names them.
+        """Return updates that change nothing, to send with drops that may hit a symref.
 
-        The target's hooks see these. So the deletion of a ref that was ordinary gets none for the
-        refs that are mirrored: should it have become an symref since, they are sent again.
+        They are for a target that did not answer `ask`. There is one for each ref that a dropped
+        ref might point to. If it does point there, git rejects both updates and names them.
+
+        The target's hooks see these updates, so they are kept few. Deleting a ref that was known to
+        be ordinary adds none for mirrored refs. If it has become a symref since, the mirrored ref
+        is deleted with it, and is then sent again.
         """
         unsure, unsure_of_mirrored = defaultdict(set), set()
         for update in drops if inputs.reveals_symrefs else ():
@@ -103,8 +114,8 @@ class TargetSymrefs:
     ) -> list[bytes]:
         """Notice refs that have changed along with a pushed one, and return their names.
 
-        Such a pair is one ref under two names. A target that can name its symbolic refs shows this
-        only after a deletion.
+        Such a pair is one ref under two names. On a target that can name its symrefs, only
+        deletions are examined.
         """
         target, source = before.target, before.source
         pushed = {
@@ -125,7 +136,7 @@ class TargetSymrefs:
         return followers
 
     def learn_from_rejection(self, output: str, pushed: Iterable[Update]) -> bool:
-        """Whether the target's refusal named an alias that was not known."""
+        """Note the symrefs that a rejection names, and return whether any of them is new."""
         if not (named := named_in_refusal(output)):
             return False
         names = {readable(update.name): update.name for update in pushed}

@@ -11,23 +11,24 @@ from mirrord.policy import visibility
 from mirrord.policy.refs import holds
 from mirrord.sync.planning import Planner, TargetSession
 
-# For an answer that is only shown, and decides nothing.
+# Applies when the answer is only shown to users, and decides nothing.
 _TIMEOUT = 3.0
 
 
 class VisibilityCheck:
-    """Lasts for one attempt, and asks at most once. The answer goes to the survey."""
+    """Lasts for one attempt, and asks at most once. The answer goes to the planner."""
 
     def __init__(
         self, planner: Planner, session: TargetSession, audited_at: float, *, asked: bool
     ) -> None:
-        """`asked`: a person wants the present answer."""
+        """`asked`: a person asked for this attempt, so no earlier answer will do."""
         self._planner = planner
         self._session = session
         self._audited_at = audited_at
         self._asked = asked
 
     def is_due(self, source: Snapshot) -> bool:
+        """Whether the stored answer is out of date, whatever the target's refs are."""
         notes = self._session.ledger.notes
         return (
             self._asked
@@ -36,13 +37,17 @@ class VisibilityCheck:
         )
 
     async def ask_if_due(self, source: Snapshot, target: Refs) -> bool:
-        """Returns whether it has asked. Raises a Failure if nothing may go without an answer."""
+        """Ask the target if that is due, and return whether it was asked.
+
+        Raises a Failure if no answer comes and the source must not go to a public target.
+        """
         planner, ledger = self._planner, self._session.ledger
-        # A target that has none of mirrord's values may have been deleted and made again.
+        # A target that has none of mirrord's values may have been deleted and created again.
         is_new = not ledger.notes.contacted or not any(ledger.owns(*ref) for ref in target.items())
         if planner.visibility or not (is_new or self.is_due(source)):
             return False
-        known, replaced = planner.known_visibility(source), not await planner.is_same_source(source)
+        known = planner.known_visibility(source)
+        replaced = not await planner.is_same_source(source)
         matters = planner.needs_private_target(source, replaced=replaced)
         public = known.target_public
         asked_for: tuple[float, str] = self._audited_at, source.mark

@@ -29,7 +29,7 @@ def capped(server, limit):
 
 
 def gateway(https, refuse):
-    """`refuse` sees each push with its size. Returns the sizes of those let through and not."""
+    """Let `refuse` judge each push by its size. Returns the sizes passed and the sizes refused."""
     passed, refused = [], []
 
     def judge(request):
@@ -213,7 +213,7 @@ def test_a_rejected_file_is_not_uploaded_again(new_daemon, source, https):
 def test_a_purge_takes_the_temporary_refs_with_it(mirror, source):
     mirror.target.git("config", "receive.maxInputSize", "500k")
     mirror.target.hook("update", '[ "$1" != refs/heads/unwanted ]')
-    # It stays unsent, and may have gone ahead in a step.
+    # It stays unsent, and may have gone ahead in a chunk.
     unsent = {source.commit("unwanted")}
     source.grow(2, 300 * KB, "secret")
     source.grow(1, 900 * KB, "secret")

@@ -180,10 +180,10 @@ def test_the_token_goes_to_its_own_origin_only(mirror, source, api, new_server, 
     assert storage.logins == [None, None, "Bearer for-storage"]
 
 
-@pytest.mark.parametrize("link", ["https://self.test", "http://127.0.0.1:{port}"])
-def test_an_upload_url_passes_the_guard(mirror, source, api, new_relay, link):
+@pytest.mark.parametrize("url", ["https://self.test", "http://127.0.0.1:{port}"])
+def test_an_upload_url_passes_the_guard(mirror, source, api, new_relay, url):
     elsewhere = new_relay()
-    api.storage = link.format(port=elsewhere.port)
+    api.storage = url.format(port=elsewhere.port)
     commit_objects(source, ONE)
     view = mirror.sync()
     assert (code(view), elsewhere.connections) == ("lfs_failed", 0)

@@ -1,4 +1,4 @@
-"""One refused ref does not hold back the rest."""
+"""One rejected ref does not stop the rest."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.daemon import behind, code
 
 
 def reject_pushes(target, pattern, output="no"):
-    """Returns a function that gives the pushes since it was last called, as lists of refs."""
+    """Reject each push with a matching ref. Returns a function that lists the new pushes."""
     log = target.path / "pushes"
     log.touch()
     target.hook(
@@ -78,7 +78,7 @@ def test_retries_get_further_than_the_bound_let_the_first_attempt(mirror, source
     mirror.daemon.wait(lambda: sorted(behind(mirror.sync())) == rejected)
 
 
-def test_a_malformed_tree_holds_back_only_its_branch(daemon, source, server):
+def test_a_malformed_tree_stops_only_its_branch(daemon, source, server):
     blob = bytes.fromhex(source.git("rev-parse", "main:file"))
     twice = (b"100644 same\0" + blob) * 2
     tree = source.git("hash-object", "-w", "-t", "tree", "--literally", "--stdin", stdin=twice)

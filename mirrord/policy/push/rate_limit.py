@@ -1,4 +1,4 @@
-"""Keeps pushes to one repository under a host's rate, and delays none that need not be."""
+"""Keeps the pushes to one repository under its host's rate. A burst within it is not delayed."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -9,18 +9,20 @@ WINDOW = 60.0
 
 
 def rate_for(host: str, rates: Sequence[tuple[str, int]]) -> int:
-    """Pushes a minute, by the first pattern that matches; 0 for no limit."""
+    """Return the pushes a minute of the first pattern that matches the host; 0 for no limit."""
     return next((rate for pattern, rate in rates if fnmatchcase(host, pattern)), 0)
 
 
 class RateLimit(Struct):
     rate: int
-    # When the last ones went out, oldest first.
+    # The times of the last `rate` pushes, oldest first.
     pushes: list[float] = []
 
     def delay(self, now: float) -> float:
-        """Seconds until one more push fits."""
-        return max(0, self.pushes[0] + WINDOW - now) if 0 < self.rate == len(self.pushes) else 0
+        """Return the seconds until another push is allowed."""
+        if not self.rate or len(self.pushes) != self.rate:
+            return 0
+        return max(0, self.pushes[0] + WINDOW - now)
 
     def count_push(self, now: float) -> None:
         if self.rate:

@@ -1,4 +1,4 @@
-"""Finding which refs a target objects to, when it turns down a whole push."""
+"""Interprets rejections, and bounds the search for the refs that got a whole push rejected."""
 
 import re
 from collections.abc import Sequence
@@ -8,19 +8,20 @@ from mirrord.text import readable
 
 # Halving finds one ref among 100,000 in 34 pushes.
 MAX_EXTRA_PUSHES = 40
-# Until the target takes something, it may be refusing everything.
+# The lower bound applies until the target accepts a ref, since it may be rejecting everything.
 MAX_FRUITLESS_PUSHES = 20
-# Of the refs that were each refused alone, a retry tests this many alone again.
+# A retry pushes this many refs alone again, out of those that were rejected alone before.
 MAX_RETESTS = 5
-# Narrowing also ends once this much has been uploaded in vain.
+# The search also ends once this much has been uploaded and rejected.
 MAX_REJECTED_BYTES = 256 * 2**20
 
-# receive-pack gives these for one ref at a time, so there is nothing to narrow down.
+# receive-pack gives these reasons for one ref at a time, so there is nothing to narrow down.
 _PER_REF_REASONS = re.compile(
     r"hook declined|non-fast-forward|funny refname|deny (updating|deleting) a hidden ref"
     r"|deletion (of the current branch )?prohibited|branch is currently checked out"
 )
-# The words of most forges, then those of GitHub's rulesets, Azure DevOps, Bitbucket and gitolite.
+# The word that most forges use, then the messages of GitHub's rulesets, Azure DevOps, Bitbucket
+# and gitolite.
 _PROTECTED = re.compile(
     r"protected|rule violations|TF402455|TF401027"
     r"|Permission denied to (update|delete) branch|DENIED by",
@@ -30,15 +31,14 @@ _LOCK_FAILURE = re.compile(r"failed to (update ref|lock|delete)|(cannot|unable t
 
 
 def in_doubt(group: Sequence[Update], rejected: dict[bytes, str]) -> list[Update]:
-    """The refs that may have been refused only for their company."""
+    """Return the updates that may have been rejected only because of another ref in the push."""
     if len(group) == 1 or any(update.name not in rejected for update in group):
         return []
-    reasons = ((update, rejected[update.name]) for update in group)
-    return [
-        u
-        for u, reason in reasons
-        if not (_PER_REF_REASONS.fullmatch(reason) or is_lock_failure(reason))
-    ]
+    return [update for update in group if not _is_about_one_ref(rejected[update.name])]
+
+
+def _is_about_one_ref(reason: str) -> bool:
+    return bool(_PER_REF_REASONS.fullmatch(reason)) or is_lock_failure(reason)
 
 
 def may_narrow(extra_pushes: int, rejected_bytes: int, *, fruitful: bool) -> bool:
@@ -48,12 +48,12 @@ def may_narrow(extra_pushes: int, rejected_bytes: int, *, fruitful: bool) -> boo
 
 
 def is_lock_failure(reason: str) -> bool:
-    """A lock that another process holds, rather than a decision."""
+    """Whether another process had locked the ref. Such a rejection soon passes."""
     return bool(_LOCK_FAILURE.match(reason))
 
 
 def split(group: Sequence[Update], output: str) -> tuple[Sequence[Update], Sequence[Update]]:
-    """Two smaller pushes. Refs that the target's words name go last, on their own."""
+    """Split a push in two. If the target's output names some refs, they form the second push."""
     mentioned = {word.rstrip(".") for word in re.split(r"[\s'\"`:,;()]+", output)}
     named = {update for update in group if readable(update.name) in mentioned}
     if 0 < len(named) < len(group):

@@ -15,14 +15,14 @@ _LAG_WAIT = 10.0
 
 
 class PushTracker:
-    """Lasts for one attempt. The ledger learns what it knows through `added_to`."""
+    """Keeps the open updates during one attempt. `added_to` carries them into the ledger."""
 
     def __init__(self, ledger: Ledger, params: AttemptParams) -> None:
         self._ledger = ledger
         self._clock = params.clock
         self._timeout = params.stall_timeout
         self._retry_is_due = not params.retest_after
-        # An update with no end was being sent when the daemon died.
+        # An update with no `ended_at` was being sent when the daemon died.
         self.open = {
             update: replace(sent, ended_at=params.now) if sent.ended_at is None else sent
             for update, sent in ledger.open.items()
@@ -32,24 +32,26 @@ class PushTracker:
         self._acknowledged_at = ledger.pushed_at
 
     def announce(self, updates: Iterable[Update]) -> dict[Update, OpenUpdate | None]:
-        """What the ledger must hold before these are sent, in case the daemon dies meanwhile."""
+        """Return what the ledger must have before these are sent, in case the daemon dies."""
         return {update: OpenUpdate(None, repeated=self._may_land(update)) for update in updates}
 
     def note_push(self, updates: Iterable[Update], rejected: Collection[bytes] | None) -> None:
-        """`rejected` is None if the push got no answer."""
+        """Open the updates that the push may have changed. `rejected` is None with no report."""
         now, answered = self._clock(), rejected is not None
         for update in updates:
             if update.old != update.new and update.name not in (rejected or ()):
                 self.open[update] = OpenUpdate(now, answered, self._may_land(update))
                 self.pushed.add(update.name)
-                self._acknowledged_at = now if answered else self._acknowledged_at
+                if answered:
+                    self._acknowledged_at = now
 
     def note_reading(self, target: Refs) -> None:
+        """Close the updates that this reading settles."""
         now = self._clock()
         self.open = open_updates.still_open(self.open, target, self._ledger, now, self._timeout)
 
     def added_to(self, entry: Entry) -> Entry:
-        """The entry, with what the ledger does not know yet."""
+        """Return the entry, with the changes to the open updates that the ledger lacks."""
         stored = self._ledger.open
         changed = {update: sent for update, sent in self.open.items() if stored.get(update) != sent}
         closed = dict.fromkeys(stored.keys() - self.open.keys())
@@ -74,7 +76,7 @@ class PushTracker:
         }
 
     def next_rereading(self, names: Collection[bytes] | None) -> float | None:
-        """For the open updates of these refs, or of all."""
+        """Return the seconds until a rereading is due for these refs; with None, for any ref."""
         now = self._clock()
         tracked = (sent for u, sent in self.open.items() if names is None or u.name in names)
         ages = [open_updates.age(sent, now) for sent in tracked]
