@@ -1,4 +1,4 @@
-"""Work on a target that is not a sync: comparing, and looking after rescued refs.
+"""Work on a target that is not a sync: comparing, and listing or deleting rescued refs.
 
 None of it creates a missing repository.
 """
@@ -14,15 +14,14 @@ from mirrord.model.ledger import LfsCheck
 from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Behind, Outcome, Problem
 from mirrord.model.refs import Snapshot, Update
-from mirrord.policy.push import push_size
 from mirrord.policy.refs import open_updates, summary
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 from mirrord.policy.refs.rescue import Rescued, rescued_refs
-from mirrord.policy.refs.scope import OWN_NAMESPACE
 from mirrord.repo.objects.reader import Objects
 from mirrord.sync import lfs
 from mirrord.sync.planning import Planner, TargetSession
+from mirrord.sync.push import temporary_refs
 from mirrord.sync.visibility import VisibilityCheck
 from mirrord.text import readable
 from mirrord.transport import errors
@@ -54,19 +53,15 @@ async def compare(
     now: float,
     timeout: float,
 ) -> Comparison:
-    """What a sync would do. Writes nothing. `timeout` is stall_timeout."""
+    """Work out what a sync would do. Writes nothing. `timeout` is stall_timeout."""
     await _check_exists(session.remote, session.ledger.notes.contacted)
     planner = Planner(session, objects, mirror, now)
     target = (await planner.read_target()).refs
     await VisibilityCheck(planner, session, now, asked=True).ask_if_due(source, target)
     plan, inputs = await planner.plan(source, target, {})
     still_open = open_updates.still_open(session.ledger.open, target, session.ledger, now, timeout)
-    unsettled = {
-        name: doubt
-        for name, doubt in open_updates.unsettled(still_open, target).items()
-        if not name.startswith(OWN_NAMESPACE)
-    }
-    dropped = await _steps_with_dropped_history(mirror, objects, inputs)
+    unsettled = temporary_refs.unsettled_refs(still_open, target)
+    dropped = await _with_dropped_history(mirror, objects, inputs)
     absent: list[Behind] = []
     if mirror.options.lfs:
         inputs, absent = await _ask_about_lfs(session.remote, objects, inputs)
@@ -77,13 +72,16 @@ async def compare(
 
 
 async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[Rescued]:
-    """`contacted`: the ledger shows that the target has been synced to."""
+    """Return the target's rescued refs. With `drop`, also delete them.
+
+    `contacted`: the ledger shows that the target has been synced to.
+    """
     await _check_exists(remote, contacted)
-    seen = await remote.advertise()
-    copies = rescued_refs(seen.refs)
+    reading = await remote.advertise()
+    copies = rescued_refs(reading.refs)
     for deletions in in_batches([Update(copy.ref, copy.value, None) for copy in copies if drop]):
-        answer = ReportReader(deletions, seen.capabilities)
-        await remote.push(Body(encode_commands(deletions, seen.capabilities)), answer)
+        answer = ReportReader(deletions, reading.capabilities)
+        await remote.push(Body(encode_commands(deletions, reading.capabilities)), answer)
         if not answer.complete:
             raise ConnectionLost("it sent no report")
         for name, reason in answer.refusals().items():
@@ -99,7 +97,7 @@ async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[R
 
 
 async def _check_exists(remote: Remote, contacted: bool) -> None:
-    """Comes before the advertisement, which makes some servers create the repository."""
+    """Raise if the repository is missing. Call this first: a reading can create a repository."""
     try:
         await remote.check_exists()
     except Failure as failure:
@@ -107,7 +105,7 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
         if problem.code == Code.TARGET_NOT_FOUND or not errors.bars_reading(failure):
             raise
         if contacted:
-            return  # it takes pushes and serves no fetches
+            return  # the target takes pushes and serves no fetches
         if problem.code != Code.ACCESS_DENIED:
             raise
         raise Failure(
@@ -117,45 +115,46 @@ async def _check_exists(remote: Remote, contacted: bool) -> None:
         ) from None
 
 
-async def _steps_with_dropped_history(
+async def _with_dropped_history(
     mirror: Mirror, objects: Objects, inputs: PlanInputs
 ) -> list[Behind]:
-    prefix = push_size.step_prefix(mirror, inputs.ledger.notes)
-    steps = {name: value for name, value in inputs.target.items() if name.startswith(prefix)}
-    dropped = set(steps.values())
-    if steps and (tips := await objects.present(set(inputs.source.refs.values()))):
-        dropped = await objects.not_behind(dropped, tips)
-    names = sorted(name for name, value in steps.items() if value in dropped)
-    return [Behind(readable(name), _DROPPED_HISTORY.message) for name in names]
+    """Return the temporary refs that hold history which the source has dropped."""
+    prefix = temporary_refs.prefix_for(mirror, inputs.ledger.notes)
+    refs = temporary_refs.listed_in(inputs.target, prefix, inputs.ledger)
+    dropped = await temporary_refs.outside_history(refs, inputs.source.refs.values(), objects)
+    return [Behind(readable(name), _DROPPED_HISTORY.message) for name in sorted(dropped)]
 
 
 async def _ask_about_lfs(
     remote: Remote, objects: Objects, inputs: PlanInputs
 ) -> tuple[PlanInputs, list[Behind]]:
-    """Returns `inputs` with its LFS faults updated, and the other objects that are missing."""
+    """Return `inputs` with its LFS faults updated, and the other objects that the target lacks."""
     if not (found := await _mirrored_pointers(objects, inputs)):
         return inputs, []
     notes = inputs.ledger.notes
     check = notes.lfs or LfsCheck(inputs.now)
     try:
-        held = await lfs.held_by(remote, list(found))
+        stored = await lfs.stored_on(remote, list(found))
     except Failure as failure:
         unknown = {p.oid: lfs.describe_fault(path, failure.problem) for p, path in found.items()}
         faults, absent = check.faults or unknown, []
     else:
-        mended = {pointer.oid for pointer in held}
+        mended = {pointer.oid for pointer in stored}
         faults = {oid: fault for oid, fault in check.faults.items() if oid not in mended}
         absent = [
             Behind(f"lfs:{pointer.oid}", lfs.describe_fault(path, _LFS_ABSENT)[1])
             for pointer, path in found.items()
-            if pointer not in held and pointer.oid not in faults
+            if pointer not in stored and pointer.oid not in faults
         ]
     notes = replace(notes, lfs=replace(check, faults=faults))
     return replace(inputs, ledger=replace(inputs.ledger, notes=notes)), absent
 
 
 async def _mirrored_pointers(objects: Objects, inputs: PlanInputs) -> dict[Pointer, bytes]:
-    """History in which the syncs have found no pointer is not searched again."""
+    """Return the LFS pointers in the history that is mirrored, each with a path.
+
+    History in which the syncs have found no pointer is not searched again.
+    """
     check, searched = inputs.ledger.notes.lfs, set[bytes]()
     if check and not check.in_use:
         searched = set(inputs.ledger.confirmed.values()) - check.skipped
@@ -170,7 +169,7 @@ async def _mirrored_pointers(objects: Objects, inputs: PlanInputs) -> dict[Point
 
 
 def _with_behind(outcome: Outcome, kind: Problem, behind: list[Behind]) -> Outcome:
-    """Adds findings that only a comparison reports, since a sync would mend them."""
+    """Add findings to the outcome. Only a comparison reports these, since a sync mends them."""
     if not behind:
         return outcome
     listed = (*outcome.behind, *behind)[: summary.MAX_LISTED]

@@ -1,8 +1,12 @@
-"""Keeps the target's LFS objects in step with its refs.
+"""Sends the LFS objects that the mirrored refs point to.
 
-Each push is preceded by the objects that its new commits point to. What cannot be sent is written
-down as a fault before the refs go, and stands until a pass over all of history finds it no more.
-An object counts as on the target only once the LFS server offers it for download.
+Rules:
+
+1. Before each push, the objects that its new commits point to are uploaded.
+2. An object counts as on the target only once the LFS server offers it for download.
+3. An object that cannot be sent is recorded as a fault before the refs go. The fault stays until
+   the object is confirmed, or a full pass over all mirrored history no longer finds it.
+4. A transient failure delays the refs in a sync's first attempt. After that the refs go ahead.
 """
 
 import math
@@ -21,46 +25,43 @@ from mirrord.model.outcome import Problem
 from mirrord.policy.push import push_size
 from mirrord.policy.refs.summary import MAX_LISTED
 from mirrord.repo.objects.lfs import UnusableObject
-from mirrord.repo.objects.reader import Objects
+from mirrord.sync.attempt_context import AttemptContext
 from mirrord.sync.concurrency import together
-from mirrord.sync.context import AttemptParams
-from mirrord.sync.ledger_writer import LedgerWriter
-from mirrord.sync.slot import Slot
 from mirrord.text import readable
 from mirrord.transport.errors import LfsExpired, LfsRefused
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
-# The target may lose objects, and no list of refs would show it.
+# The time between full passes. The target may lose objects, and no reading would show that.
 _RECHECK_AFTER = 7 * 86400.0
-_PASSING = (
+_TRANSIENT = (
     Code.TARGET_UNAVAILABLE,
     Code.CONNECTION_LOST,
     Code.CONNECT_FAILED,
     Code.DNS_FAILED,
     Code.TIMEOUT,
 )
-# After this many failed uploads in a row, it is the server that fails and not an object.
+# After this many failed uploads in a row, the server is taken to be at fault, not the objects.
 _MAX_FAILURES = 8
 _MAX_PATH = 200
 
 
-async def held_by(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
-    """The objects that the target's LFS server says it has."""
-    held: set[Pointer] = set()
+async def stored_on(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]:
+    """Return the objects that the target's LFS server says it has."""
+    stored: set[Pointer] = set()
     if not pointers:
-        return held
+        return stored
     try:
         async with aclosing(await remote.lfs("download")) as server:
             for batch in _in_batches(pointers):
-                held |= await server.held(batch)
+                stored |= await server.held(batch)
     except Failure as failure:
         cause = f"the target cannot be asked which objects it has: {failure.problem.message}"
         raise Failure(failure.problem.code, cause, retry_after=failure.retry_after) from None
-    return held
+    return stored
 
 
 def describe_fault(path: bytes, problem: Problem) -> Fault:
-    """The code and the reason, as `LfsCheck.faults` keeps them."""
+    """Return the code and the reason, as `LfsCheck.faults` keeps them."""
     code = problem.code if problem.code.name.startswith("LFS_") else Code.LFS_FAILED
     return code, f"{readable(path)[-_MAX_PATH:]}: {problem.message}"
 
@@ -72,53 +73,46 @@ def _in_batches(pointers: Sequence[Pointer]) -> list[Sequence[Pointer]]:
 class LfsUploads:
     """Lasts for one attempt."""
 
-    def __init__(
-        self,
-        remote: Remote,
-        objects: Objects,
-        writer: LedgerWriter,
-        slot: Slot,
-        params: AttemptParams,
-        *,
-        enabled: bool,
-    ) -> None:
-        self._remote = remote
-        self._objects = objects
+    def __init__(self, context: AttemptContext) -> None:
+        params, writer = context.params, context.writer
+        self._remote = context.session.remote
+        self._objects = context.objects
         self._writer = writer
-        self._slot = slot
+        self._slot = context.slot
         self._now = now = params.now
         self._retest_after = params.retest_after
-        self._enabled = enabled
+        self._enabled = context.mirror.options.lfs
         self._asked = params.asked
         self._outage_probe = params.outage_probe
-        # Trouble that may pass holds the refs back once. After that they go ahead.
-        self._may_hold_back = params.first_try
-        self._preceded: set[bytes] = set()
-        # Confirmed by the server, or written down as faults.
+        self._may_delay_refs = params.first_try
+        self._searched_tips: set[bytes] = set()
+        # Confirmed by the server, or recorded as faults.
         self._settled: set[Pointer] = set()
-        # Uploaded, or not asked for, and still to be confirmed.
+        # Uploaded, or not wanted by the server, and still to be confirmed.
         self._unconfirmed: list[Pointer] = []
         self._uploaded: set[Pointer] = set()
         self._paths: dict[Pointer, bytes] = {}
         self._faults: dict[str, Fault] = {}
         self._earlier = earlier = writer.notes.lfs or LfsCheck(now)
+        # Large objects that the server turned down lately. They are not uploaded again yet.
         self._refused_at = {
             oid: at
             for oid, at in earlier.refused_at.items()
             if oid in earlier.faults
             and not params.asked
-            and abs(now - at) < push_size.OBSTACLE_LASTS
+            and abs(now - at) < push_size.OVERSIZED_LASTS
         }
         self._last_failure: Failure | None = None
         self._failures_in_a_row = 0
         # Once the server as a whole has failed, it is not asked again.
-        self._breakdown: Failure | None = None
+        self._server_failure: Failure | None = None
 
     @property
     def uploaded(self) -> int:
         return len(self._uploaded)
 
     async def begin(self) -> None:
+        """Prepare the ledger's LFS check for this attempt."""
         ledger = self._writer.ledger
         if not self._enabled:
             await self._writer.note(lfs=None)
@@ -128,13 +122,13 @@ class LfsUploads:
             # A person wants all of history checked. That stays due if this attempt fails.
             await self._writer.note(lfs=replace(ledger.notes.lfs, at=0))
 
-    async def precede(self, wants: Set[bytes], covered: Set[bytes]) -> None:
-        """`covered` are tips whose objects have been seen to."""
+    async def send_before_refs(self, wants: Set[bytes], covered: Set[bytes]) -> None:
+        """Send the objects of the history between `covered` and `wants`, and record the faults."""
         if self._enabled and (found := await self._objects.pointers(wants, covered)):
             await self._send(found)
-            # With no check to add to, a pass over everything follows anyway.
+            # If the ledger has no check to add to, a full pass follows anyway.
             if check := self._writer.notes.lfs:
-                # A full list stands for more, and so must stay full.
+                # A full list may leave faults out, so none is removed from it before a full pass.
                 mended = {p.oid for p in self._settled} if len(check.faults) < MAX_LISTED else ()
                 older = [(oid, fault) for oid, fault in check.faults.items() if oid not in mended]
                 faults = dict([*older, *self._faults.items()][:MAX_LISTED])
@@ -142,21 +136,26 @@ class LfsUploads:
                 await self._writer.note(
                     lfs=replace(check, in_use=True, faults=faults, refused_at=refused_at)
                 )
-        self._preceded |= wants
+        self._searched_tips |= wants
 
-    def vet(self, entry: Entry) -> Entry:
-        """A tip that has arrived by any other way than just now may lack its objects."""
-        if entry.notes and not self._preceded.issuperset(filter(None, entry.confirmed.values())):
+    def invalidate_check(self, entry: Entry) -> Entry:
+        """Return the entry, with the LFS check cleared if it confirms a tip that was not searched.
+
+        Such a tip did not come from this attempt, so its objects may be missing.
+        """
+        if entry.notes and not self._searched_tips.issuperset(
+            filter(None, entry.confirmed.values())
+        ):
             return replace(entry, notes=replace(entry.notes, lfs=None))
         return entry
 
     async def finish(self, covers: Callable[[bytes], bool], *, history_dropped: bool) -> None:
-        """Go through all that is mirrored, if that is due."""
+        """Make a full pass over all mirrored history, if that is due."""
         confirmed = self._writer.ledger.confirmed
         if not (self._enabled and self._full_pass_is_due(covers, history_dropped)):
             return
         tips = {tip for name, tip in confirmed.items() if covers(name)}
-        self._may_hold_back = False
+        self._may_delay_refs = False
         try:
             found = await self._objects.pointers(await self._objects.present(tips), set())
             await self._send(found, sent_before=True)
@@ -171,11 +170,12 @@ class LfsUploads:
 
     def _full_pass_is_due(self, covers: Callable[[bytes], bool], history_dropped: bool) -> bool:
         check, confirmed = self._writer.notes.lfs, self._writer.ledger.confirmed
-        if check is None or (
-            check.skipped
-            and any(tip in check.skipped and covers(n) for n, tip in confirmed.items())
-        ):
+        if check is None:
             return True
+        if check.skipped and any(
+            tip in check.skipped and covers(name) for name, tip in confirmed.items()
+        ):
+            return True  # a ref that the last pass skipped has come into scope
         age = abs(self._now - check.at)
         if check.faults.keys() - self._faults.keys():
             # A server that could not be reached is tried again by each probe of the outage.
@@ -185,23 +185,28 @@ class LfsUploads:
         return check.in_use and age >= _RECHECK_AFTER
 
     async def _send(self, found: dict[Pointer, bytes], *, sent_before: bool = False) -> None:
+        """Get each object confirmed, or note its fault. `sent_before`: most are likely there."""
         self._paths = found
         if not (pointers := [pointer for pointer in found if pointer not in self._settled]):
             return
         self._slot.run_long()
         try:
-            if not self._breakdown:
+            if not self._server_failure:
                 await self._send_to_server(pointers, sent_before)
         except StoreFailure:
             raise
         except Failure as failure:
-            self._breakdown = self._last_failure = failure
-        if self._may_hold_back and (last := self._last_failure) and last.problem.code in _PASSING:
+            self._server_failure = self._last_failure = failure
+        if (
+            self._may_delay_refs
+            and (last := self._last_failure)
+            and last.problem.code in _TRANSIENT
+        ):
             cause = f"LFS objects could not be sent: {last.problem.message}"
             raise Failure(Code.LFS_FAILED, cause, retry_after=last.retry_after)
         for pointer in pointers:
-            if self._breakdown and pointer not in self._settled:
-                self._fault(pointer, self._breakdown)
+            if self._server_failure and pointer not in self._settled:
+                self._add_fault(pointer, self._server_failure)
 
     async def _send_to_server(self, pointers: Sequence[Pointer], sent_before: bool) -> None:
         progress = self._slot.progress
@@ -209,11 +214,11 @@ class LfsUploads:
         self._slot.begin_transfer("lfs")
         if sent_before:
             try:
-                for pointer in await held_by(self._remote, pointers):
+                for pointer in await stored_on(self._remote, pointers):
                     self._settle(pointer)
             except Failure as failure:
                 # A server that allows no downloads still gets the objects.
-                if failure.problem.code in _PASSING:
+                if failure.problem.code in _TRANSIENT:
                     raise
         if not (pointers := [pointer for pointer in pointers if pointer not in self._settled]):
             return
@@ -222,15 +227,15 @@ class LfsUploads:
                 for batch in _in_batches(pointers):
                     await self._send_batch(server, batch)
         except Failure as failure:
-            # What arrived before a quota ran out is no fault.
-            if failure.problem.code not in _PASSING:
+            # Confirm what arrived before, say, a quota ran out, so that it counts as no fault.
+            if failure.problem.code not in _TRANSIENT:
                 with suppress(Failure):
                     await self._confirm()
             raise
         await self._confirm()
 
     async def _send_batch(self, server: LfsServer, batch: Sequence[Pointer]) -> None:
-        """Links expire while earlier objects upload, so the rest is asked about again."""
+        """Upload what the server wants. Ask again about objects whose upload URL has expired."""
         fruitless = 0
         while batch:
             wanted, before = await server.wanted(batch), self.uploaded
@@ -238,13 +243,15 @@ class LfsUploads:
                 if pointer not in wanted:
                     self._await_confirmation(pointer)
             expired = dict[Pointer, Failure]()
-            await together(*[partial(self._work, iter(wanted.items()), expired)] * UPLOADS_AT_ONCE)
+            worker = partial(self._upload_worker, iter(wanted.items()), expired)
+            await together(*[worker] * UPLOADS_AT_ONCE)
             fruitless = 0 if self.uploaded > before else fruitless + 1
-            for pointer, failure in expired.items() if fruitless > 1 else ():
-                self._refused(pointer, failure)
+            if fruitless > 1:
+                for pointer, failure in expired.items():
+                    self._fault_after_upload(pointer, failure)
             batch = [pointer for pointer in expired if pointer not in self._settled]
 
-    async def _work(
+    async def _upload_worker(
         self, queue: Iterator[tuple[Pointer, Upload | str]], expired: dict[Pointer, Failure]
     ) -> None:
         for pointer, upload in queue:
@@ -253,17 +260,21 @@ class LfsUploads:
             except LfsExpired as failure:
                 expired[pointer] = failure
             except UnusableObject as failure:
-                self._fault(pointer, failure)
+                self._add_fault(pointer, failure)
             except LfsRefused as failure:
-                (self._fault if isinstance(upload, str) else self._refused)(pointer, failure)
+                if isinstance(upload, str):
+                    self._add_fault(pointer, failure)
+                else:
+                    self._fault_after_upload(pointer, failure)
             except Failure as failure:
                 self._last_failure = failure
                 self._failures_in_a_row += 1
                 if failure.retry_after or self._failures_in_a_row >= _MAX_FAILURES:
                     raise
-                self._fault(pointer, failure)
+                self._add_fault(pointer, failure)
 
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
+        """Upload one object. A string in place of `upload` is why the server will not take it."""
         if isinstance(upload, str):
             raise LfsRefused(Code.LFS_REFUSED, f"the target refuses it: {upload}")
         if pointer.oid in self._refused_at:
@@ -281,34 +292,36 @@ class LfsUploads:
         self._slot.progress.objects_sent += 1
 
     async def _confirm(self) -> None:
+        """Ask the server about the unconfirmed objects. Those that it lacks become faults."""
         pointers, self._unconfirmed = self._unconfirmed, []
         # An upload that cannot be confirmed is no progress, or it would be repeated without end.
         uploaded = self._uploaded.intersection(pointers)
         self._uploaded -= uploaded
-        held = await held_by(self._remote, pointers)
-        self._uploaded |= uploaded & held
-        self._settled |= held
+        stored = await stored_on(self._remote, pointers)
+        self._uploaded |= uploaded & stored
+        self._settled |= stored
         for pointer in pointers:
-            if pointer in held:
+            if pointer in stored:
                 continue
             if pointer in uploaded:
                 cause = "the target took the upload, but does not offer the object for download"
-                self._refused(pointer, Failure(Code.LFS_REFUSED, cause))
+                self._fault_after_upload(pointer, Failure(Code.LFS_REFUSED, cause))
             else:
                 cause = "the target neither has it nor asks for it"
-                self._fault(pointer, Failure(Code.LFS_REFUSED, cause))
+                self._add_fault(pointer, Failure(Code.LFS_REFUSED, cause))
 
     def _settle(self, pointer: Pointer) -> None:
         self._settled.add(pointer)
         progress = self._slot.progress
         progress.objects_sent = min(progress.objects, progress.objects_sent + 1)
 
-    def _refused(self, pointer: Pointer, failure: Failure) -> None:
-        self._fault(pointer, failure)
+    def _fault_after_upload(self, pointer: Pointer, failure: Failure) -> None:
+        """Note the fault. If the object is large, do not upload it again for a while."""
+        self._add_fault(pointer, failure)
         if pointer.size >= push_size.LARGE and pointer.oid in self._faults:
             self._refused_at[pointer.oid] = self._now
 
-    def _fault(self, pointer: Pointer, failure: Failure) -> None:
+    def _add_fault(self, pointer: Pointer, failure: Failure) -> None:
         self._settle(pointer)
         if len(self._faults) < MAX_LISTED:
             self._faults[pointer.oid] = describe_fault(self._paths[pointer], failure.problem)

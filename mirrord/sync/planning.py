@@ -1,4 +1,4 @@
-"""Gathers what the planner needs to know, and has it plan. Writes nothing anywhere."""
+"""Gathers the inputs of a plan from the source and the target, and plans. Writes nothing."""
 
 from collections.abc import Mapping, Sequence
 
@@ -31,14 +31,15 @@ class TargetSession(Struct):
     symrefs: TargetSymrefs
     # The last reading of an attempt that ran to its end.
     seen: Advertisement | None = None
-    # Whether the last push was answered soon enough for a round trip to matter.
-    answers_quickly: bool = True
+    # The last push got no report. Slow hooks may be why, if the target omits `100 Continue`: a
+    # kept connection then looks dead. So the next push follows a reading, which proves it alive.
+    lost_last_report: bool = False
     # Whether a pack must be complete before it is sent, as opposed to streamed from git.
     needs_finished_packs: bool = False
 
 
 class Planner:
-    """Lasts for one attempt."""
+    """Lasts for one attempt, and caches what it has learned from the source's objects."""
 
     def __init__(
         self, session: TargetSession, objects: Objects, mirror: Mirror, now: float
@@ -57,16 +58,16 @@ class Planner:
         session.symrefs.begin_attempt()
 
     async def read_target(self) -> Advertisement:
-        seen = await self._session.remote.advertise()
-        if seen.hash != self._objects.hash:
-            theirs, ours = _HASHES[seen.hash], _HASHES[self._objects.hash]
+        reading = await self._session.remote.advertise()
+        if reading.hash != self._objects.hash:
+            theirs, ours = _HASHES[reading.hash], _HASHES[self._objects.hash]
             raise Failure(
                 Code.HASH_MISMATCH,
                 f"the target is a {theirs} repository, and the source uses {ours}",
                 f"git cannot push between the two. Create the target again with {ours}.",
             )
-        self._reveals_symrefs = reveals_symrefs(seen.capabilities)
-        return seen
+        self._reveals_symrefs = reveals_symrefs(reading.capabilities)
+        return reading
 
     async def is_same_source(self, source: Snapshot) -> bool:
         scope = Scope(self._options, source)
@@ -84,9 +85,13 @@ class Planner:
         self,
         source: Snapshot,
         target: Refs,
-        refused: dict[bytes, Rejection],
+        rejected: dict[bytes, Rejection],
         deferred: Mapping[bytes, Fault] = {},
     ) -> tuple[Plan, PlanInputs]:
+        """Plan the sync, leaving the `rejected` updates and the `deferred` refs unsent.
+
+        The plan is made again whenever a ref that it would change turns out to be a symref.
+        """
         session, facts, size = self._session, self._facts, len(source.refs) + len(target)
         if self._mirror.rule and self._options.public_only and source.mark != "public":
             cause = f"the source is not marked public, as rule {self._mirror.rule} requires"
@@ -107,8 +112,8 @@ class Planner:
                 facts,
                 self._options.divergent,
                 self._now,
-                refused,
-                {**await self._on_top_of_refused(updates, target, refused), **deferred},
+                rejected,
+                {**await self._on_top_of_rejected(updates, target, rejected), **deferred},
                 would_publish,
                 self._reveals_symrefs,
             )
@@ -120,27 +125,30 @@ class Planner:
             if not doubtful or not await session.symrefs.ask(session.remote, doubtful):
                 return plan, inputs
 
-    async def _on_top_of_refused(
-        self, updates: Sequence[Update], target: Refs, refused: dict[bytes, Rejection]
+    async def _on_top_of_rejected(
+        self, updates: Sequence[Update], target: Refs, rejected: dict[bytes, Rejection]
     ) -> dict[bytes, Fault]:
-        """The updates that would repeat a large upload which an earlier attempt had refused."""
-        costly = {r.update.new: r for r in refused.values() if r.costly and r.at != self._now}
+        """Return the refs that would repeat a large upload which an earlier attempt saw fail."""
+        costly = {r.update.new: r for r in rejected.values() if r.costly and r.at != self._now}
         tips = {tip for tip in costly if tip}
-        wants = {u.new for u in updates if u.new and u.new in self._facts.present} if tips else None
+        if not tips:
+            return {}
+        wants = {u.new for u in updates if u.new and u.new in self._facts.present}
         if not wants:
             return {}
         try:
             brings = await self._objects.containing(wants, set(target.values()), tips)
         except SourceDamaged:
-            return {}  # sending tells which refs are damaged
+            return {}  # the push will show which refs are damaged
         on_top = ((u.name, costly[brings[u.new]]) for u in updates if u.new and u.new in brings)
         return {
-            name: (refusal.code, refusal.reason)
-            for name, refusal in on_top
-            if name == refusal.update.name or refusal.code != Code.BRANCH_PROTECTED
+            name: (rejection.code, rejection.reason)
+            for name, rejection in on_top
+            if name == rejection.update.name or rejection.code != Code.BRANCH_PROTECTED
         }
 
     async def _learn_facts(self, updates: Sequence[Update], target: Refs) -> None:
+        """Find out which ids the source has, and which updates are fast-forwards."""
         notes, facts = self._session.ledger.notes, self._facts
         approved = notes.approval.updates if notes.approval else {}
         pairs = {(u.old, u.new) for u in updates if not u.name.startswith(TAGS)}

@@ -1,5 +1,8 @@
-"""The target's symbolic refs. receive-pack does not mark them, and a change to one hits the ref
-behind it.
+"""Finds the target's symbolic refs, so that mirrord leaves them alone.
+
+receive-pack does not mark a symref, and a push to a symref changes the ref that it points to.
+There are three ways to find one: ask upload-pack (`ask`), provoke a rejection that names it
+(`no_op_updates`), or see two refs change together (`learn_from_round`).
 """
 
 from collections import Counter, defaultdict
@@ -11,43 +14,48 @@ from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 from mirrord.transport.remote import Remote
 
-# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and refuses no push for
-# treating an alias and its ref differently.
+# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and rejects no push for
+# treating a symref and its ref differently.
 _REVEALING_AGENTS = (b"agent=git/", b"agent=github/")
 
 
 def reveals_symrefs(capabilities: Iterable[bytes]) -> bool:
+    """Whether the target can be made to name its symrefs."""
     return any(capability.startswith(_REVEALING_AGENTS) for capability in capabilities)
 
 
 class TargetSymrefs:
-    """Lasts as long as the kept connection."""
+    """What is known about one target's symrefs. Lasts as long as the cached connection."""
 
     def __init__(self, known: Mapping[bytes, bytes]) -> None:
-        self._behind = dict(known)
+        self._points_to = dict(known)
         self._ordinary: set[bytes] = set()
         # Names asked about in this attempt, and whether the target answered.
         self._asked: dict[bytes, bool] = {}
 
     @property
     def known(self) -> dict[bytes, bytes]:
-        """Each symbolic ref, with the ref behind it."""
-        return dict(self._behind)
+        """Each symbolic ref, with the ref that it points to."""
+        return dict(self._points_to)
 
     def begin_attempt(self) -> None:
         self._asked = {}
 
     def among(self, target: Refs) -> Collection[bytes]:
-        """An alias whose id has parted from its ref's is one no longer."""
-        self._behind = {
-            alias: ref
-            for alias, ref in self._behind.items()
-            if target.get(alias) == target.get(ref)
+        """Return the known symrefs. Forget any whose id now differs from its ref's."""
+        self._points_to = {
+            symref: ref
+            for symref, ref in self._points_to.items()
+            if target.get(symref) == target.get(ref)
         }
-        return self._behind.keys()
+        return self._points_to.keys()
 
     def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
-        """Before a loss, always ask. Before a fast-forward, only about a new name with a twin."""
+        """Return the refs that may be symbolic, and that the target must be asked about.
+
+        Every ref that is deleted or rewound is checked. A ref that is fast-forwarded is checked
+        only if it was never checked before, and another ref has the same id.
+        """
         unasked = [
             step
             for step in steps
@@ -57,27 +65,30 @@ class TargetSymrefs:
         holders = Counter(target.values()) if new else Counter()
         doubtful = {update.name for update in new if holders[update.old or b""] > 1}
         if dropped := {step.update.old for step in unasked if step.drops}:
-            # Their twins too: a push to an alias may be what moved them.
+            # Also the refs with the same id: a push to a symref may be what moved the dropped ref.
             doubtful.update(name for name, value in target.items() if value in dropped)
         return doubtful - self._asked.keys()
 
     async def ask(self, remote: Remote, names: Collection[bytes]) -> set[bytes]:
-        """Returns those that turn out to be aliases."""
+        """Ask the target about these refs, and return those that are symbolic."""
         answers = await remote.symrefs(names)
         self._asked.update({name: name in answers for name in names})
         found = {name: ref for name, ref in answers.items() if ref}
-        self._behind.update(found)
+        self._points_to.update(found)
         self._ordinary.update(name for name in names if name not in found)
         return set(found)
 
     def no_op_updates(
         self, drops: Iterable[Update], pushed: Sequence[Update], inputs: PlanInputs
     ) -> list[Update]:
-        """For a target that cannot list its aliases: updates that change nothing, one for each ref
-        that a drop might be an alias of. If it is one, git refuses both and names them.
+        """Return updates that change nothing, to send with drops that may hit a symref.
 
-        The target's hooks see these. So the deletion of a ref that was ordinary gets none for the
-        refs that are mirrored: should it have become an alias since, they are sent again.
+        They are for a target that did not answer `ask`. There is one for each ref that a dropped
+        ref might point to. If it does point there, git rejects both updates and names them.
+
+        The target's hooks see these updates, so they are kept few. Deleting a ref that was known to
+        be ordinary adds none for mirrored refs. If it has become a symref since, the mirrored ref
+        is deleted with it, and is then sent again.
         """
         unsure, unsure_of_mirrored = defaultdict(set), set()
         for update in drops if inputs.reveals_symrefs else ():
@@ -85,7 +96,7 @@ class TargetSymrefs:
                 unsure[update.old].add(_namespace(update.name))
                 if update.new or not inputs.ledger.is_ordinary(update.name):
                     unsure_of_mirrored.add(update.old)
-        busy = {update.name for update in pushed} | self._behind.keys()
+        busy = {update.name for update in pushed} | self._points_to.keys()
         return [
             Update(name, value, value)
             for name, value in (inputs.target.items() if unsure else ())
@@ -103,8 +114,8 @@ class TargetSymrefs:
     ) -> list[bytes]:
         """Notice refs that have changed along with a pushed one, and return their names.
 
-        Such a pair is one ref under two names. A target that can name its symbolic refs shows this
-        only after a deletion.
+        Such a pair is one ref under two names. On a target that can name its symrefs, only
+        deletions are examined.
         """
         target, source = before.target, before.source
         pushed = {
@@ -119,19 +130,19 @@ class TargetSymrefs:
                 continue
             followers.append(name)
             if name not in after or name == source.default_branch:
-                self._behind[leader] = name
+                self._points_to[leader] = name
             else:
-                self._behind[name] = leader
+                self._points_to[name] = leader
         return followers
 
-    def learn_from(self, words: str, pushed: Iterable[Update]) -> bool:
-        """Whether the target's refusal named an alias that was not known."""
-        if not (named := named_in_refusal(words)):
+    def learn_from_rejection(self, output: str, pushed: Iterable[Update]) -> bool:
+        """Note the symrefs that a rejection names, and return whether any of them is new."""
+        if not (named := named_in_refusal(output)):
             return False
         names = {readable(update.name): update.name for update in pushed}
         found = {names[a]: names[ref] for a, ref in named.items() if a in names and ref in names}
-        news = found.keys() - self._behind.keys()
-        self._behind.update(found)
+        news = found.keys() - self._points_to.keys()
+        self._points_to.update(found)
         return bool(news)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from mirrord.model.codes import Fault
 from mirrord.model.ledger import Entry, Ledger, OpenUpdate
 from mirrord.model.refs import Refs, Update
 from mirrord.policy.refs import open_updates
@@ -14,13 +15,14 @@ _LAG_WAIT = 10.0
 
 
 class PushTracker:
-    """Lasts for one attempt. The ledger learns what it knows through `added_to`."""
+    """Keeps the open updates during one attempt. `added_to` carries them into the ledger."""
 
     def __init__(self, ledger: Ledger, params: AttemptParams) -> None:
         self._ledger = ledger
         self._clock = params.clock
         self._timeout = params.stall_timeout
-        # An update with no end was being sent when the daemon died.
+        self._retry_is_due = not params.retest_after
+        # An update with no `ended_at` was being sent when the daemon died.
         self.open = {
             update: replace(sent, ended_at=params.now) if sent.ended_at is None else sent
             for update, sent in ledger.open.items()
@@ -30,24 +32,26 @@ class PushTracker:
         self._acknowledged_at = ledger.pushed_at
 
     def announce(self, updates: Iterable[Update]) -> dict[Update, OpenUpdate | None]:
-        """What the ledger must hold before these are sent, in case the daemon dies meanwhile."""
+        """Return what the ledger must have before these are sent, in case the daemon dies."""
         return {update: OpenUpdate(None, repeated=self._may_land(update)) for update in updates}
 
-    def note_push(self, updates: Iterable[Update], refused: Collection[bytes] | None) -> None:
-        """`refused` is None if the push got no answer."""
-        now, answered = self._clock(), refused is not None
+    def note_push(self, updates: Iterable[Update], rejected: Collection[bytes] | None) -> None:
+        """Open the updates that the push may have changed. `rejected` is None with no report."""
+        now, answered = self._clock(), rejected is not None
         for update in updates:
-            if update.old != update.new and update.name not in (refused or ()):
+            if update.old != update.new and update.name not in (rejected or ()):
                 self.open[update] = OpenUpdate(now, answered, self._may_land(update))
                 self.pushed.add(update.name)
-                self._acknowledged_at = now if answered else self._acknowledged_at
+                if answered:
+                    self._acknowledged_at = now
 
     def note_reading(self, target: Refs) -> None:
+        """Close the updates that this reading settles."""
         now = self._clock()
         self.open = open_updates.still_open(self.open, target, self._ledger, now, self._timeout)
 
     def added_to(self, entry: Entry) -> Entry:
-        """The entry, with what the ledger does not know yet."""
+        """Return the entry, with the changes to the open updates that the ledger lacks."""
         stored = self._ledger.open
         changed = {update: sent for update, sent in self.open.items() if stored.get(update) != sent}
         closed = dict.fromkeys(stored.keys() - self.open.keys())
@@ -60,8 +64,19 @@ class PushTracker:
         now, wait = self._clock(), min(_LAG_WAIT, self._timeout)
         return any(s.acknowledged and open_updates.age(s, now) < wait for s in self.open.values())
 
+    def lagging_refs(self) -> dict[bytes, Fault]:
+        """Return the refs with an acknowledged update that no reading shows yet.
+
+        They are not sent again before a retry is due, and never twice in one attempt.
+        """
+        return {
+            update.name: open_updates.LAGGING
+            for update, sent in self.open.items()
+            if sent.acknowledged and (not self._retry_is_due or update.name in self.pushed)
+        }
+
     def next_rereading(self, names: Collection[bytes] | None) -> float | None:
-        """For the open updates of these refs, or of all."""
+        """Return the seconds until a rereading is due for these refs; with None, for any ref."""
         now = self._clock()
         tracked = (sent for u, sent in self.open.items() if names is None or u.name in names)
         ages = [open_updates.age(sent, now) for sent in tracked]
