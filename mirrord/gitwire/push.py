@@ -54,7 +54,7 @@ class ReportReader(Reader):
         self._statuses: dict[bytes, str | None] = {}
 
     @property
-    def words(self) -> str:
+    def output(self) -> str:
         """What the target and its hooks printed."""
         return self.show(self._output)
 
@@ -65,13 +65,13 @@ class ReportReader(Reader):
             return len(self._statuses) == len(self._expected)
         return self._unpack is not None
 
-    def refusals(self) -> dict[bytes, str]:
+    def rejections(self) -> dict[bytes, str]:
         """The reason for each rejected ref. Call this only if the report is complete."""
         if self._unpack != b"ok":
             return dict.fromkeys(self._expected, f"unpack failed: {self.show(self._unpack or b'')}")
         return {name: reason for name, reason in self._statuses.items() if reason is not None}
 
-    def overhear(self, output: bytes) -> None:
+    def add_output(self, output: bytes) -> None:
         """Add to the target's output, of which only the end is kept."""
         self._output = (self._output + output)[-MAX_KEPT_OUTPUT:]
 
@@ -84,7 +84,7 @@ class ReportReader(Reader):
             for line in filter(None, self._nested.feed(packet[1:])):
                 self._take_status(line)
         elif packet[:1] in (b"\2", b"\3"):
-            self.overhear(packet[1:])
+            self.add_output(packet[1:])
         elif packet:
             raise ProtocolViolation(f"side-band {packet[0]} does not exist")
 

@@ -61,7 +61,7 @@ class SymrefReader(Reader):
             self.found[match[1]] = match[2]
 
 
-def named_in_refusal(output: str) -> dict[str, str]:
+def named_in_rejection(output: str) -> dict[str, str]:
     """Find the symbolic refs that git's output names, each with the ref that it points to.
 
     git names them when it rejects a push that gives the two refs different values.

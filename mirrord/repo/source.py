@@ -35,13 +35,13 @@ class Reading(Struct, frozen=True):
 class Source:
     """Reads one repository, and caches its config and refs while their files do not change."""
 
-    __slots__ = ("_config", "_disk", "memory", "repo")
+    __slots__ = ("_config", "_disk", "cache", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
         # The refs of the last reading, for the next to reuse. Anyone may set this to None to free
         # it.
-        self.memory: RefCache | None = None
+        self.cache: RefCache | None = None
         # The config is cached only if git was needed to read it.
         self._config: GitConfig | None = None
         self._disk = blocking.DiskCalls()
@@ -57,7 +57,7 @@ class Source:
         `thorough` drops the caches, and so sees a write in place, which stat can miss.
         """
         if thorough:
-            self.memory = self._config = None
+            self.cache = self._config = None
         began = time.time_ns()
         if reading := await self._disk.run(lambda: self._read_without_git(began)):
             return reading
@@ -80,9 +80,9 @@ class Source:
         try:
             trusted = is_trusted(self.repo.owner)
             files = (
-                Reftables(git_dir, self.memory, follow_links=trusted)
+                Reftables(git_dir, self.cache, follow_links=trusted)
                 if config.reftable
-                else RefFiles(git_dir, self.memory, config.hash, follow_links=trusted)
+                else RefFiles(git_dir, self.cache, config.hash, follow_links=trusted)
             )
             snapshot = replace(
                 files.read(config.hide_rules),
@@ -90,7 +90,7 @@ class Source:
                 folder=folder_id(git_dir),
                 mark=read_mark(self.repo.path),
             )
-            self.memory = None if files.memory == RefCache() else files.memory
+            self.cache = None if files.cache == RefCache() else files.cache
         finally:
             os.close(git_dir)
         stamp = stat_cache.take_stamp(self.repo.path, files.folders, began, config.states)

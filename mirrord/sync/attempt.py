@@ -36,7 +36,7 @@ from mirrord.sync.concurrency import compute
 from mirrord.sync.context import AttemptParams
 from mirrord.sync.ledger_writer import LedgerWriter
 from mirrord.sync.lfs import LfsUploads
-from mirrord.sync.login_errors import before_login as before_login
+from mirrord.sync.login_errors import before_login
 from mirrord.sync.planning import Planner, TargetSession
 from mirrord.sync.push.chunks import ChunkedPusher
 from mirrord.sync.push.refs import COSTLY_BYTES, RefPusher

@@ -39,4 +39,4 @@ class AttemptContext(Struct, frozen=True):
         """Wait until the rate limit allows a push."""
         if not self.slot.may_push:
             await self.session.remote.rest()
-            await self.slot.wait_for_pace()
+            await self.slot.wait_for_rate_limit()

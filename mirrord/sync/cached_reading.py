@@ -55,10 +55,10 @@ class CachedReading:
 
     async def store(self, reading: Advertisement) -> None:
         """Keep the attempt's last reading in memory. Note whether the ledger can rebuild it."""
-        self._session.seen = reading
+        self._session.cached_reading = reading
         if self._session.remote.stateless:
             size, confirmed = len(reading.refs), self._session.ledger.confirmed
-            can_rebuild = await compute(size, ledger.can_stand_in, confirmed, reading.refs)
+            can_rebuild = await compute(size, ledger.can_skip_reading, confirmed, reading.refs)
             # Some servers offer a new session id each time.
             offered = frozenset(c for c in reading.capabilities if not c.startswith(b"session-id="))
             await self._context.writer.note(capabilities=offered if can_rebuild else None)
@@ -66,7 +66,7 @@ class CachedReading:
     def _take(self) -> Advertisement | None:
         """Remove the reading from the session, so that an attempt which fails leaves none."""
         stored = self._session.ledger
-        reading, self._session.seen = self._session.seen, None
+        reading, self._session.cached_reading = self._session.cached_reading, None
         if reading is None and stored.notes.capabilities is not None:
             return Advertisement(dict(stored.confirmed), set(), stored.notes.capabilities)
         return reading

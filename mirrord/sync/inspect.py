@@ -84,9 +84,9 @@ async def list_rescued(remote: Remote, *, drop: bool, contacted: bool) -> list[R
         await remote.push(Body(encode_commands(deletions, reading.capabilities)), answer)
         if not answer.complete:
             raise ConnectionLost("it sent no report")
-        for name, reason in answer.refusals().items():
+        for name, reason in answer.rejections().items():
             raise Failure(
-                Code.REF_REJECTED, f"the target keeps {readable(name)}: {reason} {answer.words}"
+                Code.REF_REJECTED, f"the target keeps {readable(name)}: {reason} {answer.output}"
             )
     if drop and copies:
         kept = (await remote.advertise()).refs.keys() & {copy.ref for copy in copies}

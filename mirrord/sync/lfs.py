@@ -28,7 +28,7 @@ from mirrord.repo.objects.lfs import UnusableObject
 from mirrord.sync.attempt_context import AttemptContext
 from mirrord.sync.concurrency import together
 from mirrord.text import readable
-from mirrord.transport.errors import LfsExpired, LfsRefused
+from mirrord.transport.errors import LfsExpired, LfsObjectError
 from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
 # The time between full passes. The target may lose objects, and no reading would show that.
@@ -53,7 +53,7 @@ async def stored_on(remote: Remote, pointers: Sequence[Pointer]) -> set[Pointer]
     try:
         async with aclosing(await remote.lfs("download")) as server:
             for batch in _in_batches(pointers):
-                stored |= await server.held(batch)
+                stored |= await server.available(batch)
     except Failure as failure:
         cause = f"the target cannot be asked which objects it has: {failure.problem.message}"
         raise Failure(failure.problem.code, cause, retry_after=failure.retry_after) from None
@@ -261,7 +261,7 @@ class LfsUploads:
                 expired[pointer] = failure
             except UnusableObject as failure:
                 self._add_fault(pointer, failure)
-            except LfsRefused as failure:
+            except LfsObjectError as failure:
                 if isinstance(upload, str):
                     self._add_fault(pointer, failure)
                 else:
@@ -276,7 +276,7 @@ class LfsUploads:
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
         """Upload one object. A string in place of `upload` is why the server will not take it."""
         if isinstance(upload, str):
-            raise LfsRefused(Code.LFS_REFUSED, f"the target refuses it: {upload}")
+            raise LfsObjectError(Code.LFS_REFUSED, f"the target refuses it: {upload}")
         if pointer.oid in self._refused_at:
             self._settle(pointer)
             self._faults[pointer.oid] = self._earlier.faults[pointer.oid]

@@ -30,7 +30,7 @@ class TargetSession(Struct):
     ledger: Ledger
     symrefs: TargetSymrefs
     # The last reading of an attempt that ran to its end.
-    seen: Advertisement | None = None
+    cached_reading: Advertisement | None = None
     # The last push got no report. Slow hooks may be why, if the target omits `100 Continue`: a
     # kept connection then looks dead. So the next push follows a reading, which proves it alive.
     lost_last_report: bool = False

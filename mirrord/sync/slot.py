@@ -117,7 +117,7 @@ class Slot:
     def count_push(self) -> None:
         self._rate_limit.count_push(trio.current_time())
 
-    async def wait_for_pace(self) -> None:
+    async def wait_for_rate_limit(self) -> None:
         """Wait until pushes_per_minute allows a push. Others can have the slot meanwhile."""
         self.leave()
         self.progress.phase = "pacing"

@@ -8,7 +8,7 @@ There are three ways to find one: ask upload-pack (`ask`), provoke a rejection t
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from mirrord.gitwire.symrefs import named_in_refusal
+from mirrord.gitwire.symrefs import named_in_rejection
 from mirrord.model.refs import BRANCHES, Refs, Step, Update
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
@@ -137,7 +137,7 @@ class TargetSymrefs:
 
     def learn_from_rejection(self, output: str, pushed: Iterable[Update]) -> bool:
         """Note the symrefs that a rejection names, and return whether any of them is new."""
-        if not (named := named_in_refusal(output)):
+        if not (named := named_in_rejection(output)):
             return False
         names = {readable(update.name): update.name for update in pushed}
         found = {names[a]: names[ref] for a, ref in named.items() if a in names and ref in names}

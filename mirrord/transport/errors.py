@@ -56,7 +56,7 @@ class LfsBatchRejected(Failure):
     """
 
 
-class LfsRefused(Failure):
+class LfsObjectError(Failure):
     """The server will not take one object. The others can still be sent."""
 
 
@@ -117,7 +117,7 @@ def from_lfs(status: int, text: str, retry_after: str, *, batch: bool) -> Failur
     if status in (401, 403):
         return LfsExpired(Code.LFS_REFUSED, message)
     if not batch:
-        return LfsRefused(Code.LFS_REFUSED, message)
+        return LfsObjectError(Code.LFS_REFUSED, message)
     if status == 422:
         return LfsBatchRejected(Code.LFS_REFUSED, message)
     return Failure(Code.LFS_REFUSED, message)

@@ -26,7 +26,7 @@ class LfsServer(Protocol):
         object.
         """
 
-    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+    async def available(self, pointers: Sequence[Pointer]) -> set[Pointer]:
         """The objects that the target offers for download. None of them is fetched."""
 
     async def aclose(self) -> None: ...

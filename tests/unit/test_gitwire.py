@@ -87,8 +87,8 @@ def test_a_report_is_read_exactly(accepted, banded, inner_size, size):
     updates = [Update(name, None, A) for name in accepted]
     report = fed(ReportReader(updates, frozenset([SIDE_BAND] * banded)), data, size)
     assert report.done and report.complete
-    assert report.refusals() == {name: "not now" for name, ok in accepted.items() if not ok}
-    assert bool(report.words) == banded
+    assert report.rejections() == {name: "not now" for name, ok in accepted.items() if not ok}
+    assert bool(report.output) == banded
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_report_that_leaves_a_ref_out_is_not_complete(lines):
 def test_a_failed_unpack_outweighs_ok():
     data = encode(b"unpack disk full\n") + encode(b"ok refs/heads/main\n") + FLUSH
     report = fed(ReportReader([MAIN], frozenset()), data)
-    assert report.refusals() == {MAIN.name: "unpack failed: disk full"}
+    assert report.rejections() == {MAIN.name: "unpack failed: disk full"}
 
 
 def test_only_offered_capabilities_are_asked_for():
@@ -171,7 +171,7 @@ def test_garbage_gives_a_printable_failure_or_nothing(packets, size):
         except Failure as failure:
             assert str(failure).isprintable()
         if isinstance(parser, ReportReader):
-            assert (parser.words + "".join(parser.refusals().values())).isprintable()
+            assert (parser.output + "".join(parser.rejections().values())).isprintable()
 
 
 def test_an_endless_answer_is_refused_in_bounded_memory(monkeypatch):
@@ -180,7 +180,7 @@ def test_an_endless_answer_is_refused_in_bounded_memory(monkeypatch):
     with pytest.raises(Failure, match="over the limit"):
         for _ in range(20):
             report.feed(encode(b"\2" + b"x" * 60000))
-    assert len(report.words) < 2100
+    assert len(report.output) < 2100
 
 
 @given(st.integers(0, 40), st.integers(1, 70000))
@@ -189,5 +189,5 @@ def test_no_part_of_an_echoed_secret_is_shown(cut, size):
     report = ReportReader([MAIN], frozenset([SIDE_BAND]))
     report.secrets = (secret,)
     for piece in pieces(secret + b" " * (reader.MAX_KEPT_OUTPUT - cut), max(size, 100)):
-        report.overhear(piece)
-    assert "Z" not in report.words
+        report.add_output(piece)
+    assert "Z" not in report.output

@@ -32,7 +32,7 @@ def test_an_odd_advertisement_is_not_taken_for_a_list_of_refs(lines):
 def test_a_failed_unpack_is_not_undone_by_a_later_line():
     report = ReportReader([Update(b"refs/heads/main", None, b"a" * 40)], frozenset())
     report.feed(packets(b"unpack disk full", b"unpack ok", b"ok refs/heads/main"))
-    assert list(report.refusals()) == [b"refs/heads/main"]
+    assert list(report.rejections()) == [b"refs/heads/main"]
 
 
 def test_an_odd_line_does_not_clear_a_ref_of_being_a_symref():

@@ -64,7 +64,7 @@ class World:
             self.ledger.apply(ledger.before_sending(steps, inputs))
             for step in steps:
                 saving = step.verdict == "rescue"
-                self.push(rescue.saving(step.update, self.now) if saving else step.update)
+                self.push(rescue.copy_update(step.update, self.now) if saving else step.update)
         raise AssertionError("the plan does not converge")
 
     def push(self, update):

@@ -28,11 +28,11 @@ def test_a_reading_opens_only_the_files_that_changed(source, monkeypatch):
     first.read(())
     source.commit("n7")
     source.set({"n8": None})
-    opened = counting(monkeypatch, files, "read_file")
-    snapshot = files.RefFiles(git_dir, first.memory, follow_links=True).read(())
+    opened = counting(monkeypatch, files, "read_small_file")
+    snapshot = files.RefFiles(git_dir, first.cache, follow_links=True).read(())
     os.close(git_dir)
     assert {name.decode(): value.decode() for name, value in snapshot.refs.items()} == source.refs()
-    assert {call[1] for call in opened} - {"packed-refs"} == {"n7", "HEAD"}
+    assert {call[0] for call in opened} - {"packed-refs"} == {"n7", "HEAD"}
 
 
 def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(source):

@@ -61,7 +61,7 @@ class Rig:
         if turn.mirror_id in self.gates:
             await self.gates[turn.mirror_id].wait()
         if not turn.slot.may_push:
-            await turn.slot.wait_for_pace()
+            await turn.slot.wait_for_rate_limit()
         turn.slot.count_push()
         self.pushed_at.append(trio.current_time())
         return self.outcomes.get(turn.mirror_id, self.outcome)

@@ -68,7 +68,7 @@ class ConnectionCache:
         connection, keep = cached or await self._connect(mirror), False
         try:
             yield connection.session
-            keep = not temporary and connection.session.seen is not None
+            keep = not temporary and connection.session.cached_reading is not None
         finally:
             await (self._keep(mirror.id, connection) if keep else self._close(connection))
 
@@ -113,7 +113,7 @@ class ConnectionCache:
     def _is_overfull(self) -> bool:
         if len(self._cached) > self._max_cached:
             return True
-        readings = (cached.session.seen for cached in self._cached.values())
+        readings = (cached.session.cached_reading for cached in self._cached.values())
         refs = sum(len(reading.refs) for reading in readings if reading)
         return len(self._cached) > 1 and refs > MAX_CACHED_REFS
 

@@ -21,8 +21,9 @@ from mirrord.policy.net.url import parse_url
 from mirrord.store import ledgers, mirrors, queue
 from mirrord.store.database import Database
 from mirrord.sync import inspect
-from mirrord.sync.attempt import Attempt, before_login, failed
+from mirrord.sync.attempt import Attempt, failed
 from mirrord.sync.context import AttemptParams
+from mirrord.sync.login_errors import before_login
 from mirrord.sync.slot import NeedsOtherSlot, Slot
 
 log = structlog.get_logger()

@@ -38,7 +38,7 @@ class PlanInputs(Struct, frozen=True):
     # When the attempt began, in seconds since the epoch.
     now: float
     # Rejections that are not due for a retry, by ref name. The same update is not sent again.
-    refused: dict[bytes, Rejection] = {}
+    rejections: dict[bytes, Rejection] = {}
     # Refs that must not be sent in this round, whatever their update, and why.
     deferred: dict[bytes, Fault] = {}
     # The target is public, and the source may be private.

@@ -85,7 +85,7 @@ def before_sending(steps: Sequence[Step], inputs: PlanInputs) -> Entry:
     )
 
 
-def can_stand_in(confirmed: Refs, target: Refs) -> bool:
+def can_skip_reading(confirmed: Refs, target: Refs) -> bool:
     """Whether a push may be planned from the confirmed refs, with no reading of the target.
 
     It may not if an unconfirmed ref shares its id with a confirmed ref, because one of the two

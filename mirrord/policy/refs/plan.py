@@ -91,7 +91,7 @@ def _classify(update: Update, inputs: PlanInputs) -> Step:
             return _leave(step, Code.DIVERGED, "it was changed on the target, and is kept")
     if update.name in inputs.deferred:
         return _leave(step, *inputs.deferred[update.name])
-    rejection = inputs.refused.get(update.name)
+    rejection = inputs.rejections.get(update.name)
     if rejection and rejection.update == update:
         return _leave(step, rejection.code, rejection.reason)
     return step

@@ -27,7 +27,7 @@ class Rescued(Struct, frozen=True):
     at: float
 
 
-def saving(update: Update, now: float) -> Update:
+def copy_update(update: Update, now: float) -> Update:
     """The update that creates a copy of the value that `update` would drop."""
     assert update.old is not None
     stamp = datetime.fromtimestamp(now, UTC).strftime(_STAMP).encode()

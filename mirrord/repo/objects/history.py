@@ -6,8 +6,7 @@ git's output is read a line at a time, so memory does not grow with the number o
 from collections.abc import Collection, Set
 
 from mirrord.gitwire.push import MAX_COMMANDS
-from mirrord.policy.push.chunk import Chunk as Chunk
-from mirrord.policy.push.chunk import Chunker
+from mirrord.policy.push.chunk import Chunk, Chunker
 from mirrord.repo.git.object_commands import ObjectCommands, lines
 
 _PARENTS_FIRST = ("rev-list", "--stdin", "--topo-order", "--reverse", "--parents")

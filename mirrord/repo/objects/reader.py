@@ -17,6 +17,7 @@ from mirrord.model.body import Body, Pointer
 from mirrord.model.mirror import Repository
 from mirrord.model.outcome import Progress
 from mirrord.model.refs import Hash
+from mirrord.policy.push.chunk import Chunk
 from mirrord.repo.git.object_commands import ObjectCommands, lines, make_empty_repo
 from mirrord.repo.git.process import Git
 from mirrord.repo.locate import is_trusted
@@ -152,9 +153,7 @@ class Objects:
         stored = 1024 * (1 + int(counts[b"size"]) + int(counts[b"size-pack"]))
         return stored <= size and b"alternate" not in counts
 
-    async def divide(
-        self, wants: Set[bytes], haves: Set[bytes], budget: int
-    ) -> list[history.Chunk]:
+    async def divide(self, wants: Set[bytes], haves: Set[bytes], budget: int) -> list[Chunk]:
         """Divide a history into chunks, oldest first. Only a single commit can exceed `budget`."""
         return await history.divide(self._git, await self._revisions(wants, haves), budget)
 

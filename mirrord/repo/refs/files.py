@@ -71,7 +71,7 @@ class RefFiles:
         self._digits = 64 if hash_name == "sha256" else 40
         self._loose_id = re.compile(_LOOSE % self._digits)
         # What the next reading can reuse.
-        self.memory = RefCache()
+        self.cache = RefCache()
         self._earlier = earlier or RefCache()
         self._began = time.time_ns()
         self._git_dir = git_dir
@@ -150,7 +150,7 @@ class RefFiles:
                 else:
                     found.state = None
         if len(found.loose) >= _WORTH_REMEMBERING:
-            self.memory.folders[prefix] = found
+            self.cache.folders[prefix] = found
         return found
 
     def _settled_state(self, status: os.stat_result) -> FileState | None:
@@ -198,7 +198,7 @@ class RefFiles:
                 os.stat("packed-refs", dir_fd=self._git_dir, follow_symlinks=not self._top_flags)
             )
             if self._earlier.packed and self._earlier.packed[0] == state:
-                self.memory.packed = self._earlier.packed
+                self.cache.packed = self._earlier.packed
                 return self._earlier.packed[1]
             content = read_small_file(
                 "packed-refs", MAX_PACKED_REFS_BYTES, dir_fd=self._git_dir, flags=self._top_flags
@@ -218,7 +218,7 @@ class RefFiles:
         elif header + others + sum(map(len, refs)) != len(content):
             self._damaged(EVERYTHING, "packed-refs", "it has a broken line")
         elif state and len(refs) >= _WORTH_REMEMBERING:
-            self.memory.packed = state, refs
+            self.cache.packed = state, refs
         return refs
 
     def _default_branch(self) -> bytes | None:

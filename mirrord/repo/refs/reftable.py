@@ -38,7 +38,7 @@ class Reftables:
     def __init__(
         self, git_dir: int, earlier: RefCache | None = None, *, follow_links: bool
     ) -> None:
-        self.memory = RefCache()
+        self.cache = RefCache()
         self.folders = [b"reftable/"]
         self._earlier = earlier or RefCache()
         self._git_dir = git_dir
@@ -85,7 +85,7 @@ class Reftables:
         if not names or any("/" in name or "\0" in name for name in names):
             raise OSError(0, f"{_LIST} is empty or broken")
         values: Table = {}
-        self.memory, room = RefCache(), MAX_PACKED_REFS_BYTES
+        self.cache, room = RefCache(), MAX_PACKED_REFS_BYTES
         for name in names:
             # A table is never changed, only replaced.
             state = state_of(os.stat(name, dir_fd=folder))
@@ -93,7 +93,7 @@ class Reftables:
             if table is None:
                 table = _parse(read_small_file(name, room, dir_fd=folder, flags=self._flags))
             room -= state[2]
-            self.memory.tables[state] = table
+            self.cache.tables[state] = table
             values.update(table)
         if not values.get(b"HEAD") or _has_later_table(folder, names[-1]):
             raise OSError(0, f"{_LIST} has lost a line")

@@ -129,7 +129,7 @@ class ChunkedPusher:
             return OverCap()
         if report is NotSent.STALE_READING:
             return ReadAgain()
-        return Report(report.refusals(), report.words, self._sender.last_size)
+        return Report(report.rejections(), report.output, self._sender.last_size)
 
     async def _check_before_streaming(self, send: Send, target: TargetObjects) -> NotSent | None:
         """Return why a large pack should not be uploaded, if there is a reason."""

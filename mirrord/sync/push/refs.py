@@ -95,7 +95,9 @@ class RefPusher:
         """Send a round's steps. Stops early if the target must be read again."""
         await self._announce(steps, inputs)
         by_update = {
-            rescue.saving(step.update, self._now) if step.verdict == "rescue" else step.update: step
+            rescue.copy_update(step.update, self._now)
+            if step.verdict == "rescue"
+            else step.update: step
             for step in steps
         }
         try:

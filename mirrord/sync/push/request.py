@@ -185,10 +185,10 @@ class PackSender:
         finally:
             self.last_size = request.length or self._slot.progress.bytes_sent
             if report.complete:
-                self._tracker.note_push(updates, report.refusals())
+                self._tracker.note_push(updates, report.rejections())
             elif whole and not turned_down:
                 self._tracker.note_push(updates, None)
         self._session.lost_last_report = not report.complete
         if report.complete:
             return report
-        raise ConnectionLost(f"its last output was: {report.words}") if report.words else lost
+        raise ConnectionLost(f"its last output was: {report.output}") if report.output else lost

@@ -116,7 +116,7 @@ class TemporaryRefs:
         for batch in in_batches(deletions):
             await context.wait_for_rate_limit()
             report = await self._sender.push(batch, TargetObjects(reading))
-            if isinstance(report, ReportReader) and len(report.refusals()) < len(batch):
+            if isinstance(report, ReportReader) and len(report.rejections()) < len(batch):
                 self._has_deleted = True
         return self._has_deleted
 

@@ -77,7 +77,7 @@ class HttpLfs:
                 wanted[pointer] = partial(self._upload, api, pointer, answer)
         return wanted
 
-    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+    async def available(self, pointers: Sequence[Pointer]) -> set[Pointer]:
         try:
             _, objects = await self._batch("download", pointers)
         except errors.LfsBatchRejected:

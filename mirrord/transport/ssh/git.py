@@ -107,7 +107,7 @@ class SshRemote:
             await self._exchange(command, request, report)
         finally:
             command.close()
-            report.overhear(command.stderr)
+            report.add_output(command.stderr)
 
     async def symrefs(self, names: Collection[bytes]) -> dict[bytes, bytes | None]:
         if not self._lists_refs:

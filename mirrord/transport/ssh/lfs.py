@@ -66,7 +66,7 @@ class SshLfs:
                 wanted[pointer] = "it is left out of the answer"
         return wanted
 
-    async def held(self, pointers: Sequence[Pointer]) -> set[Pointer]:
+    async def available(self, pointers: Sequence[Pointer]) -> set[Pointer]:
         listed = {tuple(line[:3]) for line in await self._batch(pointers)}
         return {p for p in pointers if (p.oid, str(p.size), "download") in listed}
 
