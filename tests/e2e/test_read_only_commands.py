@@ -8,9 +8,11 @@ import pytest
 from mirrord.config import load_settings
 from mirrord.errors import Failure
 from mirrord.policy.net.url import parse_url
+from mirrord.transport.dialer import Dialer
+from mirrord.transport.https import visibility
 from mirrord.transport.https.git import HttpRemote
 from mirrord.transport.https.tls import tls_context
-from mirrord.transport.remotes import Remotes
+from mirrord.transport.remotes import Outbound
 from mirrord.transport.ssh import keys
 from mirrord.transport.ssh.asyncio_bridge import Bridge
 from mirrord.transport.ssh.git import SshRemote
@@ -31,10 +33,7 @@ class WildGitolite(Gitolite):
 
 @pytest.fixture
 def network(authority):
-    made = Remotes()
-    made.apply(load_settings(env=LOOPBACK_SETTINGS), tls_context(authority.ca_file))
-    yield made
-    made.close()
+    return Outbound(Dialer(load_settings(env=LOOPBACK_SETTINGS)), tls_context(authority.ca_file))
 
 
 @pytest.fixture
@@ -102,7 +101,7 @@ async def test_only_a_clear_answer_says_whether_a_target_is_public(
 ):
     https.fault = lambda request: request.answer(*answer)
     url = parse_url(f"https://127.0.0.1:{https.port}/x.git")
-    assert await result_of(network.is_public(url)) == expected
+    assert await result_of(visibility.is_public(url, network.dialer, network.tls)) == expected
 
 
 async def test_a_target_that_has_moved_is_asked_at_its_new_address(
@@ -112,9 +111,9 @@ async def test_a_target_that_has_moved_is_asked_at_its_new_address(
     moved = {"Location": f"{other.url(other.new_repo())}/info/refs"}
     https.fault = lambda request: request.answer(301, b"", moved)
     url = parse_url(https.url(https.new_repo()))
-    assert await network.is_public(url) is False
+    assert await visibility.is_public(url, network.dialer, network.tls) is False
     other.fault = open_to_all
-    assert await network.is_public(url) is True
+    assert await visibility.is_public(url, network.dialer, network.tls) is True
 
 
 async def test_a_missing_target_is_told_from_one_that_exists(any_server, connect):

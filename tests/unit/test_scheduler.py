@@ -10,7 +10,10 @@ import trio.testing
 
 from mirrord.config import Settings
 from mirrord.daemon.engine import scheduler
+from mirrord.daemon.engine.limits import ConcurrencyLimits
+from mirrord.daemon.engine.recorder import Recorder
 from mirrord.daemon.engine.scheduler import Scheduler
+from mirrord.daemon.engine.sync_queue import SyncQueue
 from mirrord.model.mirror import Mirror, Options, Repository
 from mirrord.model.outcome import Coverage, Outcome, Problem
 from mirrord.store import attempts, mirrors, outages, queue, views
@@ -27,7 +30,7 @@ class Rig:
         self.clock, self.skew, self.nursery = clock, 1_800_000_000, nursery
         self.settings = Settings(folder, folder, folder, max_attempts=10)
         self.db = Database(folder / "mirrord.db")
-        self.outcome, self.gates, self.turns, self.transactions = SYNCED, {}, [], 0
+        self.outcome, self.gates, self.attempted, self.transactions = SYNCED, {}, [], 0
         self.pushed_at, self.outcomes = [], {}
         run = self.db._transact
 
@@ -40,14 +43,22 @@ class Rig:
 
         self.db._transact = counted
 
+    def current_settings(self):
+        return self.settings
+
     def now(self):
         return trio.current_time() + self.skew
 
     async def start(self, task_status):
         async with trio.open_nursery() as tasks:
-            self.scheduler = Scheduler(self.db, self.settings, tasks, self.now)
+            settings = self.current_settings
+            self.queue = SyncQueue(self.db, self.now)
+            limits, recorder = ConcurrencyLimits(settings), Recorder(self.queue, settings, ())
+            self.scheduler = Scheduler(
+                self.db, self.queue, settings, limits, self.attempt, recorder, tasks
+            )
             self.crash = tasks.cancel_scope.cancel
-            await self.scheduler.start(self.attempt)
+            await self.scheduler.start()
             task_status.started()
             await trio.sleep_forever()
 
@@ -56,15 +67,15 @@ class Rig:
         await self.nursery.start(self.start)
         await self.settle()
 
-    async def attempt(self, turn):
-        self.turns.append(turn)
-        if turn.mirror_id in self.gates:
-            await self.gates[turn.mirror_id].wait()
-        if not turn.slot.may_push:
-            await turn.slot.wait_for_rate_limit()
-        turn.slot.count_push()
+    async def attempt(self, mirror_id, params, slot):
+        self.attempted.append(mirror_id)
+        if mirror_id in self.gates:
+            await self.gates[mirror_id].wait()
+        if not slot.may_push:
+            await slot.wait_for_rate_limit()
+        slot.count_push()
         self.pushed_at.append(trio.current_time())
-        return self.outcomes.get(turn.mirror_id, self.outcome)
+        return self.outcomes.get(mirror_id, self.outcome)
 
     async def settle(self):
         await trio.testing.wait_all_tasks_blocked()
@@ -73,10 +84,10 @@ class Rig:
 
     async def elapse(self, seconds):
         """Returns the number of attempts that this brought."""
-        before = len(self.turns)
+        before = len(self.attempted)
         self.clock.jump(seconds)
         await self.settle()
-        return len(self.turns) - before
+        return len(self.attempted) - before
 
     async def add(self, host="git.test"):
         def build(number, repo):
@@ -86,12 +97,15 @@ class Rig:
             )
 
         mirror = await self.db.run(mirrors.add, Repository(0, b"/repo", 0, 0), build, self.now())
-        self.scheduler.wake([mirror.id])
-        await self.settle()
+        await self.wake([mirror.id])
         return mirror.id
 
     async def push(self, mirror_id=1):
-        self.scheduler.wake(await self.db.run(queue.request, [mirror_id], self.now()))
+        await self.queue.add(lambda db, now: queue.request(db, [mirror_id], now))
+        await self.settle()
+
+    async def wake(self, mirror_ids):
+        await self.queue.add(lambda db, now: mirror_ids)
         await self.settle()
 
     async def view(self, mirror_id=1):
@@ -119,7 +133,7 @@ async def rig(folder, nursery, mock_clock):
 async def test_a_push_starts_an_attempt_with_no_time_passing(rig, mock_clock):
     await rig.add()
     await rig.push()
-    assert (len(rig.turns), trio.current_time()) == (2, 0)
+    assert (len(rig.attempted), trio.current_time()) == (2, 0)
     assert await rig.rows() == [("SYNCED", 1), ("SYNCED", 1)]
     assert await rig.elapse(10**6) == 0
 
@@ -151,7 +165,7 @@ async def test_a_push_causes_an_attempt_that_neither_counts_nor_delays_the_retry
     for _ in range(8):
         await rig.elapse(5)
         await rig.push()
-    assert (len(rig.turns), await rig.rows()) == (9, [("PENDING", 1)])
+    assert (len(rig.attempted), await rig.rows()) == (9, [("PENDING", 1)])
     assert (await rig.elapse(20), await rig.rows()) == (1, [("PENDING", 2)])
 
 
@@ -186,8 +200,7 @@ async def test_a_probe_tries_one_mirror_of_each_host_that_is_down(rig, mock_cloc
     for _ in range(2):
         await rig.elapse(1)
         probed.append(sorted(await rig.db.run(outages.probe, rig.now())))
-        rig.scheduler.wake(probed[-1])
-        await rig.settle()
+        await rig.wake(probed[-1])
     assert sorted(probed) == [[ids[0], ids[2]], [ids[1], ids[2]]]
     assert (await rig.rows())[1:] == [("PENDING", 1)] * 3
 
@@ -197,10 +210,10 @@ async def test_successes_wake_a_mirror_with_trouble_of_its_own_only_once(rig, mo
     rig.outcomes = {3: DOWN}
     broken = await rig.add()
     await rig.push(elsewhere)
-    assert [turn.mirror_id for turn in rig.turns].count(broken) == 1
+    assert rig.attempted.count(broken) == 1
     for _ in range(5):
         await rig.push(healthy)
-    assert [turn.mirror_id for turn in rig.turns].count(broken) == 2
+    assert rig.attempted.count(broken) == 2
 
 
 async def test_a_host_that_comes_and_goes_strands_no_mirror(rig, mock_clock):
@@ -209,7 +222,7 @@ async def test_a_host_that_comes_and_goes_strands_no_mirror(rig, mock_clock):
     rig.outcomes = {ids[0]: SYNCED}
     await rig.push(ids[0])
     rig.outcome = SYNCED
-    rig.scheduler.wake(await rig.db.run(outages.probe, rig.now()))
+    await rig.queue.add(outages.probe)
     await rig.settle()
     assert [(await rig.view(mirror)).state for mirror in ids] == ["synced"] * 3
 
@@ -249,10 +262,10 @@ async def test_pushes_during_an_attempt_cause_exactly_one_more(rig, mock_clock, 
     await rig.add()
     for _ in range(5):
         await rig.push()
-    assert len(rig.turns) == 1
+    assert len(rig.attempted) == 1
     rig.gates[1].set()
     await rig.settle()
-    assert len(rig.turns) == 2
+    assert len(rig.attempted) == 2
 
 
 async def test_a_push_during_the_last_attempt_gets_one_more(rig, mock_clock):
@@ -294,11 +307,11 @@ async def test_an_attempt_that_is_cut_off_runs_again_and_costs_nothing(rig, mock
     await rig.add()
     async with rig.scheduler.paused([1]):
         await rig.push()
-        assert (len(rig.turns), rig.scheduler.running) == (1, {})
+        assert (len(rig.attempted), rig.scheduler.running) == (1, {})
     await rig.settle()
     del rig.gates[1]
     await rig.restart()
-    assert (len(rig.turns), await rig.rows()) == (3, [("SYNCED", 1)])
+    assert (len(rig.attempted), await rig.rows()) == (3, [("SYNCED", 1)])
 
 
 @pytest.mark.parametrize("jump", [0, -(10**8)])
@@ -334,11 +347,11 @@ async def test_pushes_cannot_hammer_a_target_with_a_bad_credential(rig, mock_clo
     await rig.add()
     for _ in range(30):
         await rig.push()
-    assert len(rig.turns) == 3
+    assert len(rig.attempted) == 3
     assert await rig.elapse(61) == 1
     await rig.scheduler.request([1])
     await rig.settle()
-    assert len(rig.turns) == 5
+    assert len(rig.attempted) == 5
 
 
 async def test_retry_after_is_honoured_even_against_a_push(rig, mock_clock):
@@ -347,7 +360,7 @@ async def test_retry_after_is_honoured_even_against_a_push(rig, mock_clock):
     await rig.push()
     await rig.restart()
     await rig.push()
-    assert (len(rig.turns), await rig.elapse(299), await rig.elapse(2)) == (1, 0, 1)
+    assert (len(rig.attempted), await rig.elapse(299), await rig.elapse(2)) == (1, 0, 1)
 
 
 async def test_finished_rows_and_history_stay_bounded(rig, mock_clock):
@@ -364,12 +377,12 @@ async def test_the_audit_reaches_each_mirror_once_per_interval_and_spreads_them(
     for _ in range(24):
         await rig.elapse(3600)
         hours.append(await rig.db.run(queue.due_for_audit, rig.now(), 86400))
-        rig.scheduler.wake(hours[-1])
+        await rig.wake(hours[-1])
     assert sorted(mirror for due in hours for mirror in due) == ids
     assert max(map(len, hours)) <= 2
 
 
-async def test_a_bug_in_one_lane_ends_neither_it_nor_the_scheduler(rig, mock_clock):
+async def test_a_bug_in_one_attempt_ends_neither_its_task_nor_the_scheduler(rig, mock_clock):
     rig.outcome = None
     await rig.add()
     assert rig.scheduler.unrecorded[1].code == "internal_error"
@@ -391,7 +404,7 @@ async def test_github_gets_six_pushes_a_minute_and_the_first_at_once(rig, mock_c
     assert rig.pushed_at[7:] == [60, 70, 670]
 
 
-async def test_first_syncs_leave_a_quarter_of_a_hosts_seats_free(rig, mock_clock):
+async def test_first_syncs_leave_a_quarter_of_a_hosts_slots_free(rig, mock_clock):
     healthy = await rig.add()
     for number in range(2, 70):
         rig.gates[number] = trio.Event()
