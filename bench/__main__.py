@@ -34,8 +34,8 @@ def main(names, repo, runs):
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         folder.chmod(0o755)
         lab = Lab(folder, cleanup, runs, repo)
-        report("measure", "mirrord", "against", "ratio", "goal")
-        print("|---|---|---|---|---|")
+        report("measure", "mirrord", "against", "ratio")
+        print("|---|---|---|---|")
         for name in names or MEASURES:
             MEASURES[name](lab)
 

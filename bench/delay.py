@@ -67,7 +67,7 @@ def measure(lab, *sides):
 def kept(lab):
     original = lab.source()
     with lab.daemon() as daemon:
-        for (name, server), goal in zip(lab.transports.items(), ("0.30", "0.35"), strict=True):
+        for name, server in lab.transports.items():
             routes = [
                 Route(lab, server, original).by_mirrord(daemon),
                 Route(lab, server, original).by_peer(),
@@ -78,7 +78,7 @@ def kept(lab):
                 routes.append(Route(lab, server, original).by_mirrord(daemon))
                 owned_by(4001, routes[-1].source)
             ours, peers, *third = measure(lab, *(route.delay for route in routes))
-            compare(f"delay, {name}, connection kept", ours, peers, goal)
+            compare(f"delay, {name}, connection kept", ours, peers)
             if server.is_ssh:
                 compare("the same, the peer with ControlMaster", ours, third[0])
             elif third:
@@ -96,7 +96,7 @@ def cold(lab):
                 return route.delay()
 
             ours, peers = measure(lab, after_restart, Route(lab, server, original).by_peer().delay)
-            compare(f"delay, {name}, no connection kept", ours, peers, "1.0")
+            compare(f"delay, {name}, no connection kept", ours, peers)
 
 
 def refs(lab, counts=(20_000, 200_000)):
@@ -106,7 +106,7 @@ def refs(lab, counts=(20_000, 200_000)):
         with lab.daemon() as daemon:
             route, peer = (Route(lab, lab.https, original) for _ in range(2))
             ours, peers = measure(lab, route.by_mirrord(daemon).delay, peer.by_peer().delay)
-            compare(f"delay, HTTPS, {count:,} refs", ours, peers, "0.50" if count == 20_000 else "")
+            compare(f"delay, HTTPS, {count:,} refs", ours, peers)
 
 
 def burst(lab):
@@ -126,7 +126,6 @@ def burst(lab):
             spread(delays),
             f"a sync: {spread(sync_times)}",
             f"{worst:.2f} at worst",
-            "2",
         )
 
 
@@ -143,7 +142,7 @@ def crowded(lab):
                 lab.add(daemon, original, lab.https, lab.https.new_repo(), silent.port)
                 for _ in range(50)
             ]
-            compare("delay beside 50 silent targets", *measure(lab, route.delay), alone, "2")
+            compare("delay beside 50 silent targets", *measure(lab, route.delay), alone)
             for mirror in hung:
                 mirror.ctl("remove", "--yes")
 
@@ -165,7 +164,6 @@ def crowded(lab):
                 "delay beside 50 hung pushes to its own host",
                 *measure(lab, route.delay),
                 alone,
-                "2",
             )
         for mirror in hung:
             mirror.settled()
@@ -186,7 +184,7 @@ def crowded(lab):
                 beside.append(sample)
             for mirror in mirrors:
                 mirror.settled()
-        compare("delay beside two first syncs of 512 MiB", beside, alone, "2")
+        compare("delay beside two first syncs of 512 MiB", beside, alone)
 
 
 def hook(lab):
@@ -205,7 +203,7 @@ def hook(lab):
 
         def run(state):
             samples = measure(lab, lambda: push_time(route), lambda: push_time(bare))
-            compare(f"a local push with the hook and without, daemon {state}", *samples, "1.33")
+            compare(f"a local push with the hook and without, daemon {state}", *samples)
 
         run("well")
         daemon.process.send_signal(signal.SIGSTOP)

@@ -62,7 +62,6 @@ def changed(lab, count=500):
                 f"{count} changed repositories, {name}, {where}",
                 ours,
                 peers,
-                "at least 2",
                 "a second",
             )
 
@@ -85,11 +84,10 @@ def idle(lab, counts=(1_000, 10_000)):
             for _ in range(3):
                 daemon.stop()
                 starts.append(timed(lambda: daemon.start().ask(messages.Status(1))))
-            goals = ("150 MiB, 2%", "2 s", "1 s") if count == 10_000 else ("", "", "")
             usage = f"{sizes}, {share:.2%} of a core"
-            report(f"{count:,} repositories, idle", usage, goal=goals[0])
-            report("from its start to its first answer", spread(starts), goal=goals[1])
-            report("`mirrorctl status`", spread(statuses), goal=goals[2])
+            report(f"{count:,} repositories, idle", usage)
+            report("from its start to its first answer", spread(starts))
+            report("`mirrorctl status`", spread(statuses))
 
 
 def show(lab):
@@ -103,4 +101,4 @@ def show(lab):
             subprocess.run([bare / "bin/python", "-c", ""], env=daemon.env, check=True)
 
         samples = measure(lab, lambda: timed(mirror.ctl, "show"), lambda: timed(python))
-        compare("`mirrorctl show`, and a bare Python start", *samples, "10")
+        compare("`mirrorctl show`, and a bare Python start", *samples)

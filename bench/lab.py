@@ -133,13 +133,13 @@ def spread(samples, unit="ms"):
     return f"{middle} {unit}" + (f" ({low} to {high})" if len(samples) > 1 else ", one run")
 
 
-def report(measure, ours, peers="", figure="", goal=""):
-    print(f"| {measure} | {ours} | {peers} | {figure} | {goal} |", flush=True)
+def report(measure, ours, peers="", figure=""):
+    print(f"| {measure} | {ours} | {peers} | {figure} |", flush=True)
 
 
-def compare(measure, ours, peers, goal="", unit="ms"):
+def compare(measure, ours, peers, unit="ms"):
     ratio = statistics.median(ours) / statistics.median(peers)
-    report(measure, spread(ours, unit), spread(peers, unit), f"{ratio:.2f}", goal)
+    report(measure, spread(ours, unit), spread(peers, unit), f"{ratio:.2f}")
 
 
 def memory_mib(daemon, field="VmHWM"):

@@ -11,7 +11,7 @@ def capped(lab):
     for name, server in lab.transports.items():
         target = server.new_repo()
         target.git("config", "receive.maxInputSize", "500000000")
-        _sync(lab, f"3 GiB of history past a 500 MB cap, {name}", source, server, target, "200 MiB")
+        _sync(lab, f"3 GiB of history past a 500 MB cap, {name}", source, server, target)
     shutil.rmtree(source)
 
 
@@ -24,7 +24,7 @@ def many_refs(lab):
         )
 
 
-def _sync(lab, what, source, server, target, goal=""):
+def _sync(lab, what, source, server, target):
     target.hook("pre-receive", "[ $(wc -l) -le 4000 ] && echo >> pushes")
     with lab.daemon() as daemon:
         mirror = lab.add(daemon, source, server, target)
@@ -34,5 +34,5 @@ def _sync(lab, what, source, server, target, goal=""):
     assert target.refs() == source.refs()
     target.git("fsck", "--connectivity-only")
     pushes = len((target.path / "pushes").read_text())
-    report(what, f"{seconds:.0f} s, {pushes} pushes, {sent / 2**20:,.0f} MiB sent", "", peak, goal)
+    report(what, f"{seconds:.0f} s, {pushes} pushes, {sent / 2**20:,.0f} MiB sent", "", peak)
     shutil.rmtree(target)

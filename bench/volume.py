@@ -29,7 +29,7 @@ def thin(lab):
             sent.append(counter.bytes_sent - before)
         assert ours.tip() == theirs.tip() == source.tip()
     figures = (f"{size:,} bytes" for size in sent)
-    report("sent for one line in a 20 MB file", *figures, f"{sent[0] / sent[1]:.2f}", "2")
+    report("sent for one line in a 20 MB file", *figures, f"{sent[0] / sent[1]:.2f}")
 
 
 def first(lab):
@@ -60,9 +60,7 @@ def _first_sync(lab, source, what=None, runs=3):
                 for target in targets:
                     shutil.rmtree(target)
             grown = memory_mib(daemon) - before
-        compare(
-            f"first sync, {name}, {what}; the daemon grew {grown:.0f} MiB", ours, peers, "1.15", "s"
-        )
+        compare(f"first sync, {name}, {what}; the daemon grew {grown:.0f} MiB", ours, peers, "s")
 
 
 def fan_out(lab):

@@ -62,7 +62,7 @@ def _processors(log_format: str, journal: bool) -> list[Processor]:
 
 @contextmanager
 def logging_failures() -> Iterator[None]:
-    """For one round of a background task, whose trouble must not end the daemon."""
+    """Log and swallow an error in a background task, so that it does not end the daemon."""
     try:
         yield
     except Failure as failure:

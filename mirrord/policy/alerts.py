@@ -1,7 +1,12 @@
-"""Which troubles are worth an alert, and which are one and the same.
+"""Decides which troubles are worth an alert, and groups those that have one cause.
 
-A mirror in trouble has an incident, and each incident belongs to a topic. One alert goes out when a
-topic opens, and one when its last mirror is in sync again.
+A mirror in trouble has an incident, and each incident belongs to a topic:
+
+    "one ..."   a topic of a single mirror
+    "all ..."   a topic that mirrors share, such as an outage of their host
+
+A topic opens with its first incident, which sends an alert. It closes when its last mirror is in
+sync again, which sends a `recovered` alert, or is disabled.
 """
 
 from collections import defaultdict
@@ -13,7 +18,7 @@ from msgspec import Struct
 from mirrord.errors import HOST_TROUBLE, LOGIN_REFUSED
 from mirrord.model.codes import Code
 
-# Past this many open topics of one kind on one host, the rest share one.
+# Past this many similar open topics on one host, further incidents share one topic.
 FLOOD = 5
 _NO_KEY = (Code.NO_SECRET_KEY, Code.WRONG_SECRET_KEY)
 
@@ -28,7 +33,8 @@ class Case(Struct, frozen=True):
     host: str
     result: str | None
     code: Code | None
-    dead: bool
+    # Its timed retries are used up.
+    gave_up: bool
     lag: float
     credential: str | None
     credential_worked: bool
@@ -43,7 +49,7 @@ class Incident(Struct, frozen=True):
     # A mirror has one incident of each kind at most, so a changing cause repeats nothing.
     kind: str
     topic: str
-    # Equal for incidents that are alike.
+    # Equal for incidents with the same kind, code and host.
     similarity_key: str
 
 
@@ -62,18 +68,21 @@ class OpenIncidents(Struct):
     def review(
         self, cases: Iterable[Case], last_success: dict[str, float], partial_after: float
     ) -> Iterator[Notice]:
-        """Brings the board up to date. `last_success` is by host, and by credential and host."""
-        kinds, similarity_key = defaultdict(list), defaultdict(set)
+        """Open and close incidents, and yield the alerts that are due.
+
+        `last_success` has the time of the last sync by host, and by credential and host.
+        """
+        kinds, similar_topics = defaultdict(list), defaultdict(set)
         for incident in self.incidents.values():
             kinds[incident.mirror].append(incident.kind)
-            similarity_key[incident.similarity_key].add(incident.topic)
+            similar_topics[incident.similarity_key].add(incident.topic)
         for case in cases:
             if case.result == "synced" or not case.enabled:
                 for kind in kinds[case.id]:
                     topic = self.incidents.pop((case.id, kind)).topic
                     self.topics[topic] = case.id if case.enabled else self.topics[topic]
             elif trouble := _trouble(case, last_success, partial_after):
-                yield from self._open(case, *trouble, similarity_key)
+                yield from self._open(case, *trouble, similar_topics)
         still_open = {incident.topic for incident in self.incidents.values()}
         closed = {topic: self.topics.pop(topic) for topic in self.topics.keys() - still_open}
         healed = {
@@ -84,20 +93,20 @@ class OpenIncidents(Struct):
                 yield Notice("recovered", mirror, shared)
 
     def _open(
-        self, case: Case, kind: str, shared: str | None, similarity_key: dict[str, set[str]]
+        self, case: Case, kind: str, shared: str | None, similar_topics: dict[str, set[str]]
     ) -> Iterator[Notice]:
         if (case.id, kind) in self.incidents:
             return
         if kind in ("failing", "held"):
-            # It has a trouble of its own now, and must not keep a common one open.
+            # The mirror has a trouble of its own now, so it must not keep a shared topic open.
             for common in ("host", "login", "host key"):
                 self.incidents.pop((case.id, common), None)
         alike = f"{kind} {'' if kind == 'host' else case.code} {case.host}"
         topic = f"all {kind} {shared}" if shared else f"one {kind} {case.id}"
-        if topic not in self.topics and len(similarity_key[alike]) >= FLOOD:
+        if topic not in self.topics and len(similar_topics[alike]) >= FLOOD:
             topic = f"all {alike}"
         self.incidents[case.id, kind] = Incident(case.id, kind, topic, alike)
-        similarity_key[alike].add(topic)
+        similar_topics[alike].add(topic)
         if topic not in self.topics:
             self.topics[topic] = None
             event: Event = "held" if kind == "held" else "failing"
@@ -107,27 +116,30 @@ class OpenIncidents(Struct):
 def _trouble(
     case: Case, last_success: dict[str, float], partial_after: float
 ) -> tuple[str, str | None] | None:
-    """Its kind, and what it has in common with other mirrors."""
-    # Once anything has got through, a further failure is another trouble, not more of the same.
+    """The kind of a mirror's incident, and the cause that other mirrors may share.
+
+    None if the mirror's trouble is not worth an alert yet.
+    """
+    # A cause includes the time of the last success, so that a failure after it opens a new topic.
     outage = f"{case.host} {last_success.get(case.host)}"
     breaker = f"{case.credential} {case.host}"
     login = f"{breaker} {case.has_synced} {last_success.get(breaker)}" if case.credential else None
     if case.result == "held":
         return "held", None
     if case.code == Code.CREDENTIAL_PAUSED or (
-        case.code in LOGIN_REFUSED and (case.credential_worked or case.dead)
+        case.code in LOGIN_REFUSED and (case.credential_worked or case.gave_up)
     ):
         # The credential has worked since, and this mirror is about to find that out.
         outdated = case.due and case.attempted_at < (last_success.get(breaker) or 0)
         return None if outdated else ("login", login)
     if case.code == Code.ACCESS_DENIED and case.credential_worked:
         return "login", None
-    if case.code in _NO_KEY and (case.credential_worked or case.dead):
+    if case.code in _NO_KEY and (case.credential_worked or case.gave_up):
         return "login", "secret key"
-    if case.code == Code.HOST_KEY_MISMATCH and (case.has_synced or case.dead):
+    if case.code == Code.HOST_KEY_MISMATCH and (case.has_synced or case.gave_up):
         return "host key", case.host
-    if case.dead and case.code in HOST_TROUBLE:
+    if case.gave_up and case.code in HOST_TROUBLE:
         return "host", outage
-    if case.dead or (case.result == "partial" and case.lag >= partial_after):
+    if case.gave_up or (case.result == "partial" and case.lag >= partial_after):
         return "failing", None
     return None

@@ -5,7 +5,8 @@ from mirrord.model.ledger import Ledger
 from mirrord.model.refs import BY_INODE_ALONE, Snapshot
 from mirrord.policy.refs.scope import Scope
 
-# In the place of a folder's id: the mirror was another repository's, so only a person can adopt.
+# Stored in place of a folder id, for a mirror that was made for another repository. It matches no
+# folder, so the mirror is held until a person approves.
 OTHER_REPOSITORY = "other"
 # A history of this many commits is not replaced by an unrelated one without approval.
 MIN_COMMITS = 10
@@ -17,11 +18,11 @@ def is_lasting(folder: str) -> bool:
 
 
 def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | None:
-    """None if folders cannot tell. It is then the same if it has any tip that was mirrored."""
+    """Decide by the folder id and the refs. Returns None if the objects must decide."""
     known = ledger.notes.folder
     if known == source.folder and is_lasting(known):
         return True
-    # A release that kept no folders saw a replaced source as one that had lost work.
+    # Schema 2 has no folder ids. There, a replaced source shows only as this hold.
     hold = ledger.notes.hold
     suspect = known is None and hold and any(c == Code.SOURCE_LOST_WORK for c, _ in hold.causes)
     if known in (None, source.folder) and not suspect:

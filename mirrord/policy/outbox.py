@@ -4,8 +4,8 @@ A failure does not show whether the channel is down or rejects that one alert. S
 oldest alert, and after a failure the one that has failed least often. It ends after three failures
 in a row, however many alerts wait.
 
-The alerts about one mirror keep their order. They pass the oldest of them only right after the
-channel has rejected it, and only once that has happened five times.
+The alerts about one mirror keep their order. Newer ones overtake the oldest only if the channel has
+rejected it five times, the last of them in this round.
 """
 
 from collections import Counter
@@ -26,7 +26,7 @@ class Outbox:
     def begin_round(self, waiting: Mapping[int, int | None]) -> None:
         """`waiting` has each alert's mirror, oldest alert first."""
         self.waiting = dict(waiting)
-        # The database uses an id again.
+        # Forget the alerts that have gone, because the database reuses ids.
         for gone in self._failures.keys() - waiting.keys():
             del self._failures[gone], self._rejections[gone]
         self._failed: set[int] = set()
@@ -34,20 +34,20 @@ class Outbox:
         self._in_a_row = 0
 
     def next_alert(self) -> int | None:
-        """None ends the round."""
+        """The alert to offer next, or None if the round has ended."""
         if self._in_a_row >= FAILURES_IN_A_ROW:
             return None
         key = self._failures.__getitem__ if self._in_a_row else int
         return min(self._candidates(), key=key, default=None)
 
     def taken(self, alert: int) -> list[int]:
-        """Returns the alerts about the same mirror that this alert has passed."""
+        """Note a delivery. Returns the older alerts about the same mirror that it has overtaken."""
         mirror, self._in_a_row = self.waiting.pop(alert), 0
         del self._failures[alert], self._rejections[alert]
         return [other for other, about in self.waiting.items() if other < alert and about == mirror]
 
     def failed(self, alert: int, *, rejected: bool) -> None:
-        """`rejected`: the channel answered, and the alert itself may be the cause."""
+        """Note a failure. `rejected` says that the channel answered, but refused the alert."""
         self._in_a_row += 1
         self._failed.add(alert)
         self._failures[alert] += 1

@@ -18,13 +18,15 @@ from mirrord.text import readable
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
 _FIELD = re.compile(r"\{(path|flat|name)\}")
-# Nothing that means anything in a URL, to a shell or in a path.
+# A name with no character that is special in a URL, a shell or a path.
 _SAFE_PART = re.compile(r"(?!(?i:\.git)$)\.?\w[\w+@-]*(\.[\w+@-]+)*")
-# It holds every user's keys and permissions.
+# gitolite's own repository, with every user's keys and permissions.
 _ADMIN_REPO = "gitolite-admin"
 
 
 class Placement(Struct, frozen=True):
+    """What one rule does with one repository."""
+
     rule: str
     repo: bytes
     # covered: another mirror does this already. none: the rule does not match.
@@ -45,7 +47,7 @@ def origin_of(template: str) -> Url:
 
 
 def place(rule: Rule, root: bytes, repo: bytes) -> Placement:
-    """By the path alone. `root` is the rule's, with its links resolved."""
+    """Place a repository by its path alone. `root` is the rule's, with its links resolved."""
 
     def verdict(action: Literal["refuse", "none"], reason: str) -> Placement:
         return Placement(rule.name, repo, action, reason)
@@ -78,7 +80,7 @@ def place(rule: Rule, root: bytes, repo: bytes) -> Placement:
 
 
 def unruled(mirror: Mirror) -> Mirror:
-    """As if it had been added by hand."""
+    """The mirror as if it had been added by hand."""
     options = replace(mirror.options, public_only=False)
     return replace(mirror, rule=None, retired=False, options=options)
 
@@ -88,14 +90,14 @@ def is_ruled(mirror: Mirror) -> bool:
 
 
 def names_hidden(rule: Rule, root: bytes, folder: bytes) -> bool:
-    """Whether a hidden folder is to be searched. As in a shell, no wildcard stands for its dot."""
+    """Whether a hidden folder is to be searched. As in a shell, no wildcard matches the dot."""
     name = os.fsdecode(os.path.basename(folder))
     named = any(_names_hidden(pattern, name) for pattern in rule.match)
     return named and may_match_below(rule, root, folder)
 
 
 def may_match_below(rule: Rule, root: bytes, folder: bytes) -> bool:
-    """False where a folder that cannot be searched surely holds nothing for this rule."""
+    """Whether the rule could match a repository inside this folder."""
     parts = os.fsdecode(folder.removeprefix(root).lstrip(b"/")).split("/")
     if any(
         _skips(pattern, parts) or _skips(pattern.removesuffix("/**"), parts)
@@ -114,22 +116,23 @@ def plan(
     mirrors: Sequence[Mirror],
     credentials: Mapping[str, str],
 ) -> list[Placement]:
-    """A mirror's repository need not be among those `found`: a missing one keeps its mirrors.
+    """Compare what the rules yield with the mirrors that exist.
 
+    A repository that is missing from `found` keeps its mirrors.
     `marks` tells which repositories are marked public, and `credentials` has each one's kind.
     """
     ruled = [mirror for mirror in mirrors if mirror.rule]
     repos = sorted({*found, *(mirror.repo.path for mirror in ruled)})
     # Where the mark was not seen, a mirror stays as it is.
     public = {mirror.repo.path: not mirror.retired for mirror in ruled} | dict(marks)
-    wishes = [
-        (rule, wish)
+    candidates = [
+        (rule, candidate)
         for rule in rules
         for repo in repos
         if not rule.options.public_only or public.get(repo)
-        if (wish := place(rule, roots[rule.name], repo)).action != "none"
+        if (candidate := place(rule, roots[rule.name], repo)).action != "none"
     ]
-    placements = list(_settle(wishes, mirrors, credentials))
+    placements = list(_settle(candidates, mirrors, credentials))
     claimed = {p.mirror.id for p in placements if p.mirror}
     return placements + [
         Placement(m.rule, m.repo.path, "retire", "no rule yields it any more", m.url, m)
@@ -139,23 +142,30 @@ def plan(
 
 
 def _settle(
-    wishes: Sequence[tuple[Rule, Placement]], mirrors: Iterable[Mirror], kinds: Mapping[str, str]
+    candidates: Sequence[tuple[Rule, Placement]],
+    mirrors: Iterable[Mirror],
+    kinds: Mapping[str, str],
 ) -> Iterator[Placement]:
+    """Decide what becomes of each candidate, so that no target gets two sources."""
+    # By target: the mirror that pushes there now.
     holders: dict[str, Mirror] = {}
     by_rule: dict[tuple[str | None, bytes], Mirror] = {}
     for mirror in mirrors:
         holders[parse_url(mirror.url).collision_key] = mirror
         if not mirror.retired:
             by_rule[mirror.rule, mirror.repo.path] = mirror
-    targets = [parse_url(wish.url).collision_key if wish.url else "" for _, wish in wishes]
+    targets = [
+        parse_url(candidate.url).collision_key if candidate.url else ""
+        for _, candidate in candidates
+    ]
     claimants_of = defaultdict(set)
-    for target, (_, wish) in zip(targets, wishes, strict=True):
-        claimants_of[target].add(wish.repo)
+    for target, (_, candidate) in zip(targets, candidates, strict=True):
+        claimants_of[target].add(candidate.repo)
 
-    yielded = {(rule.name, wish.repo) for rule, wish in wishes}
+    yielded = {(rule.name, candidate.repo) for rule, candidate in candidates}
 
     def keeps_target(holder: Mirror) -> bool:
-        """If not, another repository can take the mirror over, pending approval."""
+        """Whether a mirror keeps its target. If not, another repository may take it over."""
         return (
             holder.rule is None
             or holder.repo.path in claimants_of[parse_url(holder.url).collision_key]
@@ -163,35 +173,37 @@ def _settle(
         )
 
     granted: dict[str, str] = {}
-    for target, (rule, wish) in zip(targets, wishes, strict=True):
+    for target, (rule, candidate) in zip(targets, candidates, strict=True):
         holder = holders.get(target)
         claimants = {holder.repo.path} if holder and keeps_target(holder) else claimants_of[target]
-        colliding = claimants - {wish.repo}
-        own = holder or by_rule.get((rule.name, wish.repo))
+        colliding = claimants - {candidate.repo}
+        own = holder or by_rule.get((rule.name, candidate.repo))
         if (
             own
             and not holder
             and own.repo.path in claimants_of.get(parse_url(own.url).collision_key, ())
         ):
             own = None  # another rule has taken over its target
-        if wish.url is None:
-            yield wish
+        if candidate.url is None:
+            yield candidate
         elif colliding:
             reason = (
                 f"{readable(min(colliding))} has the same target; they would overwrite each other"
             )
-            yield replace(wish, action="refuse", reason=reason)
+            yield replace(candidate, action="refuse", reason=reason)
         elif holder and not holder.rule:
-            yield replace(wish, action="covered", reason="it was added by hand", mirror=holder)
+            yield replace(candidate, action="covered", reason="it was added by hand", mirror=holder)
         elif granted.setdefault(target, rule.name) != rule.name:
-            yield replace(wish, action="covered", reason=f"rule {granted[target]} does the same")
-        elif fault := _credential_fault(rule, wish.url, kinds):
-            yield replace(wish, action="refuse", reason=fault)
+            yield replace(
+                candidate, action="covered", reason=f"rule {granted[target]} does the same"
+            )
+        elif fault := _credential_fault(rule, candidate.url, kinds):
+            yield replace(candidate, action="refuse", reason=fault)
         elif own:
-            same = own.repo.path == wish.repo and _is_as(rule, wish.url, own)
-            yield replace(wish, action="keep" if same else "change", mirror=own)
+            same = own.repo.path == candidate.repo and _is_as_described(rule, candidate.url, own)
+            yield replace(candidate, action="keep" if same else "change", mirror=own)
         else:
-            yield wish
+            yield candidate
 
 
 def _credential_fault(rule: Rule, url: str, kinds: Mapping[str, str]) -> str | None:
@@ -205,7 +217,7 @@ def _credential_fault(rule: Rule, url: str, kinds: Mapping[str, str]) -> str | N
     )
 
 
-def _is_as(rule: Rule, url: str, mirror: Mirror) -> bool:
+def _is_as_described(rule: Rule, url: str, mirror: Mirror) -> bool:
     return (
         (mirror.url, mirror.rule, mirror.retired) == (url, rule.name, False)
         and (mirror.options, mirror.credential) == (rule.options, rule.credential)
@@ -222,7 +234,7 @@ def _names_hidden(pattern: str, name: str) -> bool:
 
 
 def _skips(pattern: str, parts: Sequence[str]) -> bool:
-    """A folder stands for all that is in it, since publishing cannot be undone."""
+    """Skipping a folder skips all that is in it, to be safe: publishing cannot be undone."""
     return _matches(pattern, parts) or _matches(f"{pattern}/**", parts)
 
 

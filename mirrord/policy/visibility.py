@@ -8,7 +8,7 @@ from mirrord.model.refs import PublicMark
 
 
 def with_source(notes: Notes, mirror: Mirror, mark: PublicMark) -> Visibility:
-    """Add what the mirror and its source say now. Neither a mark nor a rule is ever forgotten."""
+    """Note that the source is marked public, or that a rule made the mirror. Both facts last."""
     known = notes.visibility or Visibility(synced_unchecked=notes.contacted)
     return replace(
         known,
@@ -18,7 +18,7 @@ def with_source(notes: Notes, mirror: Mirror, mark: PublicMark) -> Visibility:
 
 
 def with_answer(known: Visibility, public: bool | None, asked_for: tuple[float, str]) -> Visibility:
-    """Earlier syncs to a target that is private have approved nothing."""
+    """Note whether the target is public. If it is private, earlier syncs approve no publishing."""
     unchecked = known.synced_unchecked and public is not False
     return replace(known, target_public=public, asked_for=asked_for, synced_unchecked=unchecked)
 
@@ -26,7 +26,10 @@ def with_answer(known: Visibility, public: bool | None, asked_for: tuple[float, 
 def needs_private_target(
     known: Visibility, options: Options, mark: PublicMark, *, replaced: bool
 ) -> bool:
-    """`replaced`: another repository is at the path, for which nothing has been approved."""
+    """Whether a public target would hold this mirror.
+
+    `replaced` says that another repository is at the source's path, so no approval counts.
+    """
     if mark == "public" or options.publish or (known.approved and not replaced):
         return False
     known_private = mark == "private" or known.was_marked

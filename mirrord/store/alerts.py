@@ -4,9 +4,9 @@ from collections.abc import Iterable, Set
 
 from mirrord.policy.alerts import Case, Incident, OpenIncidents
 from mirrord.store.database import Connection
-from mirrord.store.queue import HOST, IS_DEAD
+from mirrord.store.queue import GAVE_UP, HOST
 
-# The one topic that has no incidents, and so is not on the board.
+# The one topic that has no incidents, and so is left out of OpenIncidents.
 _STOPPED = "mirroring stopped"
 _OUTDATED = " (This alert is late: a newer one on the same subject has gone out before it.)"
 
@@ -36,7 +36,7 @@ def save_incidents(db: Connection, before: OpenIncidents, after: OpenIncidents) 
 def cases(db: Connection, now: float) -> list[Case]:
     """The mirrors that are in trouble, or were."""
     rows = db.execute(
-        f"""SELECT id, enabled, {HOST}, last_result, last_error_code, {IS_DEAD},
+        f"""SELECT id, enabled, {HOST}, last_result, last_error_code, {GAVE_UP},
                    ? - coalesce(behind_since, ?1), credential, credential_worked,
                    last_success_at IS NOT NULL, coalesce(last_attempt_at, 0),
                    EXISTS (SELECT 1 FROM mirror_sync
@@ -50,7 +50,7 @@ def cases(db: Connection, now: float) -> list[Case]:
 
 
 def last_successes(db: Connection) -> dict[str, float]:
-    """By host, and by a credential's name and host with a space between."""
+    """The time of the last successful sync, under the keys "HOST" and "CREDENTIAL HOST"."""
     newest = "max(last_success_at) FROM push_mirror GROUP BY 1"
     return dict(
         db.execute(f"SELECT {HOST}, {newest} UNION SELECT credential || ' ' || {HOST}, {newest}")
@@ -58,7 +58,7 @@ def last_successes(db: Connection) -> dict[str, float]:
 
 
 def take_rescuers(db: Connection) -> list[int]:
-    """The mirrors that have rescued a ref since they were last taken."""
+    """The mirrors that have rescued a ref since the last call."""
     news = "WHERE rescue_mark > rescue_announced"
     found = [row[0] for row in db.execute(f"SELECT id FROM push_mirror {news}")]
     if found:
@@ -67,7 +67,7 @@ def take_rescuers(db: Connection) -> list[int]:
 
 
 def take_emptied(db: Connection) -> list[int]:
-    """The mirrors that have found their target empty since they were last taken."""
+    """The mirrors that have found their target empty since the last call."""
     found = [row[0] for row in db.execute("SELECT id FROM push_mirror WHERE emptied")]
     if found:
         db.execute("UPDATE push_mirror SET emptied = 0 WHERE emptied")
@@ -75,7 +75,7 @@ def take_emptied(db: Connection) -> list[int]:
 
 
 def swap_refusals(db: Connection, digests: Set[str]) -> set[str]:
-    """Returns those that were there before."""
+    """Store the digests of the announced refusals, and return those that were stored before."""
     before = {row[0] for row in db.execute("SELECT digest FROM announced_refusal")}
     if before != digests:
         db.execute("DELETE FROM announced_refusal")
@@ -117,7 +117,7 @@ def payload(db: Connection, alert_id: int) -> str | None:
 
 
 def delivered(db: Connection, alert_id: int, passed: Iterable[int]) -> None:
-    """Marks the alerts that it has `passed`, so that nobody takes them for the present state."""
+    """Delete a delivered alert. The older alerts that it has `passed` are marked as outdated."""
     db.execute("DELETE FROM alert_outbox WHERE id = ?", (alert_id,))
     db.executemany(
         """UPDATE alert_outbox SET payload = json_set(

@@ -21,7 +21,10 @@ def record(
     now: float,
     quiet: float,
 ) -> list[int]:
-    """For `quiet` seconds, pushes cause no attempt. Returns the other mirrors that were queued."""
+    """Store an outcome. Returns the other mirrors that it has queued, by ending an outage.
+
+    For the next `quiet` seconds, a push to the source causes no attempt.
+    """
     if outcome.nothing_new:
         queue.finish_rereading(db, job, decision.retry_in, now)
         woken = []

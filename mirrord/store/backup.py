@@ -14,7 +14,7 @@ def scratch_file(database: Path) -> Path:
 
 
 def make_copy(database: Path, now: float) -> BinaryIO:
-    """A file that has no name any more. Only one call may run at a time."""
+    """Return the copy as an open, deleted file. Only one call may run at a time."""
     scratch = scratch_file(database)
     with integrity.store_failures(database):
         try:
@@ -23,7 +23,7 @@ def make_copy(database: Path, now: float) -> BinaryIO:
                 reader.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(scratch),))
             with closing(sqlite3.connect(scratch)) as copy:
                 copy.execute("PRAGMA journal_mode = OFF")
-                # By the time it is restored, nothing that it says of the targets is known to hold.
+                # Queue every mirror in the copy, since the targets will have moved on by a restore.
                 with copy:
                     queue.request(
                         copy, [row[0] for row in copy.execute("SELECT id FROM push_mirror")], now

@@ -45,7 +45,7 @@ def remove(db: Connection, name: str) -> None:
 def reseal_all(
     db: Connection, reseal: Callable[[Mirror | Credential], str], handover: Iterable[str]
 ) -> int:
-    """Returns the number of secrets."""
+    """Encrypt every secret anew, and store the handover. Returns the number of secrets."""
     of_mirrors = [(reseal(mirror), mirror.id) for mirror in mirrors.load_all(db)]
     named = [(reseal(credential), name) for name, credential in load_all(db).items()]
     db.executemany("UPDATE push_mirror SET encrypted_secret = ? WHERE id = ?", of_mirrors)

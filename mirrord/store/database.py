@@ -52,7 +52,7 @@ class Database:
     async def run_unsynced(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Without waiting for the disk. A power cut may undo it, along with all that follows it."""
+        """As `run`, without waiting for the disk. A power cut may undo it, and all after it."""
         return await self._transact("NORMAL", lambda: work(self._connection, *args, **kwargs))
 
     async def _transact(self, durability: str, work: Callable[[], T]) -> T:
@@ -87,16 +87,17 @@ class Database:
             raise
 
     def _check_if_shrunk(self) -> None:
-        """SQLite would go on answering from its cache."""
+        """Notice a truncated file, which SQLite would hide by answering from its cache."""
         size = integrity.file_size(self._path)
         if size < self._size:
             integrity.check(self._path, thorough=False)
         self._size = size
 
     async def wipe_removed_secrets(self, *, new: bool) -> None:
-        """secure_delete zeroes a page, but older copies of it stay in the write-ahead log.
+        """Empty the write-ahead log, if it may hold copies of a removed secret.
 
-        An operator's open query can prevent this, so the sweep calls again with new=False.
+        `new` says that a secret has just been removed. An operator's open query can prevent the
+        emptying, so the sweep calls this again.
         """
 
         def empty_log() -> None:

@@ -95,12 +95,12 @@ def set_folder(db: Connection, mirror_id: int, folder: str | None) -> None:
 
 
 def forget_target(db: Connection, mirror_id: int, *, active: bool) -> None:
-    """For a new URL. Keeps what is known about the source."""
+    """Clear the ledger, because the mirror has a new URL. Keeps what is known of the source."""
     for table in ("confirmed_ref", "sent_ref", "former_ref", "open_update", "possible_symref"):
         db.execute(f"DELETE FROM {table} WHERE mirror_id = ?", (mirror_id,))
     old = load_notes(db, mirror_id)
     known = old.visibility or Visibility()
-    # With no mirrored refs left to compare, a copy on a new disk could not be told from a stranger.
+    # Without mirrored refs, a copy on a new disk could not be told from another repository.
     # So an active mirror that is not held for its source takes the folder that it finds next.
     replaced = old.hold and Code.SOURCE_REPLACED in old.hold.codes
     notes = Notes(

@@ -48,11 +48,11 @@ def _mirror(row: sqlite3.Row) -> Mirror:
 
 
 def get_for_attempt(db: Connection, mirror_id: int) -> tuple[Mirror | None, bool]:
-    """Also whether its repository has another enabled mirror."""
+    """The mirror, and whether its source has another enabled mirror."""
     mirror = get(db, mirror_id)
     others = "SELECT 1 FROM push_mirror WHERE repository_id = ? AND id != ? AND enabled"
     if mirror and mirror.credential and mirror.auth == "ssh" and not mirror.host_key:
-        # Otherwise each new repository would be one more chance for an impostor.
+        # Reuse the host's pinned key, or an impostor would get a chance with each new repository.
         mirror = replace(mirror, host_key=_host_key_of_neighbours(db, mirror))
     return mirror, bool(mirror and db.execute(others, (mirror.repo.id, mirror_id)).fetchone())
 
@@ -79,7 +79,7 @@ def was_disabled_before_move(db: Connection, path: bytes, rule: str) -> bool:
 
 
 def elsewhere_than(db: Connection, places: Mapping[str, bytes]) -> list[tuple[Mirror, bytes]]:
-    """The mirrors of these folders that have another path than the folder has, each with that."""
+    """Takes paths by folder id. Returns the mirrors whose folder has moved, with the new path."""
     rows = db.execute(
         """SELECT mirror_id, source_folder, CAST(r.path AS BLOB) FROM target_notes
            JOIN push_mirror m ON m.id = mirror_id JOIN repository r ON r.id = repository_id
@@ -92,7 +92,7 @@ def elsewhere_than(db: Connection, places: Mapping[str, bytes]) -> list[tuple[Mi
 
 @contextmanager
 def all_or_nothing(db: Connection) -> Iterator[None]:
-    """For one part of a transaction that goes on if that part fails."""
+    """If the block raises a Failure, undo only the block's part of the transaction."""
     db.execute("SAVEPOINT part")
     try:
         yield
@@ -121,7 +121,7 @@ def select(db: Connection, selection: Selection) -> dict[int, Repository]:
 def add(
     db: Connection, found: Repository, build: Callable[[int, Repository], Mirror], now: float
 ) -> Mirror:
-    """`build` gets the new id, which the secret is bound to."""
+    """Add a mirror, and queue it. `build` gets the new id, which the secret is bound to."""
     repo = repositories.ensure(db, found.path, found.owner, found.inode)
     mirror_id = db.execute(
         """INSERT INTO push_mirror (repository_id, remote_url, target, auth_type, username,
@@ -136,7 +136,7 @@ def add(
 
 
 def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> None:
-    """Also starts the queue afresh, or empties it if the mirror is disabled."""
+    """Store a changed mirror. Its sync is queued afresh, or dropped if it is disabled."""
     url = parse_url(mirror.url)
     _refuse_shared_target(db, mirror.id, url)
     db.execute(
@@ -192,7 +192,7 @@ def _refuse_shared_target(db: Connection, mirror_id: int, url: Url) -> None:
 
 
 def _host_key_of_neighbours(db: Connection, mirror: Mirror) -> str | None:
-    """As the last mirror that synced with the same named credential and host has it pinned."""
+    """The key that the most recently synced mirror with this credential and host has pinned."""
     row = db.execute(
         f"""SELECT host_key FROM push_mirror
             WHERE credential = ? AND {queue.HOST} = ? AND host_key IS NOT NULL
@@ -210,7 +210,7 @@ def note_login(db: Connection, mirror_id: int, host_key: str | None, worked: boo
 
 
 def remove(db: Connection, mirror: Mirror) -> bool:
-    """True if that was its repository's last mirror."""
+    """Remove a mirror. Returns whether its repository was removed too, having no other mirror."""
     db.execute("DELETE FROM push_mirror WHERE id = ?", (mirror.id,))
     return bool(
         db.execute(

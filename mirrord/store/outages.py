@@ -2,10 +2,10 @@
 
 `push_mirror.outage` is set while a mirror's last failure looks like an outage:
 
-    stopped   any mirror that gets through to the host wakes it
-    woken     it has been woken, and its attempt has not ended
-    alone     it failed again, though the host was up. So that each further success on the host
-              costs nothing, it is only woken when a probe or a retry finds an outage over.
+    stopped   The mirror is woken as soon as any mirror gets through to the host.
+    woken     It has been woken, and its attempt has not ended.
+    alone     It has failed again, though the host was up. It is woken only when another mirror
+              in an outage gets through. Otherwise every sync to the host would wake it.
 """
 
 from mirrord.errors import HOST_TROUBLE
@@ -17,7 +17,7 @@ from mirrord.store.queue import HOST, QUIET_LEFT
 
 
 def note_outcome(db: Connection, mirror_id: int, outcome: Outcome, now: float) -> list[int]:
-    """Returns the mirrors that this outcome has woken."""
+    """Update a mirror's outage state. Returns the other mirrors that this has queued."""
     host, before = db.execute(
         f"SELECT {HOST}, outage FROM push_mirror WHERE id = ?", (mirror_id,)
     ).fetchone()

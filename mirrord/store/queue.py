@@ -14,16 +14,20 @@ from mirrord.model.codes import Code
 from mirrord.policy.retry import Decision
 from mirrord.store.database import Connection
 
-# Of a row of push_mirror, called m.
+# SQL expressions over a row of push_mirror that is called m.
+# The target's host and port.
 HOST = "substr(target, 1, instr(target, '/') - 1)"
-IS_DEAD = """(SELECT state = 'FAILED' OR (state = 'PENDING' AND gave_up) FROM mirror_sync
+# Whether the mirror's timed retries are used up.
+GAVE_UP = """(SELECT state = 'FAILED' OR (state = 'PENDING' AND gave_up) FROM mirror_sync
               WHERE mirror_id = m.id ORDER BY id DESC LIMIT 1) IS 1"""
-# Seconds for which only a person may cause an attempt. Its parameter is the time.
+# The seconds left of the quiet time, in which only a person may cause an attempt.
 QUIET_LEFT = "max(0, min(quiet_seconds, coalesce(quiet_from, 0) + quiet_seconds - :now))"
 _ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
 
 
 class Job(Struct, frozen=True):
+    """A mirror's PENDING row."""
+
     id: int
     mirror_id: int
     attempts: int
@@ -58,7 +62,7 @@ def request(
 
 
 def restart(db: Connection, mirror_id: int, now: float) -> None:
-    """Queue a sync with no attempts used. Only while no attempt runs."""
+    """Queue a sync with no attempts used. Call this only while the mirror is paused."""
     key = (mirror_id,)
     db.execute("DELETE FROM mirror_sync WHERE mirror_id = ? AND state = 'PENDING'", key)
     db.execute("UPDATE push_mirror SET quiet_seconds = 0, outage = NULL WHERE id = ?", key)

@@ -58,7 +58,7 @@ def attempts(db: Connection, mirror_id: int, limit: int = -1) -> list[AttemptVie
 
 
 def public_targets(db: Connection) -> dict[int, bool]:
-    """By mirror, where it is known."""
+    """Whether each mirror's target is public, where that is known."""
     rows = db.execute("SELECT mirror_id, target_public FROM target_notes")
     return {mirror_id: bool(public) for mirror_id, public in rows if public is not None}
 
@@ -68,6 +68,7 @@ def timestamp(at: float) -> str:
 
 
 def addressed(problem: Problem | None, mirror_id: int) -> Problem | None:
+    """Put the mirror's id into the hint, so that its command works as printed."""
     return problem and replace(problem, hint=problem.hint.replace("<id>", str(mirror_id)))
 
 
@@ -107,7 +108,7 @@ def _mirror(row: sqlite3.Row, now: float) -> MirrorView:
 
 
 def _hook(row: sqlite3.Row) -> Literal["heard", "unheard", "missed"]:
-    # Some servers delete branches without running a hook, so one that works gets some leeway.
+    # Some servers delete branches without running a hook, so a working hook may miss a few.
     if row["unreported_changes"] >= (3 if row["hook_heard"] else 1):
         return "missed"
     return "heard" if row["hook_heard"] else "unheard"

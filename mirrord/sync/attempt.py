@@ -33,10 +33,10 @@ from mirrord.repo.objects.reader import Objects
 from mirrord.sync.attempt_context import AttemptContext, DaemonServices
 from mirrord.sync.cached_reading import MAY_BE_STALE, CachedReading
 from mirrord.sync.concurrency import compute
-from mirrord.sync.context import AttemptParams
 from mirrord.sync.ledger_writer import LedgerWriter
 from mirrord.sync.lfs import LfsUploads
 from mirrord.sync.login_errors import before_login
+from mirrord.sync.params import AttemptParams
 from mirrord.sync.planning import Planner, TargetSession
 from mirrord.sync.push.chunks import ChunkedPusher
 from mirrord.sync.push.refs import COSTLY_BYTES, RefPusher

@@ -8,8 +8,8 @@ from mirrord.model.ledger import Entry
 from mirrord.model.mirror import Mirror
 from mirrord.model.refs import Snapshot
 from mirrord.repo.objects.reader import Objects
-from mirrord.sync.context import AttemptParams
 from mirrord.sync.ledger_writer import LedgerWriter
+from mirrord.sync.params import AttemptParams
 from mirrord.sync.planning import TargetSession
 from mirrord.sync.push.tracker import PushTracker
 from mirrord.sync.slot import Slot

@@ -60,7 +60,7 @@ async def compare(
     await VisibilityCheck(planner, session, now, asked=True).ask_if_due(source, target)
     plan, inputs = await planner.plan(source, target, {})
     still_open = open_updates.still_open(session.ledger.open, target, session.ledger, now, timeout)
-    unsettled = temporary_refs.unsettled_refs(still_open, target)
+    unsettled = await temporary_refs.unsettled_refs(still_open, inputs, objects)
     dropped = await _with_dropped_history(mirror, objects, inputs)
     absent: list[Behind] = []
     if mirror.options.lfs:

@@ -37,8 +37,14 @@ def test_the_manuals_queries_find_what_they_promise(new_daemon, source, https):
     assert found == [[failed.id, held.id], [held.id], [failed.id]]
 
 
+def test_every_file_that_the_architecture_names_exists():
+    files = [f"/{path}" for path in (ROOT / "mirrord").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert named and [n for n in named if not any(f.endswith(f"/{n}") for f in files)] == []
+
+
 def test_every_link_between_the_pages_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").iterdir()):
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").iterdir()):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (path or page.name)).read_text())
             anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -187,24 +187,41 @@ def test_a_target_that_serves_no_fetches_is_verified_once_it_has_been_synced(dae
 def test_verify_finds_dropped_history_under_temporary_refs(new_daemon, source, https, pruned):
     def fail_after_a_chunk(request):
         has_chunk = any(name.startswith("refs/mirrord/tmp/") for name in mirror.target.refs())
-        if has_chunk and request.command == "POST":
+        if has_chunk and request.command == "POST" and "receive-pack" in request.path:
             request.read_body()
-            return request.answer(503)
+            return request.answer(403)
         return False
 
     mirror = new_daemon(max_push_size="500kB").start().add(source, https).settled()
     https.fault, before = fail_after_a_chunk, source.tip()
     source.grow(4, 300_000)
-    assert code(mirror.sync()) == "target_unavailable"
-    https.fault = None
+    assert code(mirror.sync()) == "access_denied"
     assert mirror.ctl("verify", status=3).stderr == ""
 
     source.set({"main": before})
     if pruned:
         source.git("gc", "-q", "--prune=now")
     assert "history that the source has dropped" in mirror.ctl("verify", status=3).stderr
+    https.fault = None
     mirror.ctl("sync", "--wait")
     mirror.ctl("verify")
+
+
+def test_verify_doubts_an_unanswered_chunk_of_dropped_history(new_daemon, source, https):
+    def lose_the_answer(request):
+        if request.command == "POST" and "receive-pack" in request.path:
+            request.read_body()
+            return request.answer(503)
+        return False
+
+    mirror = new_daemon(max_push_size="500kB").start().add(source, https).settled()
+    before = source.tip()
+    https.fault = lambda request: source.tip() != before and lose_the_answer(request)
+    source.grow(4, 300_000)
+    mirror.daemon.wait(lambda: code(mirror.sync()) == "target_unavailable")
+    source.set({"main": before})
+    assert code(mirror.sync()) == "push_unanswered"
+    assert "refs/mirrord/tmp/" in mirror.ctl("verify", status=3).stderr
 
 
 def test_rescued_refs_count_as_dropped_only_once_they_are_gone(mirror):

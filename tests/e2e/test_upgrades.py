@@ -33,6 +33,8 @@ def as_stored_by_schema_2(database):
         for table in ("repository", "credential", "push_mirror", "confirmed_ref", "target_notes"):
             names = ",".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
             db.execute(f"INSERT INTO main.{table} SELECT {names} FROM today.{table}")
+        # That release computed its digests from fewer facts.
+        db.execute("UPDATE main.repository SET refs_digest = zeroblob(32)")
         for mirror_id, notes in db.execute("SELECT * FROM main.target_notes").fetchall():
             old = msgspec.msgpack.decode(notes)
             del old["folder"], old["visibility"]

@@ -1,7 +1,5 @@
 """Gives an attempt its mirror, source and connection. Turns whatever goes wrong into an outcome."""
 
-import math
-
 import structlog
 import trio
 from msgspec.structs import replace
@@ -22,8 +20,8 @@ from mirrord.store import ledgers, mirrors, queue
 from mirrord.store.database import Database
 from mirrord.sync import inspect
 from mirrord.sync.attempt import Attempt, failed
-from mirrord.sync.context import AttemptParams
 from mirrord.sync.login_errors import before_login
+from mirrord.sync.params import AttemptParams
 from mirrord.sync.slot import NeedsOtherSlot, Slot
 
 log = structlog.get_logger()
@@ -96,7 +94,9 @@ class Runner:
             mirror, thorough_since if params.asked else None
         ) as permit:
             tracked = self._watcher.tracked(mirror.repo)
-            since = max(trio.current_time() - _FRESH_ENOUGH, thorough_since or -math.inf)
+            since = trio.current_time() - _FRESH_ENOUGH
+            if thorough_since is not None:
+                since = max(since, thorough_since)
             source = await self._watcher.read(
                 tracked, since, for_mirror=mirror.id, thorough=thorough_since is not None
             )

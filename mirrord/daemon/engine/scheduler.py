@@ -33,7 +33,7 @@ from mirrord.model.outcome import Outcome, Problem, Progress
 from mirrord.policy.net.url import parse_url
 from mirrord.store import queue, views
 from mirrord.store.database import Connection, Database
-from mirrord.sync.context import AttemptParams
+from mirrord.sync.params import AttemptParams
 from mirrord.sync.slot import NeedsOtherSlot, Slot, SlotKind
 
 log = structlog.get_logger()

@@ -112,14 +112,14 @@ class Watcher:
         for_mirror: int | None = None,
         thorough: bool = False,
     ) -> Snapshot:
-        """Return a reading that began at trio time `since` or later.
+        """Return a reading that began after the trio time `since`.
 
         If the source has changed, its mirrors are queued, except `for_mirror`, which pushes now.
         """
         tracked.readers += () if for_mirror is None else (for_mirror,)
         try:
             async with tracked.lock:
-                if tracked.recent and tracked.read_at >= since:
+                if tracked.recent and tracked.read_at > since:
                     return tracked.recent
                 return await self._read_and_queue(tracked, thorough)
         finally:

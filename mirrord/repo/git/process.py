@@ -22,7 +22,8 @@ from mirrord.repo.git import sandbox
 
 READ_BYTES = 256 * 1024
 _KEPT_STDERR = 4096
-# Seconds after which git gets a lower priority. stderr is polled at this interval too.
+# Seconds after which git gets a lower priority, so that a large pack does not slow the server's
+# own pushes. stderr is polled at this interval too.
 _SHORT_RUN = 0.25
 _OUT_OF_FILES = {
     b": Too many open files\n": errno.EMFILE,

@@ -6,7 +6,7 @@ does harm only if it holds history that the source has dropped, such as a purged
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from mirrord.errors import SourceDamaged
 from mirrord.gitwire.advertisement import Advertisement
@@ -58,18 +58,33 @@ async def outside_history(refs: Refs, tips: Iterable[bytes], objects: Objects) -
     return {name: value for name, value in refs.items() if value in outside}
 
 
-def unsettled_refs(
-    updates: open_updates.OpenUpdates, target: Refs, harmful: Collection[bytes] = ()
+async def unsettled_refs(
+    updates: open_updates.OpenUpdates, inputs: PlanInputs, objects: Objects
 ) -> dict[bytes, Fault]:
-    """Return the refs about which a reading proves nothing.
+    """Return the refs about which the reading in `inputs` proves nothing.
 
-    mirrord's own refs are left out, except for the `harmful` ones.
+    mirrord's own refs are left out, except for temporary refs that may hold dropped history.
     """
+    doubted = open_updates.unsettled(updates, inputs.target)
+    may_exist: Refs = {}
+    for update, sent in updates.items():
+        # A deletion that got no answer is simply repeated by `tidy`.
+        commit = update.new or (update.old if sent.acknowledged else None)
+        if commit and update.name in doubted and update.name.startswith(_FOLDER):
+            may_exist[update.name] = commit
+    harmful = await _surely_outside(may_exist, inputs.source.refs.values(), objects)
     return {
         name: fault
-        for name, fault in open_updates.unsettled(updates, target).items()
+        for name, fault in doubted.items()
         if name in harmful or not name.startswith(OWN_NAMESPACE)
     }
+
+
+async def _surely_outside(refs: Refs, tips: Iterable[bytes], objects: Objects) -> Refs:
+    try:
+        return await outside_history(refs, tips, objects)
+    except SourceDamaged:
+        return {}  # the refs may still be needed
 
 
 class TemporaryRefs:
@@ -105,7 +120,8 @@ class TemporaryRefs:
         self._spent = {}
         if not refs:
             return False
-        self._spent = await self._outside(refs, wants_of(step.update for step in plan.steps))
+        wanted = wants_of(step.update for step in plan.steps)
+        self._spent = await _surely_outside(refs, wanted, context.objects)
         delivered = frozenset[bytes]().union(*self._arrived)
         self.leaves_progress = any(refs[n] in delivered for n in refs.keys() - self._spent.keys())
         if self._has_deleted or b"delete-refs" not in reading.capabilities:
@@ -122,23 +138,7 @@ class TemporaryRefs:
 
     async def stuck(self, source: Refs) -> list[bytes]:
         """Return the refs that hold dropped history, and are still listed after `tidy`."""
-        return sorted(await self._outside(self._spent, source.values()))
+        return sorted(await _surely_outside(self._spent, source.values(), self._context.objects))
 
     async def unsettled(self, inputs: PlanInputs) -> dict[bytes, Fault]:
-        """Return the unsettled refs, with the temporary ones that may hold dropped history."""
-        updates = self._context.tracker.open
-        doubted = open_updates.unsettled(updates, inputs.target)
-        may_exist: Refs = {}
-        for update, sent in updates.items():
-            # A deletion that got no answer is simply repeated by `tidy`.
-            commit = update.new or (update.old if sent.acknowledged else None)
-            if commit and update.name in doubted and update.name.startswith(_FOLDER):
-                may_exist[update.name] = commit
-        harmful = await self._outside(may_exist, inputs.source.refs.values())
-        return unsettled_refs(updates, inputs.target, harmful)
-
-    async def _outside(self, refs: Refs, tips: Iterable[bytes]) -> Refs:
-        try:
-            return await outside_history(refs, tips, self._context.objects)
-        except SourceDamaged:
-            return {}  # the refs may still be needed
+        return await unsettled_refs(self._context.tracker.open, inputs, self._context.objects)

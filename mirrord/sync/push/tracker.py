@@ -8,7 +8,7 @@ from mirrord.model.codes import Fault
 from mirrord.model.ledger import Entry, Ledger, OpenUpdate
 from mirrord.model.refs import Refs, Update
 from mirrord.policy.refs import open_updates
-from mirrord.sync.context import AttemptParams
+from mirrord.sync.params import AttemptParams
 
 # An attempt waits this long for a reading to catch up. After that, later attempts read again.
 _LAG_WAIT = 10.0

@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import trio
+import trio.testing
+
+from mirrord.daemon.engine.login_breaker import MAX_LOGINS_AT_ONCE, LoginBreaker
+from mirrord.errors import Failure
+from mirrord.model.codes import Code
+from mirrord.model.outcome import Problem
+
+REFUSED = Problem(Code.AUTH_FAILED, "bad token")
+DOWN = Problem(Code.CONNECT_FAILED, "down")
+TRIAL_INTERVAL = 50
+
+
+async def may_log_in(breaker, mirror_id, asked_at=-math.inf):
+    try:
+        await breaker.acquire("login", mirror_id, asked_at, TRIAL_INTERVAL)
+    except Failure as failure:
+        assert failure.problem.code == "credential_paused"
+        return False
+    breaker.release("login")
+    return True
+
+
+async def logins_at_once(breaker):
+    """How many of twenty logins may start, while none ends."""
+    started = []
+
+    async def log_in(mirror_id):
+        await breaker.acquire(mirror_id, mirror_id, -math.inf, TRIAL_INTERVAL)
+        started.append(mirror_id)
+
+    async with trio.open_nursery() as nursery:
+        for mirror_id in range(100, 120):
+            nursery.start_soon(log_in, mirror_id)
+        await trio.testing.wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+    for mirror_id in started:
+        breaker.release(mirror_id)
+    return len(started)
+
+
+def tripped():
+    breaker = LoginBreaker()
+    breaker.note_failure(1, REFUSED)
+    breaker.note_failure(2, REFUSED)
+    return breaker
+
+
+async def test_logins_go_one_at_a_time_unless_one_has_just_passed(mock_clock):
+    breaker = LoginBreaker()
+    assert await logins_at_once(breaker) == 1
+    breaker.note_success()
+    assert await logins_at_once(breaker) == MAX_LOGINS_AT_ONCE
+    mock_clock.jump(3)
+    assert await logins_at_once(breaker) == 1
+
+
+async def test_a_login_that_hangs_holds_up_the_next_for_five_seconds(autojump_clock):
+    breaker = LoginBreaker()
+    await breaker.acquire("hung", 1, -math.inf, TRIAL_INTERVAL)
+    assert await may_log_in(breaker, 2)
+    assert trio.current_time() == 5
+
+
+@pytest.mark.parametrize(
+    ("failures", "trips"),
+    [
+        ([(1, REFUSED), (1, REFUSED)], False),
+        ([(1, DOWN), (2, DOWN)], False),
+        ([(1, REFUSED), (2, DOWN), (3, REFUSED)], True),
+    ],
+)
+async def test_only_the_refusals_of_two_mirrors_trip_it(mock_clock, failures, trips):
+    breaker = LoginBreaker()
+    for mirror_id, problem in failures:
+        breaker.note_failure(mirror_id, problem)
+    assert await may_log_in(breaker, 9) != trips
+
+
+async def test_a_success_ends_the_pause(mock_clock):
+    breaker = tripped()
+    breaker.note_success()
+    assert await may_log_in(breaker, 9)
+
+
+async def test_a_tripped_breaker_allows_one_trial_in_each_interval(mock_clock):
+    breaker = tripped()
+    mock_clock.jump(TRIAL_INTERVAL - 1)
+    assert not await may_log_in(breaker, 3)
+    mock_clock.jump(1)
+    assert await may_log_in(breaker, 3)
+    breaker.note_failure(3, REFUSED)
+    assert not await may_log_in(breaker, 4)
+
+
+async def test_a_mirror_that_keeps_being_refused_does_not_use_up_the_trial(mock_clock):
+    breaker = tripped()
+    mock_clock.jump(TRIAL_INTERVAL)
+    breaker.note_failure(1, REFUSED)
+    assert (await may_log_in(breaker, 2), await may_log_in(breaker, 3)) == (False, True)
+
+
+async def test_one_request_by_a_person_gets_one_trial(mock_clock):
+    breaker = tripped()
+    mock_clock.jump(1)
+    asked_at = trio.current_time()
+    assert await may_log_in(breaker, 3, asked_at)
+    mock_clock.jump(1)
+    breaker.note_failure(3, REFUSED)
+    assert not await may_log_in(breaker, 4, asked_at)
