@@ -10,7 +10,7 @@ from mirrord.model.ledger import Notes, OversizedCommit
 from mirrord.model.refs import Update
 from mirrord.policy.push.chunk import Chunk, Chunker
 from mirrord.policy.push.division import (
-    Cut,
+    Disconnect,
     Division,
     Measure,
     OverCap,
@@ -63,7 +63,7 @@ def error(updates, size):
 
 
 def cut(updates, size):
-    return Cut("the connection broke", size)
+    return Disconnect("the connection broke", size)
 
 
 def rejecting(reason, output=""):
@@ -190,10 +190,10 @@ def test_a_tiny_guess_is_not_remembered(history):
 def test_the_first_cut_is_repeated_if_that_is_cheap(size, repeated):
     division = start([Update(MAIN, None, b"a")])
     first = division.next_action()
-    division.sent(Cut("broke", size))
+    division.sent(Disconnect("broke", size))
     assert (division.next_action() == first) == repeated
     if repeated:
-        division.sent(Cut("broke", size))
+        division.sent(Disconnect("broke", size))
     assert isinstance(division.next_action(), Measure)
 
 

@@ -78,7 +78,7 @@ class SizeError(Struct, frozen=True):
     size: int
 
 
-class Cut(Struct, frozen=True):
+class Disconnect(Struct, frozen=True):
     """The connection broke or a gateway gave up. The target is up, and the push has not landed."""
 
     message: str
@@ -89,7 +89,7 @@ class OverCap(Struct, frozen=True):
     """The pack would be larger than its cap, so the push was not completed."""
 
 
-SendResult = Report | SizeError | Cut | OverCap
+SendResult = Report | SizeError | Disconnect | OverCap
 
 
 class Answer(Struct):
@@ -206,9 +206,9 @@ class Division:
                 part.must_measure, part.failure = True, None
             case SizeError():
                 self._halve_limit(part, _SizeFailure(result.message), result.size)
-            case Cut() if self._limits.may_repeat(result.size):
+            case Disconnect() if self._limits.may_repeat(result.size):
                 self._limits.has_repeated = True
-            case Cut():
+            case Disconnect():
                 self._halve_limit(part, _SizeFailure(result.message, certain=False), result.size)
             case Report() if failure := _size_failure_in(result, part.updates):
                 self._halve_limit(part, failure, result.size)

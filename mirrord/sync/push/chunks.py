@@ -33,7 +33,7 @@ from mirrord.model.refs import Update
 from mirrord.policy.push import push_size
 from mirrord.policy.push.division import (
     Answer,
-    Cut,
+    Disconnect,
     Division,
     Measure,
     OverCap,
@@ -143,7 +143,7 @@ class ChunkedPusher:
 
     async def _explain_missing_report(
         self, failure: Failure, send: Send
-    ) -> SizeError | Cut | ReadAgain:
+    ) -> SizeError | Disconnect | ReadAgain:
         """Find out whether a push may have failed for its size. Raises a Failure if not."""
         message, size = failure.problem.message, self._sender.last_size
         if push_size.blames_push_size(message):
@@ -160,7 +160,7 @@ class ChunkedPusher:
             # This raises if the target fails an empty push too: then it is out of order.
             with suppress(ConnectionLost):
                 await self._remote.push(Body(pktline.FLUSH), ReportReader([], frozenset()))
-        return Cut(message, size)
+        return Disconnect(message, size)
 
     async def _source_fits(self, limit: int) -> bool:
         """Whether all of the source's objects fit in one push. This walks no history."""
