@@ -62,6 +62,10 @@ class Vault:
         self.changed_keys: list[bytes] = []
         self._variable = (key or "").strip().encode(errors="surrogateescape")
 
+    def set_handover(self, stored: list[str]) -> None:
+        """Call this at the start, and whenever the stored handover has changed."""
+        self.handover = stored
+
     @property
     def source(self) -> Literal["variable", "systemd", "file"]:
         """Where the key comes from."""
@@ -171,7 +175,7 @@ class KeyChange:
 
     def take_effect(self) -> None:
         """Start to use the new key. Call this once the secrets and the handover are committed."""
-        self._vault.handover = self.handover
+        self._vault.set_handover(self.handover)
         self._vault.changed_keys += self._keys
 
 

@@ -122,7 +122,8 @@ class Notes(Struct, frozen=True):
 
     # First contact is over: a push of ours has arrived, or nothing differed.
     contacted: bool = False
-    # The source's count of these when a plan last judged it. A different count is a new loss.
+    # How often the source's packed-refs file had vanished at the last plan. If the source's count
+    # differs, the file has vanished again.
     packed_refs_losses: int = 0
     hold: Hold | None = None
     approval: Approval | None = None

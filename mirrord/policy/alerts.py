@@ -56,7 +56,7 @@ class Incident(Struct, frozen=True):
 class Notice(Struct, frozen=True):
     event: Event
     mirror: int
-    # Whether it speaks for other mirrors too.
+    # Whether other mirrors have the same trouble, and get no alert of their own.
     shared: bool = False
 
 

@@ -18,7 +18,10 @@ def is_lasting(folder: str) -> bool:
 
 
 def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | None:
-    """Decide by the folder id and the refs. Returns None if the objects must decide."""
+    """Decide by the folder id and the refs.
+
+    Returns None if they cannot tell. The source is then the same if it has any mirrored commit.
+    """
     known = ledger.notes.folder
     if known == source.folder and is_lasting(known):
         return True

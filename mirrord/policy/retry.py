@@ -1,7 +1,8 @@
 """What the queue does after an attempt.
 
 Only the first failure and each timed retry count towards max_attempts, and lengthen the wait. An
-attempt that a push, a person or a probe brings forward leaves the series of retries as it was.
+attempt that is brought forward, by a change of the source, a person or a probe, leaves the series
+of retries as it was.
 """
 
 from typing import Literal
@@ -13,7 +14,7 @@ from mirrord.model.outcome import Outcome
 JITTER = 0.1
 # A target's Retry-After is believed up to here.
 MAX_RETRY_AFTER = 3600.0
-# From this many refused logins in a row, pushes stop bringing the next one forward at once.
+# From this many refused logins in a row, a change of the source causes no login at once.
 FREE_REFUSED_LOGINS = 3
 
 
@@ -62,6 +63,6 @@ class RetryPolicy(Struct, frozen=True):
         return min(self.base * 2.0 ** min(max(0, attempts - 1), 64), self.cap)
 
     def quiet_time(self, outcome: Outcome, refused_logins: int) -> float:
-        """For how long a new push may not cause another attempt."""
+        """For how long a change of the source may not cause another attempt."""
         after_logins = self.base if refused_logins >= FREE_REFUSED_LOGINS else 0
         return max(after_logins, min(outcome.retry_after, MAX_RETRY_AFTER))

@@ -35,13 +35,12 @@ class Reading(Struct, frozen=True):
 class Source:
     """Reads one repository, and caches its config and refs while their files do not change."""
 
-    __slots__ = ("_config", "_disk", "cache", "repo")
+    __slots__ = ("_cache", "_config", "_disk", "repo")
 
     def __init__(self, repo: Repository) -> None:
         self.repo = repo
-        # The refs of the last reading, for the next to reuse. Anyone may set this to None to free
-        # it.
-        self.cache: RefCache | None = None
+        # The refs of the last reading, for the next to reuse.
+        self._cache: RefCache | None = None
         # The config is cached only if git was needed to read it.
         self._config: GitConfig | None = None
         self._disk = blocking.DiskCalls()
@@ -51,13 +50,17 @@ class Source:
         """Whether a call to the source's disk hangs."""
         return self._disk.stalled
 
+    def free_cache(self) -> None:
+        """Free the memory of the cached refs. The next reading takes longer."""
+        self._cache = None
+
     async def read(self, *, thorough: bool = False) -> Reading:
         """Read the source's refs. Raises a Failure if it is missing or cannot be read.
 
         `thorough` drops the caches, and so sees a write in place, which stat can miss.
         """
         if thorough:
-            self.cache = self._config = None
+            self._cache = self._config = None
         began = time.time_ns()
         if reading := await self._disk.run(lambda: self._read_without_git(began)):
             return reading
@@ -80,9 +83,9 @@ class Source:
         try:
             trusted = is_trusted(self.repo.owner)
             files = (
-                Reftables(git_dir, self.cache, follow_links=trusted)
+                Reftables(git_dir, self._cache, follow_links=trusted)
                 if config.reftable
-                else RefFiles(git_dir, self.cache, config.hash, follow_links=trusted)
+                else RefFiles(git_dir, self._cache, config.hash, follow_links=trusted)
             )
             snapshot = replace(
                 files.read(config.hide_rules),
@@ -90,7 +93,7 @@ class Source:
                 folder=folder_id(git_dir),
                 mark=read_mark(self.repo.path),
             )
-            self.cache = None if files.cache == RefCache() else files.cache
+            self._cache = None if files.cache == RefCache() else files.cache
         finally:
             os.close(git_dir)
         stamp = stat_cache.take_stamp(self.repo.path, files.folders, began, config.states)

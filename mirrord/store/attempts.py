@@ -23,7 +23,7 @@ def record(
 ) -> list[int]:
     """Store an outcome. Returns the other mirrors that it has queued, by ending an outage.
 
-    For the next `quiet` seconds, a push to the source causes no attempt.
+    For the next `quiet` seconds, a change of the source causes no attempt.
     """
     if outcome.nothing_new:
         queue.finish_rereading(db, job, decision.retry_in, now)

@@ -20,7 +20,7 @@ HOST = "substr(target, 1, instr(target, '/') - 1)"
 # Whether the mirror's timed retries are used up.
 GAVE_UP = """(SELECT state = 'FAILED' OR (state = 'PENDING' AND gave_up) FROM mirror_sync
               WHERE mirror_id = m.id ORDER BY id DESC LIMIT 1) IS 1"""
-# The seconds left of the quiet time, in which only a person may cause an attempt.
+# The seconds left of the quiet time, in which only an `urgent` request causes an attempt.
 QUIET_LEFT = "max(0, min(quiet_seconds, coalesce(quiet_from, 0) + quiet_seconds - :now))"
 _ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
 
@@ -62,7 +62,7 @@ def request(
 
 
 def restart(db: Connection, mirror_id: int, now: float) -> None:
-    """Queue a sync with no attempts used. Call this only while the mirror is paused."""
+    """Queue a sync with no attempts used. Call this only inside `Scheduler.paused`."""
     key = (mirror_id,)
     db.execute("DELETE FROM mirror_sync WHERE mirror_id = ? AND state = 'PENDING'", key)
     db.execute("UPDATE push_mirror SET quiet_seconds = 0, outage = NULL WHERE id = ?", key)

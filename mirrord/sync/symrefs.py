@@ -14,8 +14,8 @@ from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
 from mirrord.transport.remote import Remote
 
-# git itself and GitHub's receive-pack. JGit names only HEAD as symbolic, and rejects no push for
-# treating a symref and its ref differently.
+# Only git itself and GitHub's receive-pack name their symrefs. JGit names only HEAD, and rejects no
+# push for treating a symref and its ref differently.
 _REVEALING_AGENTS = (b"agent=git/", b"agent=github/")
 
 
@@ -123,17 +123,21 @@ class TargetSymrefs:
             for u in accepted
             if u.old and target.get(u.name) == u.old and not (u.new and before.reveals_symrefs)
         }
-        names, followers = {update.name for update in accepted}, []
+        names, changed_along = {update.name for update in accepted}, []
         for name, old in target.items() if pushed else ():
-            leader = pushed.get((old, after.get(name)))
-            if leader is None or name in names or (name not in after and name not in source.refs):
+            pushed_ref = pushed.get((old, after.get(name)))
+            if (
+                pushed_ref is None
+                or name in names
+                or (name not in after and name not in source.refs)
+            ):
                 continue
-            followers.append(name)
+            changed_along.append(name)
             if name not in after or name == source.default_branch:
-                self._points_to[leader] = name
+                self._points_to[pushed_ref] = name
             else:
-                self._points_to[name] = leader
-        return followers
+                self._points_to[name] = pushed_ref
+        return changed_along
 
     def learn_from_rejection(self, output: str, pushed: Iterable[Update]) -> bool:
         """Note the symrefs that a rejection names, and return whether any of them is new."""

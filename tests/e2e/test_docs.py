@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mirrord.cli.main import mirrorctl
 from mirrord.config import SETTING_NAMES
+from mirrord.model.mirror import COMMAND_OPTIONS, RULE_OPTIONS
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/manual.md").read_text()
@@ -21,6 +22,13 @@ def test_every_command_has_an_example_and_is_in_the_reference():
 
 def test_every_setting_is_in_the_manual():
     assert [key for key in SETTING_NAMES if f"`{key}`" not in MANUAL] == []
+
+
+def test_every_option_of_a_mirror_is_documented():
+    commands, rules = ((ROOT / f"docs/{page}.md").read_text() for page in ("commands", "rules"))
+    flags = [option.name.replace("_", "-") for option in COMMAND_OPTIONS]
+    assert [flag for flag in flags if not re.search(f"--(no-)?{flag}\\b", commands)] == []
+    assert [option.name for option in RULE_OPTIONS if f"`{option.name}`" not in rules] == []
 
 
 def test_the_manuals_queries_find_what_they_promise(new_daemon, source, https):

@@ -51,6 +51,9 @@ class ModelSource:
             raise self.failure
         return Reading(snapshot, hashlib.sha256(snapshot.refs[MAIN]).digest(), None)
 
+    def free_cache(self):
+        pass
+
     def objects(self, repo, hash_name, shared):
         return contextlib.nullcontext(ModelObjects(self))
 

@@ -79,7 +79,7 @@ def show(mirror: MirrorView) -> str:
         ("credential", mirror.credential),
         ("user", mirror.username),
         ("deploy key", mirror.public_key),
-        ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first contact")),
+        ("host key", mirror.host_key or (mirror.auth == "ssh" and "pinned at the first login")),
     ]
     return "\n".join(terminal.table([(label, str(value)) for label, value in rows if value]))
 

@@ -40,7 +40,7 @@ class Edit:
         self.changed: set[int] = set()
         self.added: set[int] = set()
         self.rsa_keys_taken = 0
-        # If so, the secret is wiped from the database's files afterwards.
+        # Whether the change removes a secret, which must then be wiped from the database's files.
         self.removes_secret = False
         # In order: repositories that have left their path, and those that have come to one.
         self.path_changes: list[Repository | repositories.StoredRepo] = []

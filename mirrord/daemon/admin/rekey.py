@@ -1,7 +1,6 @@
 """Checks and changes the secret key, with which all credentials are encrypted.
 
-The daemon may be unable to write its key's file. So a change stores a handover: the new key,
-encrypted with the old. Either key then works, until the daemon is started with the new one.
+`Vault` explains the two stages of a change, and the handover between them.
 """
 
 import structlog
@@ -25,7 +24,7 @@ class SecretKeyService:
         self._edits = edits
 
     async def start(self) -> None:
-        self._vault.handover = await self._db.run(credentials.load_handover)
+        self._vault.set_handover(await self._db.run(credentials.load_handover))
 
     async def check(self) -> None:
         await self._db.run(check_key, await self._vault.read_key())
@@ -61,7 +60,7 @@ class SecretKeyService:
 
         def forget_handover(finished: bool) -> None:
             if finished:
-                self._vault.handover = []
+                self._vault.set_handover([])
                 log.info("rekey_finished")
 
         if self._vault.handover:

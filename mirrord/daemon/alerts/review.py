@@ -104,7 +104,8 @@ class Alerts:
         try:
             events = await self._db.run(self._review, channels, FLOOD - len(self._rescue_alerts))
         except DatabaseDamaged:
-            self._wake_deliveries()  # each meets the damage too, and announces it
+            # A delivery that finds the database damaged sends an alert about that.
+            self._wake_deliveries()
             return
         self._rescue_alerts += [now] * events.count("rescued")
         if events:

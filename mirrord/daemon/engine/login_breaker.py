@@ -1,14 +1,18 @@
 """A circuit breaker for logins, so that a bad shared credential fails a few logins, not thousands.
 
-There is one breaker for each named credential and host. It is in one of these states:
+Mirrors share a breaker if they have the same named credential and host. Those whose target has
+never accepted the credential share a second one, so that they cannot pause the others.
+A breaker is in one of these states:
 
-    cautious   One login at a time. This is the state until a login has passed.
-    trusting   A login has passed in the last two seconds, so several may run at once.
-    tripped    Two mirrors were refused, with no success in between. Mirrors are paused with
+    cautious   One login at a time. This is the first state.
+    trusting   Several logins may run at once. In the last two seconds a login has passed, or has
+               failed for a cause other than the credential.
+    tripped    Two mirrors were refused, with no success in between. Attempts end at once with
                `credential_paused`, and only a trial login goes through now and then.
 
-Any login that passes ends the tripped state, and the paused mirrors are queued again. A single
-refusal trips nothing, because some forges answer so for a repository that is missing.
+A single refusal trips nothing, because some forges answer so for a repository that is missing.
+Any login that passes ends the tripped state. `note_login` in runner.py then queues the paused
+mirrors again. A new secret resets the breaker.
 """
 
 import math
@@ -127,7 +131,6 @@ class LoginBreakers:
         # A mirror with a secret of its own shares its breaker with no other.
         breaker = LoginBreaker()
         if mirror.credential:
-            # Targets that have never accepted the credential must not pause those that have.
             key = mirror.credential, parse_url(mirror.url).authority, mirror.credential_worked
             breaker = self._breakers.setdefault(key, breaker)
         # A little under the first retry's wait, so that this retry is the next trial.

@@ -91,4 +91,4 @@ class TrackedRepo:
         """Drop the last reading, and the source's cache too if it has not been used lately."""
         self.recent = None
         if self.read_at < unused_since:
-            self.source.cache = None
+            self.source.free_cache()

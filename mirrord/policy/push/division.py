@@ -16,7 +16,7 @@ Rules:
 1. Real refs move once, in the last push.
 2. A part is measured only once it may be too large, so an everyday push is a single `Send`.
 3. When a push fails and its size may be why, the part's limit drops to half of what was sent.
-   The attempt's first cut is an exception: that push is repeated, if repeating is cheap.
+   The attempt's first disconnect is an exception: that push is repeated, if that is cheap.
 4. A single commit cannot be divided, so it is sent whatever its size. If the push fails for its
    size, the commit is named as too large, and the division starts over at `Screen`.
 5. A temporary ref is created once, even if its chunk is divided again.
@@ -109,7 +109,7 @@ class _SizeFailure(Struct, frozen=True):
     """A push failed, and its size may be why."""
 
     message: str
-    # False for a cut, which can have any cause.
+    # False for a disconnect, which can have any cause.
     certain: bool = True
     # Set if a hook rejected the push. A hook usually objects to one file, not to the push's size.
     hook_report: Report | None = None

@@ -15,7 +15,8 @@ OVERSIZED_LASTS = 86400.0
 _MAX_OVERSIZED = 20
 # The share of the limit that a chunk may fill. Its pack can be larger than its size on disk.
 _FILL = 0.8
-# One cut proves little. Under this size, a second try is cheaper than a lower limit.
+# One lost connection does not prove that a push was too large.
+# Under this size, a second try is cheaper than a lower limit.
 _CHEAP_TO_REPEAT = 32 * 2**20
 _SMALLEST_LIMIT = 5000
 # A lowered limit expires, since the target's own limit may be raised.
@@ -66,7 +67,7 @@ class SizeLimits:
         return self.oversized | self._suspected
 
     def may_repeat(self, size: int) -> bool:
-        """Whether a push of this size that was cut is sent again unchanged."""
+        """Whether a push of this size that lost its connection is sent again unchanged."""
         return not self.has_repeated and size < _CHEAP_TO_REPEAT
 
     def lower(self, limit: int, *, certain: bool) -> None:

@@ -31,7 +31,7 @@ from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.plan import Plan
 
-# A push whose connection was cut can still land later, once the target's hooks finish.
+# A push whose connection was lost can still land later, once the target's hooks finish.
 _SENT_EXPIRES_AFTER = 86400.0
 MAX_FORMER = 1000
 

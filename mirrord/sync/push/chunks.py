@@ -12,7 +12,7 @@ Rules:
 
 1. A chunk is written into the ledger before it is sent, as every other update is.
 2. The target's temporary refs show which chunks have arrived. Progress is stored nowhere else.
-3. A cut counts against a push's size only if the target is up and the push has not landed.
+3. A disconnect counts against a push's size only if the target is up and the push has not landed.
 4. Before a large upload, a cached reading is compared with the target. One round trip costs far
    less than a wasted upload.
 """

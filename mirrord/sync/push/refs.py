@@ -1,6 +1,6 @@
 """Sends the steps of a round, and finds out which refs the target will not take.
 
-A hook can reject a whole push because of one ref. Such a push is split until that ref is found,
+A target's hook can reject a whole push for one ref. Such a push is split until that ref is found,
 within the bounds in policy/push/rejections.py. Refs with a rejection on record go last, in pushes
 of their own, so that they cannot delay the others.
 """
