@@ -30,6 +30,7 @@ MAX_REQUEST = 128 * 1024
 MAX_ITEMS = 1024
 # Of lists and maps in a request. The deepest real one is 4: request, changes, options, patterns.
 MAX_DEPTH = 8
+_RESTART = "Restart the daemon after an upgrade, and use the mirrorctl that came with it."
 _TOO_DEEP = "its lists and maps are nested too deeply"
 
 T = TypeVar("T")
@@ -92,7 +93,9 @@ def decode_reply(body: bytes, shape: type[T]) -> T:
         reply = _validate(message, _Reply)
         if reply.error is None:
             return _validate(reply.result, shape)
-    failure = Failure(reply.error.code, reply.error.message, reply.error.hint)
+    # A daemon of the same release understands every well-formed request.
+    hint = reply.error.hint or (_RESTART if reply.error.code == Code.BAD_MESSAGE else "")
+    failure = Failure(reply.error.code, reply.error.message, hint)
     failure.exit_status = reply.exit_status
     raise failure
 
@@ -123,7 +126,7 @@ def _check_version(message: object) -> None:
         raise Failure(
             Code.VERSION_MISMATCH,
             f"the other side speaks version {version} of the protocol, and this one {VERSION}",
-            "Restart the daemon after an upgrade, and use the mirrorctl that came with it.",
+            _RESTART,
         )
 
 

@@ -97,13 +97,6 @@ class Daemon:
 
     async def start(self, listener: socket.socket, http: socket.socket | None) -> None:
         start_soon = self._nursery.start_soon
-        await self._admin.secret_key.start()
-        await self._engine.watcher.start()
-        rules_in_force = await self._nursery.start(self._start_rules)
-        await self._engine.start()
-        with trio.move_on_after(_RULES_WAIT):
-            await rules_in_force.wait()
-        start_soon(self._server.serve, listener)
         if http and self._metrics:
             from mirrord.daemon.api.http_server import HttpServer
 
@@ -114,6 +107,13 @@ class Daemon:
                 self._budget.http_connections,
             )
             start_soon(server.serve, http)
+        await self._admin.secret_key.start()
+        await self._engine.watcher.start()
+        rules_in_force = await self._nursery.start(self._start_rules)
+        await self._engine.start()
+        with trio.move_on_after(_RULES_WAIT):
+            await rules_in_force.wait()
+        start_soon(self._server.serve, listener)
         start_soon(timers.audit_forever, self._engine, self._setup)
         start_soon(timers.probe_forever, self._engine, self._setup)
         start_soon(self._alerts.run_forever)

@@ -17,9 +17,13 @@ class Signal:
     def set(self) -> None:
         self._event.set()
 
+    def clear(self) -> None:
+        """Forget earlier calls to `set`. Only the task that waits may call this."""
+        self._event = trio.Event()
+
     async def wait(self) -> None:
         await self._event.wait()
-        self._event = trio.Event()
+        self.clear()
 
 
 class Live(Generic[T]):

@@ -246,6 +246,7 @@ def test_the_webhook_is_remembered_in_private_until_it_is_removed(fleet, new_ser
     receiver.fault = lambda request: got.append(request.read_body()) or request.answer(204, b"")
     webhook = f'alert_webhook = "https://127.0.0.1:{receiver.port}/hush"'
     fleet.write(top=f'{webhook}\nca_file = "{authority.ca_file}"')
+    (daemon.folder / "state/alert-channels.new").write_text("left by a kill")
     daemon.restart(ca_file="")
     fleet.file.write_text("")
     daemon.restart()

@@ -46,6 +46,7 @@ class AlertDelivery:
     async def deliver_forever(self) -> None:
         wait = 0.0
         while True:
+            self.woken.clear()
             done = False
             with logging_failures():
                 done = await self._deliver()

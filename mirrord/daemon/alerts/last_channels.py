@@ -40,13 +40,15 @@ def remember(settings: Settings) -> None:
     if settings.blank:
         return
     file = settings.state_dir / _FILE
+    draft = file.with_suffix(".new")
     channels = _Channels(*(getattr(settings, name) for name in _Channels.__struct_fields__))
     content = msgspec.msgpack.encode(channels, enc_hook=os.fsencode)
     try:
+        draft.unlink(missing_ok=True)  # left by a daemon that was killed
         if not (channels.alert_command or channels.alert_webhook):
             file.unlink(missing_ok=True)
         elif not (file.exists() and file.read_bytes() == content):
-            with atomic_write(file, draft=file.with_suffix(".new")) as opened:
+            with atomic_write(file, draft=draft) as opened:
                 opened.write(content)
     except OSError as error:
         log.warning("alert_channels_not_saved", error=error.strerror)
