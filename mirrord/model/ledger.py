@@ -82,7 +82,7 @@ class LfsCheck(Struct, frozen=True):
     in_use: bool = False
     # Why each object is not on the target, by oid. Only the first few hundred are kept.
     faults: dict[str, Fault] = {}
-    # When the target turned down each object after a large upload, by oid.
+    # When each large upload failed or was turned down, by oid.
     refused_at: dict[str, float] = {}
     # Confirmed tips that were out of scope then, and so were not searched.
     skipped: frozenset[bytes] = frozenset()
@@ -104,6 +104,8 @@ class Visibility(Struct, frozen=True):
     approved: bool = False
     # The mirror synced under an older release, which did not ask whether the target is public.
     synced_unchecked: bool = False
+    # The target gave no answer when it was last asked, and at that time none was needed.
+    unanswered: bool = False
 
 
 class OpenUpdate(Struct, frozen=True, gc=False):
@@ -147,6 +149,9 @@ class Notes(Struct, frozen=True):
     visibility: Visibility | None = None
     # The target's symbolic refs that its behaviour gave away, each with the ref that it points to.
     symrefs: dict[bytes, bytes] = {}
+    # A digest of the refs that were mirrored before the URL changed. Until the new target has refs,
+    # it identifies a copy of the source on a new disk.
+    former_refs_digest: bytes | None = None
 
 
 class Entry(Struct, frozen=True):

@@ -1,8 +1,10 @@
 """Whether the repository at a mirror's path is the one that the mirror was made for."""
 
+import hashlib
+
 from mirrord.model.codes import Code
 from mirrord.model.ledger import Ledger
-from mirrord.model.refs import BY_INODE_ALONE, Snapshot
+from mirrord.model.refs import BY_INODE_ALONE, Refs, Snapshot
 from mirrord.policy.refs.scope import Scope
 
 # Stored in place of a folder id, for a mirror that was made for another repository. It matches no
@@ -15,6 +17,12 @@ MIN_COMMITS = 10
 def is_lasting(folder: str) -> bool:
     """Whether no later folder can get the same id."""
     return folder != OTHER_REPOSITORY and not folder.endswith(BY_INODE_ALONE)
+
+
+def digest_of(refs: Refs) -> bytes | None:
+    """None if there are no refs."""
+    lines = (b"%s %s" % ref for ref in sorted(refs.items()))
+    return hashlib.sha256(b"\n".join(lines)).digest() if refs else None
 
 
 def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | None:
@@ -35,5 +43,8 @@ def is_same_source(ledger: Ledger, source: Snapshot, scope: Scope) -> bool | Non
     if known == OTHER_REPOSITORY:
         return False
     # A copy on a new disk has exactly the refs that were last mirrored.
+    if ledger.notes.former_refs_digest and not ledger.confirmed:
+        covered = {name: value for name, value in source.refs.items() if scope.covers(name)}
+        return digest_of(covered) == ledger.notes.former_refs_digest
     differing = ledger.confirmed.items() ^ source.refs.items()
     return any(map(scope.covers, source.refs)) and not any(scope.covers(n) for n, _ in differing)

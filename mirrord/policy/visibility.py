@@ -20,7 +20,13 @@ def with_source(notes: Notes, mirror: Mirror, mark: PublicMark) -> Visibility:
 def with_answer(known: Visibility, public: bool | None, asked_for: tuple[float, str]) -> Visibility:
     """Note whether the target is public. If it is private, earlier syncs approve no publishing."""
     unchecked = known.synced_unchecked and public is not False
-    return replace(known, target_public=public, asked_for=asked_for, synced_unchecked=unchecked)
+    return replace(
+        known,
+        target_public=public,
+        asked_for=asked_for,
+        synced_unchecked=unchecked,
+        unanswered=False,
+    )
 
 
 def needs_private_target(

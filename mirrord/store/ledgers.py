@@ -2,9 +2,9 @@
 
 import msgspec
 
-from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, Ledger, Notes, OpenUpdate, Visibility
 from mirrord.model.refs import Update
+from mirrord.policy import identity
 from mirrord.store.database import Connection
 
 
@@ -94,17 +94,15 @@ def set_folder(db: Connection, mirror_id: int, folder: str | None) -> None:
     record(db, mirror_id, Entry(notes=notes))
 
 
-def forget_target(db: Connection, mirror_id: int, *, active: bool) -> None:
+def forget_target(db: Connection, mirror_id: int) -> None:
     """Clear the ledger, because the mirror has a new URL. Keeps what is known of the source."""
+    old = load(db, mirror_id)
     for table in ("confirmed_ref", "sent_ref", "former_ref", "open_update", "possible_symref"):
         db.execute(f"DELETE FROM {table} WHERE mirror_id = ?", (mirror_id,))
-    old = load_notes(db, mirror_id)
-    known = old.visibility or Visibility()
-    # Without mirrored refs, a copy on a new disk could not be told from another repository.
-    # So an active mirror that is not held for its source takes the folder that it finds next.
-    replaced = old.hold and Code.SOURCE_REPLACED in old.hold.codes
+    known = old.notes.visibility or Visibility()
     notes = Notes(
-        folder=None if active and not replaced else old.folder,
+        folder=old.notes.folder,
+        former_refs_digest=identity.digest_of(old.confirmed) or old.notes.former_refs_digest,
         visibility=Visibility(was_marked=known.was_marked, by_rule=known.by_rule),
     )
     record(db, mirror_id, Entry(notes=notes))

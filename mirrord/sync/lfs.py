@@ -33,13 +33,8 @@ from mirrord.transport.remote import UPLOADS_AT_ONCE, LfsServer, Remote, Upload
 
 # The time between full passes. The target may lose objects, and no reading would show that.
 _RECHECK_AFTER = 7 * 86400.0
-_TRANSIENT = (
-    Code.TARGET_UNAVAILABLE,
-    Code.CONNECTION_LOST,
-    Code.CONNECT_FAILED,
-    Code.DNS_FAILED,
-    Code.TIMEOUT,
-)
+_NOTHING_SENT = (Code.CONNECT_FAILED, Code.DNS_FAILED)
+_TRANSIENT = (*_NOTHING_SENT, Code.TARGET_UNAVAILABLE, Code.CONNECTION_LOST, Code.TIMEOUT)
 # After this many failed uploads in a row, the server is taken to be at fault, not the objects.
 _MAX_FAILURES = 8
 _MAX_PATH = 200
@@ -94,13 +89,13 @@ class LfsUploads:
         self._paths: dict[Pointer, bytes] = {}
         self._faults: dict[str, Fault] = {}
         self._earlier = earlier = writer.notes.lfs or LfsCheck(now)
-        # Large objects that the server turned down lately. They are not uploaded again yet.
+        # Large objects whose upload has failed lately. They are not uploaded again yet.
         self._refused_at = {
             oid: at
             for oid, at in earlier.refused_at.items()
             if oid in earlier.faults
             and not params.asked
-            and abs(now - at) < push_size.OVERSIZED_LASTS
+            and abs(now - at) < self._wait_after(earlier.faults[oid])
         }
         self._last_failure: Failure | None = None
         self._failures_in_a_row = 0
@@ -167,6 +162,11 @@ class LfsUploads:
         await self._writer.note(
             lfs=LfsCheck(self._now, bool(self._settled), dict(self._faults), refused_at, skipped)
         )
+
+    def _wait_after(self, fault: Fault) -> float:
+        """For how long a large upload that ended in this fault is not repeated."""
+        # A failure of the server is tried again by the next timed retry, but not by each probe.
+        return self._retest_after if fault[0] == Code.LFS_FAILED else push_size.OVERSIZED_LASTS
 
     def _full_pass_is_due(self, covers: Callable[[bytes], bool], history_dropped: bool) -> bool:
         check, confirmed = self._writer.notes.lfs, self._writer.ledger.confirmed
@@ -269,9 +269,12 @@ class LfsUploads:
             except Failure as failure:
                 self._last_failure = failure
                 self._failures_in_a_row += 1
+                if failure.problem.code in _NOTHING_SENT:
+                    self._add_fault(pointer, failure)
+                else:
+                    self._fault_after_upload(pointer, failure)
                 if failure.retry_after or self._failures_in_a_row >= _MAX_FAILURES:
                     raise
-                self._add_fault(pointer, failure)
 
     async def _upload(self, pointer: Pointer, upload: Upload | str) -> None:
         """Upload one object. A string in place of `upload` is why the server will not take it."""

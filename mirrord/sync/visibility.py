@@ -3,6 +3,7 @@
 import math
 
 import trio
+from msgspec.structs import replace
 
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
@@ -29,10 +30,11 @@ class VisibilityCheck:
 
     def is_due(self, source: Snapshot) -> bool:
         """Whether the stored answer is out of date, whatever the target's refs are."""
-        notes = self._session.ledger.notes
+        notes, known = self._session.ledger.notes, self._planner.known_visibility(source)
         return (
             self._asked
-            or self._planner.known_visibility(source).asked_for != (self._audited_at, source.mark)
+            or known.asked_for != (self._audited_at, source.mark)
+            or (known.unanswered and self._planner.needs_private_target(source, replaced=False))
             or bool(notes.hold and holds.holds_everything(notes.hold))
         )
 
@@ -49,18 +51,20 @@ class VisibilityCheck:
         known = planner.known_visibility(source)
         replaced = not await planner.is_same_source(source)
         matters = planner.needs_private_target(source, replaced=replaced)
-        public = known.target_public
         asked_for: tuple[float, str] = self._audited_at, source.mark
+        answer = replace(known, asked_for=asked_for, unanswered=True)
         try:
             with trio.move_on_after(math.inf if matters else _TIMEOUT):
                 public = await self._session.remote.is_public()
+                answer = visibility.with_answer(known, public, asked_for)
         except Failure as failure:
             if matters:
                 # Only an answer that was given for this target and this mark still stands.
-                if is_new or replaced or not known.asked_for or known.asked_for[1] != source.mark:
+                same_mark = known.asked_for and known.asked_for[1] == source.mark
+                if is_new or replaced or known.unanswered or not same_mark:
                     raise _unknown(failure) from None
-                asked_for = known.asked_for
-        planner.visibility = visibility.with_answer(known, public, asked_for)
+                answer = known
+        planner.visibility = answer
         return True
 
 

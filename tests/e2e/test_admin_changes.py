@@ -142,3 +142,16 @@ def test_mirrors_that_are_added_while_the_key_changes_all_open(new_daemon, sourc
         rekeying.result()
     daemon.restart()
     daemon.ctl("sync", "--all", "--wait")
+
+
+def test_a_change_that_keeps_failing_does_not_postpone_rsa_keys_for_ever(new_daemon, ssh, folder):
+    fleet = Fleet(new_daemon(), ssh, folder)
+    fleet.repo("a")
+    daemon = fleet.write('key_type = "rsa"', credential=None).daemon.start()
+    daemon.wait(fleet.views)
+    daemon.stop()
+    fleet.repo("b")
+    daemon.configure(secret_key="another-secret-key-entirely")
+    daemon.start()
+    fleet.write('key_type = "rsa"\nlfs = false', credential=None)
+    assert "the secret key is not the one" in daemon.ctl("reload").stdout

@@ -196,8 +196,12 @@ class FleetChaos:
         if not (view := self.view_of(project)):
             return False
         if view["state"] == "held":
-            assert view["error"]["code"] == "source_replaced"
-            self.meant[project.name].append(project)
+            if view["error"]["code"] == "source_replaced":
+                self.meant[project.name].append(project)
+            else:
+                # Left from a replacement, by a late push, a lagging reading or a swap back.
+                assert view["error"]["code"] == "source_lost_work"
+                assert self.counts["replace"] or self.counts["swap"]
             try:
                 digest = self.daemon.ask(messages.Approve(view["id"]))["digest"]
                 self.daemon.ask(messages.Approve(view["id"], digest))

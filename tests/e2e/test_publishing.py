@@ -222,3 +222,14 @@ def test_a_target_that_is_found_empty_raises_one_alert(new_daemon, source, https
     mirror.daemon.wait(lambda: heard.exists() and '"event":"rescued"' in heard.read_text())
     events = [json.loads(line)["event"] for line in heard.read_text().splitlines()]
     assert sorted(events) == ["emptied", "rescued"]
+
+
+def test_a_question_that_went_unanswered_is_repeated_once_it_matters(fleet, https):
+    app = fleet.repo("app")
+    https.public.add(app.target.path.name)
+    https.fault = lambda request: not request.headers["Authorization"] and request.answer(503)
+    fleet.start("publish = true").settled(app)
+    fleet.write().daemon.ctl("reload")
+    assert code(app.until("retrying")) == "visibility_unknown"
+    https.fault = None
+    assert code(app.sync()) == "would_publish"

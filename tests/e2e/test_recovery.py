@@ -129,3 +129,18 @@ def test_dropping_the_rejected_commit_is_mirrored_at_once(mirror, source):
     source.set({"main": before})
     source.push_commit()
     mirror.settled()
+
+
+def test_probes_do_not_repeat_a_large_lfs_upload_that_fails(new_daemon, source, https):
+    api, uploads = lfs.BatchApi(https), []
+    mirror = new_daemon(outage_probe="50ms", max_attempts=1).start().add(source, https).settled()
+    api.fault = lambda request: (
+        request.command == "PUT" and (uploads.append(1) or request.answer(500))
+    )
+    lfs.commit_objects(source, random.Random(1).randbytes(3 * 2**20))
+    assert code(mirror.sync()) == "lfs_failed"
+    before = len(mirror.history())
+    mirror.daemon.wait(lambda: len(mirror.history()) >= before + 8)
+    assert len(uploads) <= 2
+    api.fault = None
+    assert code(mirror.sync()) is None

@@ -256,3 +256,46 @@ def test_what_a_rule_matches_and_does_not_mirror_is_named(fleet, folder):
     refused = [os.path.basename(r["repo"]) for r in fleet.daemon.json("rules")[0]["refused"]]
     assert refused == ["big.git", "team"]
     fleet.daemon.wait(lambda: [*map(code, fleet.of(broken.source.path))] == ["source_unreadable"])
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_new_urls_do_not_forget_which_repository_the_source_was(mirror, source, https, noticed):
+    if not noticed:
+        shutil.rmtree(mirror.target)
+    shutil.rmtree(source)
+    Repo(source.path).commit()
+    assert code(mirror.sync()) == ("source_replaced" if noticed else "target_not_found")
+    target = https.new_repo()
+    for url in (https.url(target).replace(".git", "-typo.git"), https.url(target)):
+        mirror.ctl("set", "--url", url)
+        view = mirror.sync()
+    assert (code(view), target.refs()) == ("source_replaced", {})
+
+
+@pytest.mark.parametrize("moves_again", [False, True])
+def test_move_does_not_approve_a_repository_that_replaced_the_source(
+    mirror, source, folder, moves_again
+):
+    old, new = source.path, source.path.rename(folder / "new.git")
+    mirror.daemon.ctl("move", old, new)
+    shutil.copytree(new.rename(folder / "original"), new)
+    Repo(new).commit("private")
+    assert code(mirror.sync()) == "source_replaced"
+    if moves_again:
+        old, new = new, new.rename(folder / "third.git")
+    mirror.daemon.ctl("move", old, new)
+    assert (code(mirror.sync()), mirror.target.tip("private")) == ("source_replaced", None)
+
+
+def test_renaming_a_repository_back_does_not_undo_disable(fleet):
+    app = fleet.repo("app")
+    fleet.server.new_repo("other.git")
+    fleet.start().settled(app)
+    renamed = app.source.path.rename(fleet.root / "other.git")
+    fleet.daemon.ctl("reload")
+    [active] = [view["id"] for view in fleet.views() if not view["retired"]]
+    fleet.daemon.ctl("disable", active)
+    renamed.rename(app.source.path)
+    fleet.daemon.ctl("reload")
+    assert [view["enabled"] for view in fleet.views()] == [False, False]
+    assert not app.view()["retired"]

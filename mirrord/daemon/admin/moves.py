@@ -1,6 +1,6 @@
 """Keeps mirrors with their repository when it moves to another path."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 import structlog
@@ -11,7 +11,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
-from mirrord.model.ledger import Entry
+from mirrord.model.ledger import Entry, Notes
 from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
 from mirrord.policy.refs.scope import Scope
@@ -54,21 +54,23 @@ class Moves:
                 if mirror is None or old not in (mirror.repo.path, mirror.moved_from):
                     continue
                 permissions.load_to_change(edit.db, peer, mirror_id)
-                if (folder := ledgers.load_notes(edit.db, mirror_id).folder) != found.folder:
-                    if occupied and folder in (None, at_old):
+                notes = ledgers.load_notes(edit.db, mirror_id)
+                if notes.folder != found.folder:
+                    if occupied and notes.folder in (None, at_old):
                         continue
-                    # The folder's id is new, as on another file system. So the next attempt checks
-                    # that source and target share history.
-                    notes = replace(ledgers.load_notes(edit.db, mirror_id), folder=None, hold=None)
-                    edit.record(mirror, Entry(notes=notes))
+                    if not _is_replacement(mirror, notes, found):
+                        # The folder's id is new, as on another file system. So the next attempt
+                        # checks that source and target share history.
+                        edit.record(mirror, Entry(notes=replace(notes, folder=None, hold=None)))
                 edit.update(mirror, _after_move(edit, mirror, found, url_by))
-                moved.append(mirror_id)
+                moved.append(mirror)
+            _pass_on_disables(edit, moved)
             if ids and occupied and not moved:
                 cause = f"{readable(old)} still holds a repository, so it has not moved"
                 raise BadInput(Code.BAD_USAGE, cause, "Move or remove that first.")
             if not moved:
                 raise permissions.not_found(old)
-            return moved
+            return [mirror.id for mirror in moved]
 
         moved = await self._edits.commit(write, then=self._count)
         log.info("repository_moved", old=readable(old), new=readable(found.repo.path), uid=peer.uid)
@@ -135,6 +137,7 @@ class Moves:
                         new = replace(new, retired=True)
                     edit.update(mirror, new)
                     done.append((mirror, found))
+            _pass_on_disables(edit, [mirror for mirror, _ in done])
             return done
 
         for mirror, found in await self._edits.commit(write, then=self._count) if moves else ():
@@ -145,6 +148,26 @@ class Moves:
 def _folder_at(path: bytes) -> str | None:
     git_dir = find_git_dir(path)
     return folder_id_at(git_dir) if git_dir else None
+
+
+def _is_replacement(mirror: Mirror, notes: Notes, found: Found) -> bool:
+    """Whether `found` has taken the source's place. Only `approve` may accept such a repository."""
+    hold = notes.hold
+    is_held = hold and Code.SOURCE_REPLACED in hold.codes and hold.folder == found.folder
+    return bool(is_held) or mirror.repo.path == found.repo.path
+
+
+def _pass_on_disables(edit: Edit, moved: Sequence[Mirror]) -> None:
+    """Disable the retired mirrors that this move may bring back in place of a disabled mirror.
+
+    `moved` has the mirrors as they were before the move.
+    """
+    disabled = {(m.repo.id, m.rule) for m in moved if rules.is_ruled(m) and not m.enabled}
+    for before in moved:
+        if before.retired and (before.repo.id, before.rule) in disabled:
+            mirror = mirrors.get(edit.db, before.id)
+            if mirror and mirror.retired:
+                edit.update(mirror, replace(mirror, enabled=False))
 
 
 def _may_join(edit: Edit, found: Found) -> bool:

@@ -75,13 +75,19 @@ class RuleReconciler:
 
     async def apply(self) -> list[Placement]:
         """Bring the mirrors in line with the rules. Does nothing before `replace_rules`."""
+        rsa_last = True
         while self._generation:
+            generation, in_force, tokens = self._generation, self.rules, self._tokens
+            scan = await self._scanner.scan(in_force, deep=True)
+            if self._settled == (scan, self._edits.commits):
+                return []
             with suppress(Outdated):
-                generation, in_force, tokens = self._generation, self.rules, self._tokens
-                scan = await self._scanner.scan(in_force, deep=True)
-                if self._settled == (scan, self._edits.commits):
-                    return []
-                return await self._apply(generation, in_force, tokens, scan, deep=True)
+                planned, postponed = await self._apply(
+                    generation, in_force, tokens, scan, deep=True, rsa_last=rsa_last
+                )
+                if not postponed:
+                    return planned
+                rsa_last = False
         return []
 
     async def replace_rules(
@@ -100,8 +106,10 @@ class RuleReconciler:
         scan = await self._scanner.scan(new, deep=search_roots)
         while True:
             with suppress(Outdated):
-                generation = self._generation
-                return await self._apply(generation, new, tokens, scan, then, deep=search_roots)
+                planned, _ = await self._apply(
+                    self._generation, new, tokens, scan, then, deep=search_roots, rsa_last=True
+                )
+                return planned
 
     async def preview(self, proposed: Sequence[Rule]) -> list[m.PlacementView]:
         """What these rules would do. Changes nothing."""
@@ -146,20 +154,21 @@ class RuleReconciler:
         then: Callable[[], None] | None = None,
         *,
         deep: bool,
-    ) -> list[Placement]:
+        rsa_last: bool,
+    ) -> tuple[list[Placement], bool]:
         """Plan, and commit the plan. `then` is given only with new rules.
 
-        Raises Outdated, so that the caller plans again, if another plan has been committed since
-        `generation` or if mirrors were postponed.
+        Making RSA keys takes long. So with `rsa_last`, new mirrors that need one are postponed if
+        there is anything else to commit. Returns the placements, and whether any was postponed.
+        Raises Outdated if another plan has been committed since `generation`.
         """
         await self._follow_moves(ruleset, scan)
         commits, moves = self._edits.commits, self._moves.commits
         planned = await self._plan(ruleset, scan)
         due = [p for p in planned if p.action in _EVENTS]
-        # Making RSA keys takes long, so all that needs none is committed first.
         rsa_rules = {rule.name for rule in ruleset if rule.key_type == "rsa"}
         prompt = [p for p in due if p.mirror or p.rule not in rsa_rules]
-        postponed = bool(prompt or then) and len(prompt) < len(due)
+        postponed = rsa_last and bool(prompt or then) and len(prompt) < len(due)
         due = prompt if postponed else due
         arriving = {p.repo for p in due if not p.mirror or p.mirror.repo.path != p.repo}
         found = await blocking.on_own_thread(
@@ -192,9 +201,7 @@ class RuleReconciler:
         self._settled = (scan, commits) if deep and not unfinished else None
         if deep:
             self._note_refusals([placement_view(p) for p in planned if p.action == "refuse"])
-        if postponed and not then:
-            raise Outdated
-        return planned
+        return planned, postponed
 
     async def _follow_moves(self, ruleset: Sequence[Rule], scan: Scan) -> None:
         """Follow moved sources. A mirror is retired unless both the old and new rules keep it."""

@@ -21,7 +21,7 @@ _REFS, _QUERY = "/info/refs", "?service=git-upload-pack"
 _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
-_RATE_LIMIT = re.compile(r"rate.?limit|too many", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"rate limit|too many", re.IGNORECASE)
 _PRIVATE_CODES = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
@@ -59,7 +59,7 @@ async def _serves_refs(response: httpcore2.Response) -> bool:
     """Whether the response lists refs, as opposed to an error or a sign-in page."""
     if response.status != 200:
         failure = await client.error_of(response, ())
-        if _RATE_LIMIT.search(failure.problem.message):
+        if response.status == 403 and _RATE_LIMIT.search(failure.problem.message):
             raise failure  # GitHub's rate limit is status 403, for a public repository too
         # Azure DevOps sends its sign-in page with status 203.
         if failure.problem.code in _PRIVATE_CODES or (
