@@ -10,13 +10,15 @@ from mirrord.policy.refs.scope import Scope
 # Stored in place of a folder id, for a mirror that was made for another repository. It matches no
 # folder, so the mirror is held until a person approves.
 OTHER_REPOSITORY = "other"
+# Stored in place of a folder id that was never learnt. Only an exact copy is adopted.
+UNKNOWN_FOLDER = "unknown"
 # A history of this many commits is not replaced by an unrelated one without approval.
 MIN_COMMITS = 10
 
 
 def is_lasting(folder: str) -> bool:
     """Whether no later folder can get the same id."""
-    return folder != OTHER_REPOSITORY and not folder.endswith(BY_INODE_ALONE)
+    return folder not in (OTHER_REPOSITORY, UNKNOWN_FOLDER) and not folder.endswith(BY_INODE_ALONE)
 
 
 def digest_of(refs: Refs) -> bytes | None:

@@ -3,8 +3,10 @@
 import msgspec
 
 from mirrord.model.ledger import Entry, Ledger, Notes, OpenUpdate, Visibility
-from mirrord.model.refs import Update
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import Snapshot, Update
 from mirrord.policy import identity
+from mirrord.policy.refs.scope import Scope
 from mirrord.store.database import Connection
 
 
@@ -94,15 +96,18 @@ def set_folder(db: Connection, mirror_id: int, folder: str | None) -> None:
     record(db, mirror_id, Entry(notes=notes))
 
 
-def forget_target(db: Connection, mirror_id: int) -> None:
+def forget_target(db: Connection, mirror: Mirror) -> None:
     """Clear the ledger, because the mirror has a new URL. Keeps what is known of the source."""
-    old = load(db, mirror_id)
+    mirror_id, old = mirror.id, load(db, mirror.id)
     for table in ("confirmed_ref", "sent_ref", "former_ref", "open_update", "possible_symref"):
         db.execute(f"DELETE FROM {table} WHERE mirror_id = ?", (mirror_id,))
     known = old.notes.visibility or Visibility()
+    covers = Scope(mirror.options, Snapshot({})).covers
+    mirrored = {name: value for name, value in old.confirmed.items() if covers(name)}
     notes = Notes(
-        folder=old.notes.folder,
-        former_refs_digest=identity.digest_of(old.confirmed) or old.notes.former_refs_digest,
+        # Without a folder id or confirmed refs, any repository would be adopted.
+        folder=old.notes.folder or (identity.UNKNOWN_FOLDER if old.confirmed else None),
+        former_refs_digest=identity.digest_of(mirrored) or old.notes.former_refs_digest,
         visibility=Visibility(was_marked=known.was_marked, by_rule=known.by_rule),
     )
     record(db, mirror_id, Entry(notes=notes))

@@ -165,7 +165,7 @@ def update(db: Connection, mirror: Mirror, now: float, *, new_target: bool) -> N
         ),
     )
     if new_target:
-        ledgers.forget_target(db, mirror.id)
+        ledgers.forget_target(db, mirror)
         db.execute(
             """UPDATE push_mirror SET last_success_at = NULL, last_result = NULL, last_error = NULL,
                    last_error_code = NULL, last_error_hint = NULL, refs_behind = NULL,

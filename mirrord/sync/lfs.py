@@ -37,6 +37,8 @@ _NOTHING_SENT = (Code.CONNECT_FAILED, Code.DNS_FAILED)
 _TRANSIENT = (*_NOTHING_SENT, Code.TARGET_UNAVAILABLE, Code.CONNECTION_LOST, Code.TIMEOUT)
 # After this many failed uploads in a row, the server is taken to be at fault, not the objects.
 _MAX_FAILURES = 8
+# While the server fails a large upload, about one probe in this many repeats it.
+_PROBES_PER_UPLOAD = 3
 _MAX_PATH = 200
 
 
@@ -165,8 +167,9 @@ class LfsUploads:
 
     def _wait_after(self, fault: Fault) -> float:
         """For how long a large upload that ended in this fault is not repeated."""
-        # A failure of the server is tried again by the next timed retry, but not by each probe.
-        return self._retest_after if fault[0] == Code.LFS_FAILED else push_size.OVERSIZED_LASTS
+        if fault[0] == Code.LFS_FAILED:
+            return min(self._retest_after, _PROBES_PER_UPLOAD * self._outage_probe)
+        return push_size.OVERSIZED_LASTS
 
     def _full_pass_is_due(self, covers: Callable[[bytes], bool], history_dropped: bool) -> bool:
         check, confirmed = self._writer.notes.lfs, self._writer.ledger.confirmed

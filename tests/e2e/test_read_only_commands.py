@@ -92,6 +92,7 @@ async def test_visibility_is_checked_with_no_credential_on_the_kept_connection(h
         ((302, b"", {"Location": "https://self.test/x.git/info/refs"}), "target_not_allowed"),
         ((403, b"", {"Retry-After": "60"}), "rate_limited"),
         ((429,), "rate_limited"),
+        ((403, b"You have been rate-limited\n"), "access_denied"),
         ((404, b"Repository rate-limiter not found\n"), False),
         ((503, b"Down", HTML), "target_unavailable"),
     ],

@@ -272,19 +272,45 @@ def test_new_urls_do_not_forget_which_repository_the_source_was(mirror, source, 
     assert (code(view), target.refs()) == ("source_replaced", {})
 
 
-@pytest.mark.parametrize("moves_again", [False, True])
+@pytest.mark.parametrize("afterwards", ["stays", "renamed", "copied", "new url"])
 def test_move_does_not_approve_a_repository_that_replaced_the_source(
-    mirror, source, folder, moves_again
+    mirror, source, folder, afterwards
 ):
     old, new = source.path, source.path.rename(folder / "new.git")
     mirror.daemon.ctl("move", old, new)
     shutil.copytree(new.rename(folder / "original"), new)
     Repo(new).commit("private")
     assert code(mirror.sync()) == "source_replaced"
-    if moves_again:
+    url = mirror.view()["url"]
+    if afterwards == "new url":
+        mirror.ctl("set", "--url", url.replace(".git", "-typo.git"))
+    if afterwards != "stays":
         old, new = new, new.rename(folder / "third.git")
+    if afterwards == "copied":
+        copy_in_place(Repo(new), folder / "old-disk")
     mirror.daemon.ctl("move", old, new)
+    mirror.ctl("set", "--url", url)
     assert (code(mirror.sync()), mirror.target.tip("private")) == ("source_replaced", None)
+
+
+def test_a_new_url_does_not_approve_a_stranger_that_move_has_named(mirror, source, https, folder):
+    stranger, target = Repo(folder / "stranger.git"), https.new_repo()
+    stranger.commit(files={"secret": b"x"})
+    shutil.rmtree(source)
+    mirror.daemon.ctl("move", source.path, stranger.path)
+    mirror.ctl("set", "--url", https.url(target))
+    assert (code(mirror.sync()), target.refs()) == ("source_replaced", {})
+
+
+def test_an_excluded_ref_does_not_hold_a_copy_with_a_new_url(mirror, source, https, folder):
+    source.commit("dev")
+    mirror.sync()
+    mirror.ctl("set", "--exclude", "refs/heads/dev")
+    mirror.ctl("disable")
+    copy_in_place(source, folder / "old-disk")
+    mirror.ctl("set", "--url", https.url(https.new_repo()))
+    mirror.ctl("enable")
+    assert code(mirror.sync()) is None
 
 
 def test_renaming_a_repository_back_does_not_undo_disable(fleet):

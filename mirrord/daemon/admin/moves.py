@@ -11,7 +11,7 @@ from mirrord.daemon.admin.edits import Edit, Edits
 from mirrord.daemon.admin.permissions import Peer
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.model.codes import Code
-from mirrord.model.ledger import Entry, Notes
+from mirrord.model.ledger import Entry, Ledger
 from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
 from mirrord.policy.refs.scope import Scope
@@ -58,7 +58,7 @@ class Moves:
                 if notes.folder != found.folder:
                     if occupied and notes.folder in (None, at_old):
                         continue
-                    if not _is_replacement(mirror, notes, found):
+                    if _may_adopt(mirror, ledgers.load(edit.db, mirror_id), found):
                         # The folder's id is new, as on another file system. So the next attempt
                         # checks that source and target share history.
                         edit.record(mirror, Entry(notes=replace(notes, folder=None, hold=None)))
@@ -150,11 +150,19 @@ def _folder_at(path: bytes) -> str | None:
     return folder_id_at(git_dir) if git_dir else None
 
 
-def _is_replacement(mirror: Mirror, notes: Notes, found: Found) -> bool:
-    """Whether `found` has taken the source's place. Only `approve` may accept such a repository."""
-    hold = notes.hold
-    is_held = hold and Code.SOURCE_REPLACED in hold.codes and hold.folder == found.folder
-    return bool(is_held) or mirror.repo.path == found.repo.path
+def _may_adopt(mirror: Mirror, ledger: Ledger, found: Found) -> bool:
+    """Whether `move` may accept another folder, provided that it shares the mirrored history.
+
+    A repository that has replaced the source may share history too, and needs `approve`.
+    """
+    notes = ledger.notes
+    # An earlier `move` to the wrong repository leaves a hold too, which this one may correct.
+    corrects_move = notes.folder is None and mirror.moved_from
+    is_held = notes.hold and Code.SOURCE_REPLACED in notes.hold.codes and not corrects_move
+    # After a change of the URL, there is no mirrored history to compare with.
+    has_new_url = notes.former_refs_digest and not ledger.confirmed
+    is_replaced = is_held or notes.folder == identity.OTHER_REPOSITORY
+    return mirror.repo.path != found.repo.path and not (is_replaced or has_new_url)
 
 
 def _pass_on_disables(edit: Edit, moved: Sequence[Mirror]) -> None:

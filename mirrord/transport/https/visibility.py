@@ -21,7 +21,7 @@ _REFS, _QUERY = "/info/refs", "?service=git-upload-pack"
 _HEADERS = [*client.GIT_HEADERS, (b"Git-Protocol", b"version=2")]
 _SMART = b"application/x-git-upload-pack-advertisement"
 _HTML_START = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
-_RATE_LIMIT = re.compile(r"rate limit|too many", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"rate.?limit|too many", re.IGNORECASE)
 _PRIVATE_CODES = (Code.AUTH_FAILED, Code.TOKEN_EXPIRED, Code.ACCESS_DENIED, Code.TARGET_NOT_FOUND)
 
 
