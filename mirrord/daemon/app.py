@@ -178,6 +178,8 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # A core file would hold the secrets.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A SIGHUP that comes while the daemon stops would otherwise kill it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     async def run_daemon(hangups: trio.MemoryReceiveChannel[None]) -> None:
         async with open_daemon(settings, secret_key, reread) as daemon:

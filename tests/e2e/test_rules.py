@@ -190,3 +190,12 @@ def test_a_link_to_another_users_repository_is_no_move(fleet, root):
     fleet.write('match = ["app"]').daemon.ctl("reload")
     fleet.daemon.ctl("sync", 1, "--wait", status=3)
     assert code(fleet.views()[0]) == "source_owner_changed"
+
+
+def test_a_reload_signal_during_the_stop_does_not_kill_the_daemon(new_daemon):
+    daemon = new_daemon().start()
+    daemon.process.terminate()
+    daemon.wait(
+        lambda: daemon.process.send_signal(signal.SIGHUP) or daemon.process.poll() is not None
+    )
+    assert daemon.process.returncode == 0

@@ -90,7 +90,8 @@ class Daemon:
         if self.process:
             self.process.terminate()
             try:
-                assert self.process.wait(30) == 0, self.log()
+                status = self.process.wait(30)
+                assert status == 0, f"exit status {status}\n{self.log()}"
             finally:
                 self.kill()
         assert "Traceback" not in self.log(), self.log()
