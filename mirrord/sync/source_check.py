@@ -28,7 +28,7 @@ async def replaces_all_history(
     """Whether many mirrored commits would go, and none would stay in common with the source."""
     ledger, source, facts = inputs.ledger, inputs.source, inputs.facts
     old = {u.old for u in updates if u.old and ledger.owns(u.name, u.old)}
-    if not old or source.damage or any((u.old, u.new) in facts.forward for u in updates):
+    if not old or any((u.old, u.new) in facts.forward for u in updates):
         return False
     if any(
         source.refs.get(name) == tip and inputs.scope.covers(name)
@@ -51,4 +51,4 @@ async def replaces_all_history(
         mirrored = await objects.count_commits(old, set(), most=going + 1)
         return mirrored == going and not old & new
     except SourceDamaged:
-        return pruned
+        return True  # as when a gc is pruning the old history right now

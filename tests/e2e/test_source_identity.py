@@ -325,3 +325,22 @@ def test_renaming_a_repository_back_does_not_undo_disable(fleet):
     fleet.daemon.ctl("reload")
     assert [view["enabled"] for view in fleet.views()] == [False, False]
     assert not app.view()["retired"]
+
+
+@pytest.mark.parametrize("damage", ["old history", "a ref"])
+def test_damage_does_not_lift_the_hold_on_an_unrelated_history(mirror, source, folder, damage):
+    """A gc that runs during an attempt can leave the old tip without its history."""
+    root = source.tip()
+    source.grow(10, 10)
+    mirror.sync()
+    before, other = mirror.target.refs(), Repo(folder / "other.git")
+    other.commit("trunk")
+    for repo in (source, mirror.target):
+        repo.git("config", "receive.denyDeleteCurrent", "ignore")
+    other.copy_to(source)
+    assert code(mirror.sync()) == "source_replaced"
+    if damage == "a ref":
+        (source.path / "refs/heads/broken").write_text("")
+    else:
+        (source.path / "objects" / root[:2] / root[2:]).unlink()
+    assert (code(mirror.sync()), mirror.target.refs()) == ("source_replaced", before)
