@@ -40,9 +40,11 @@ def atomic_write(
     """Yield a new file, which replaces `path` if the block succeeds and is deleted if it fails.
 
     The file starts with mode 0600, under the name `draft` or a hidden name beside `path`.
+    A `draft` that a killed process has left is replaced, so only one writer may use that name.
     With `durable`, the replacement is on the disk when this returns.
     """
     draft = draft or path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.unlink(missing_ok=True)
     file = create_private(draft)
     try:
         with file:

@@ -45,7 +45,6 @@ def replacing(path: Path, key: str) -> Iterator[tuple[bytes, Path]]:
         kept = path.with_name(f"{path.name}.until-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}")
         while os.path.lexists(kept):
             kept = kept.with_name(f"{kept.name}+")
-        draft.unlink(missing_ok=True)  # left by a run that was killed
         with atomic_write(path, draft=draft) as file:
             old = path.stat()
             os.fchown(file.fileno(), old.st_uid, old.st_gid)

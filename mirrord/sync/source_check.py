@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from mirrord.errors import SourceDamaged
-from mirrord.model.codes import Code
 from mirrord.model.ledger import Ledger
 from mirrord.model.refs import Snapshot, Update
 from mirrord.policy import identity
+from mirrord.policy.refs import holds
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo.objects.reader import Objects
@@ -40,7 +40,7 @@ async def replaces_all_history(
     if pruned := bool(old - facts.present):
         # Pruned commits cannot be counted. The source_lost_work hold stops their removal, but it
         # would let new refs through.
-        held = ledger.notes.hold and Code.SOURCE_REPLACED in ledger.notes.hold.codes
+        held = holds.is_for_replaced_source(ledger.notes.hold)
         if not held and all(update.old for update in updates):
             return False
         old = await objects.present(old | {tip for _, tip in ledger.former})

@@ -16,6 +16,15 @@ def copy_in_place(source, aside):
     shutil.copytree(aside, source.path, symlinks=True)
 
 
+def replace_history(mirror, folder):
+    """Gives the source an unrelated history, on another branch, in the same folder."""
+    other = Repo(folder / "other.git")
+    other.commit("trunk")
+    for repo in (mirror.source, mirror.target):
+        repo.git("config", "receive.denyDeleteCurrent", "ignore")
+    other.copy_to(mirror.source)
+
+
 @pytest.mark.parametrize("successor", ["new", "fork", "empty"])
 def test_another_repository_at_the_path_sends_nothing(mirror, source, folder, successor):
     before = mirror.target.refs()
@@ -81,11 +90,8 @@ def test_an_empty_repository_is_no_copy_of_another_empty_one(daemon, https, fold
 def test_an_unrelated_history_in_the_same_folder_is_held(mirror, source, folder, commits, held):
     source.grow(commits - 1, 10)
     mirror.sync()
-    before, other = mirror.target.refs(), Repo(folder / "other.git")
-    other.commit("trunk")
-    for repo in (source, mirror.target):
-        repo.git("config", "receive.denyDeleteCurrent", "ignore")
-    other.copy_to(source)
+    before = mirror.target.refs()
+    replace_history(mirror, folder)
     view = mirror.sync()
     assert (code(view), mirror.target.refs() == before) == (
         "source_replaced" if held else None,
@@ -333,11 +339,8 @@ def test_damage_does_not_lift_the_hold_on_an_unrelated_history(mirror, source, f
     root = source.tip()
     source.grow(10, 10)
     mirror.sync()
-    before, other = mirror.target.refs(), Repo(folder / "other.git")
-    other.commit("trunk")
-    for repo in (source, mirror.target):
-        repo.git("config", "receive.denyDeleteCurrent", "ignore")
-    other.copy_to(source)
+    before = mirror.target.refs()
+    replace_history(mirror, folder)
     assert code(mirror.sync()) == "source_replaced"
     if damage == "a ref":
         (source.path / "refs/heads/broken").write_text("")

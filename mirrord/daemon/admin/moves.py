@@ -14,6 +14,7 @@ from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, Ledger
 from mirrord.model.mirror import Mirror
 from mirrord.policy import identity, rules
+from mirrord.policy.refs import holds
 from mirrord.policy.refs.scope import Scope
 from mirrord.repo import blocking
 from mirrord.repo.identity import Found, folder_id_at, identify_folder
@@ -54,11 +55,12 @@ class Moves:
                 if mirror is None or old not in (mirror.repo.path, mirror.moved_from):
                     continue
                 permissions.load_to_change(edit.db, peer, mirror_id)
-                notes = ledgers.load_notes(edit.db, mirror_id)
+                ledger = ledgers.load(edit.db, mirror_id)
+                notes = ledger.notes
                 if notes.folder != found.folder:
                     if occupied and notes.folder in (None, at_old):
                         continue
-                    if _may_adopt(mirror, ledgers.load(edit.db, mirror_id), found):
+                    if _may_adopt(mirror, ledger, found):
                         # The folder's id is new, as on another file system. So the next attempt
                         # checks that source and target share history.
                         edit.record(mirror, Entry(notes=replace(notes, folder=None, hold=None)))
@@ -158,7 +160,7 @@ def _may_adopt(mirror: Mirror, ledger: Ledger, found: Found) -> bool:
     notes = ledger.notes
     # An earlier `move` to the wrong repository leaves a hold too, which this one may correct.
     corrects_move = notes.folder is None and mirror.moved_from
-    is_held = notes.hold and Code.SOURCE_REPLACED in notes.hold.codes and not corrects_move
+    is_held = holds.is_for_replaced_source(notes.hold) and not corrects_move
     # After a change of the URL, there is no mirrored history to compare with.
     has_new_url = notes.former_refs_digest and not ledger.confirmed
     is_replaced = is_held or notes.folder == identity.OTHER_REPOSITORY

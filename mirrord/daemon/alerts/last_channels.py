@@ -44,9 +44,9 @@ def remember(settings: Settings) -> None:
     channels = _Channels(*(getattr(settings, name) for name in _Channels.__struct_fields__))
     content = msgspec.msgpack.encode(channels, enc_hook=os.fsencode)
     try:
-        draft.unlink(missing_ok=True)  # left by a daemon that was killed
         if not (channels.alert_command or channels.alert_webhook):
             file.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)  # one that a killed daemon has left may hold the webhook
         elif not (file.exists() and file.read_bytes() == content):
             with atomic_write(file, draft=draft) as opened:
                 opened.write(content)

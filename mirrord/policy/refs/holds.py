@@ -54,6 +54,10 @@ def holds_everything(hold: Hold | None) -> bool:
     )
 
 
+def is_for_replaced_source(hold: Hold | None) -> bool:
+    return hold is not None and Code.SOURCE_REPLACED in hold.codes
+
+
 def is_approved(step: Step, inputs: PlanInputs) -> bool:
     """Whether an approval covers this step: the same loss as was shown, or a smaller loss."""
     approval = inputs.ledger.notes.approval
