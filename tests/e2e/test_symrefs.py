@@ -66,7 +66,8 @@ def test_a_symref_that_the_target_does_not_name_is_left_alone(daemon, source, si
     mirror = daemon.add(source, silent_server).settled()
     mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
     seen = watch_hooks(mirror.target)
-    assert (mirror.sync()["state"], seen()) == ("synced", [])
+    # Until it has followed its branch, it cannot be told from a branch that should be deleted.
+    assert (code(mirror.sync()), seen()) == ("alias_on_target", [])
     for change in (source.commit, source.amend):
         change()
         assert mirror.sync()["state"] == "synced"
@@ -85,6 +86,21 @@ def test_a_branch_that_becomes_an_unnamed_symref_is_remembered_after_a_restart(
     mirror.daemon.restart()
     seen = watch_hooks(mirror.target)
     assert (code(mirror.sync()), seen(), mirror.target.rescued()) == ("alias_on_target", [], [])
+
+
+@pytest.mark.parametrize("way_out", ["commit", "exclude"])
+def test_an_extra_branch_that_may_be_a_symref_is_not_called_synced(
+    daemon, source, silent_server, way_out
+):
+    mirror = daemon.add(source, silent_server).settled()
+    mirror.target.set({"extra": source.tip()})
+    assert (code(mirror.sync()), mirror.target.tip("extra")) == ("alias_on_target", source.tip())
+    if way_out == "commit":
+        source.commit()
+    else:
+        mirror.ctl("set", "--exclude", "refs/heads/extra")
+    assert mirror.sync()["state"] == "synced"
+    assert bool(mirror.target.tip("extra")) == (way_out == "exclude")
 
 
 def test_a_possible_symref_is_deleted_once_it_has_not_followed_its_branch(

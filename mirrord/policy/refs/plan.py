@@ -198,8 +198,6 @@ def _spare_possible_symrefs(steps: Sequence[Step], inputs: PlanInputs) -> list[S
         if name not in unsure or not name.startswith(BRANCHES) or not shares_id:
             return step
         reason = "on the target, it may be a symbolic ref to a branch at the same commit"
-        if step.action == "delete" and not inputs.ledger.owns(name, old):
-            return replace(step, verdict="ignore", reason=reason)
         return _leave(step, Code.ALIAS_ON_TARGET, reason)
 
     return list(map(spared, steps))

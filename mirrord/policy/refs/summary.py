@@ -54,7 +54,8 @@ _HINTS = {
     Code.SOURCE_DAMAGED: "Repair the source. Until then, the target keeps these refs as they are.",
     Code.NAME_CONFLICT: "Remove or rename one of the two refs.",
     Code.NOT_REPLACED: "Let the target accept the new ref.",
-    Code.ALIAS_ON_TARGET: "Remove the symbolic ref on the target, or rename the ref in the source.",
+    Code.ALIAS_ON_TARGET: "Remove the symbolic ref on the target, or rename the ref in the source. "
+    "If it only may be symbolic, the next commit to the other branch settles that.",
     Code.TARGET_LAGGING: "mirrord reads the target again. If this lasts, look for a hook "
     "there that undoes the change.",
     Code.PUSH_UNANSWERED: "Nothing needs doing: mirrord reads the target again until stall_timeout "
