@@ -12,6 +12,7 @@ from bench.lab import OWNER, compare, memory_mib, report, spread
 
 RUNS = 3
 _LONGEST_SYNC = 600
+_UNSETTLED = "SELECT 1 FROM ref_change WHERE pending LIMIT 1"
 
 
 def branches(lab, counts=(5_000, 500)):
@@ -28,6 +29,7 @@ def branches(lab, counts=(5_000, 500)):
                 with _stopped(mirror.daemon):
                     _commit_to_each(mirror.source, count)
                 _wait_for_attempt(mirror, "synced")
+                mirror.daemon.wait(lambda: not mirror.daemon.sql(_UNSETTLED))
 
             samples.append([cpu.cost(daemon, move) for _ in range(RUNS)])
             assert mirror.target.refs() == source.refs()

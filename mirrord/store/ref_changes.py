@@ -66,6 +66,12 @@ def pending(db: Connection, journal_id: int) -> list[RefChange]:
     return _load(db, "WHERE journal_id = ? AND pending ORDER BY id", journal_id)
 
 
+def count_unclassified(db: Connection) -> int:
+    """The moves in all journals that have not been told from a fast-forward yet."""
+    query = "SELECT count(*) FROM ref_change WHERE pending AND action IS NULL"
+    return int(db.execute(query).fetchone()[0])
+
+
 def journals_with_pending(db: Connection) -> list[int]:
     return [
         row[0] for row in db.execute("SELECT DISTINCT journal_id FROM ref_change WHERE pending")

@@ -25,3 +25,27 @@ async def together(*jobs: Callable[[], Awaitable[None]]) -> None:
                 nursery.start_soon(job)
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
+
+
+class FewAtOnce:
+    """Runs jobs in turn. One that takes over `patience` seconds goes on, and no longer counts."""
+
+    def __init__(self, number: int, *, patience: float) -> None:
+        self._turns = trio.Semaphore(number)
+        self._patience = patience
+
+    async def run(self, job: Callable[[], Awaitable[None]]) -> None:
+        await self._turns.acquire()
+        waiting = trio.move_on_after(self._patience)
+
+        async def keep_turn() -> None:
+            try:
+                with waiting:
+                    await trio.sleep_forever()
+            finally:
+                self._turns.release()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_turn)
+            await job()
+            waiting.cancel()

@@ -51,8 +51,8 @@ log = structlog.get_logger()
 
 # Lets the sync of a fast-forward go first, and gathers a burst of pushes.
 _BACKGROUND_DELAY = 0.5
-# When many sources change at once, their syncs need longer, so the delay grows.
-_DELAY_PER_SOURCE, _LONGEST_DELAY = 0.05, 20.0
+# When many sources or refs change at once, their syncs need longer, so the delay grows.
+_DELAY_PER_SOURCE, _DELAY_PER_MOVE, _LONGEST_DELAY = 0.05, 0.001, 20.0
 _BACKGROUND_TASKS = 2
 _MAX_KNOWN_FORWARD = 5000
 # A bundle first leans on this many branches only, since loading all refs of a large source is slow.
@@ -156,8 +156,10 @@ class Keeper:
         while True:
             await self._sources.journal_changed.wait()
             await trio.sleep(_BACKGROUND_DELAY)
-            others = len(self._sources.changed_journals) - 1
-            await trio.sleep(min(_LONGEST_DELAY, max(0, others) * _DELAY_PER_SOURCE))
+            delay = max(0, len(self._sources.changed_journals) - 1) * _DELAY_PER_SOURCE
+            with suppress(StoreFailure):  # settling reports it
+                delay += await self._db.run(ref_changes.count_unclassified) * _DELAY_PER_MOVE
+            await trio.sleep(min(_LONGEST_DELAY, delay))
             changed, self._sources.changed_journals = self._sources.changed_journals, set()
             await self._settle_all(changed)
 

@@ -36,6 +36,7 @@ from mirrord.repo.source import Reading, Source, same_refs
 from mirrord.store import journals, repositories
 from mirrord.store.database import Connection, Database
 from mirrord.store.repositories import SourceState, StoredRepo
+from mirrord.sync.concurrency import FewAtOnce
 from mirrord.text import readable
 
 log = structlog.get_logger()
@@ -46,6 +47,8 @@ _IDLE_PAUSE_FACTOR = 4
 _MAX_IDLE_PAUSE = 0.25
 # Paths past this many are left to the sweep, or to their next notification.
 _MAX_UNEXPECTED = 1000
+# When many sources change together, this lets the first syncs begin before the last is read.
+_READINGS_AT_ONCE, _SLOW_READING = 4, 0.1
 OTHER_PROGRAM_PAUSE = 60.0
 _HALF_MADE_DIGEST = b" half made"
 _HALF_MADE = "another program than git is changing its files, so drops wait for a quiet minute"
@@ -82,6 +85,7 @@ class Sources:
         self._half_made: dict[bytes, tuple[float, int | None]] = {}
         # A source's lock is held during a reading. It exists only then, to save memory.
         self._locks: WeakValueDictionary[TrackedRepo, trio.Lock] = WeakValueDictionary()
+        self._turns = FewAtOnce(_READINGS_AT_ONCE, patience=_SLOW_READING)
         self._unexpected: set[bytes] = set()
         self._has_unexpected = Signal()
         # None until someone asks for them; see `next_layouts`.
@@ -345,7 +349,7 @@ class Sources:
         while tracked.notifications is Notifications.PENDING:
             before, began, by_hook = tracked.state, trio.current_time(), tracked.hook_heard
             tracked.notifications, tracked.hook_heard = Notifications.SERVED, False
-            await self.check(tracked)
+            await self._turns.run(functools.partial(self.check, tracked))
             if by_hook and not tracked.hook_confirmed:
                 await self._note_hook(tracked, heard=True)
             if problem := self.unrecorded.get(tracked.repo.path):

@@ -147,6 +147,8 @@ def _lasting_causes(steps: Sequence[Step], inputs: PlanInputs) -> Causes:
     if not (earlier := _earlier_causes(inputs)):
         return frozenset()
     still_dropped = {s.update.name for s in steps if s.drops and s.verdict != "ignore"}
+    if not still_dropped:
+        return frozenset()
     tried = {(Code.HISTORY_NOT_KEPT, update.name) for update in inputs.facts.not_kept}
     return frozenset(cause for cause in earlier if cause[1] in still_dropped and cause not in tried)
 

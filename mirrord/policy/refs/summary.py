@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from mirrord.model.codes import Code, Fault
 from mirrord.model.ledger import Hold
@@ -44,7 +44,9 @@ def summarise(
     `stuck` are temporary refs that keep history which the source has dropped. `unsettled` are refs
     with an open update, about which the reading proves nothing.
     """
-    behind = _lfs_faults(inputs, mirror) | _refs_behind(plan, inputs, stuck, unsettled)
+    behind = _refs_behind(plan, inputs, stuck, unsettled)
+    if lfs_faults := _lfs_faults(inputs, mirror):
+        behind = lfs_faults | behind
     rescued, kept = (copies.listed_in(inputs.target, p) for p in (copies.RESCUED, copies.KEPT))
     expiries = {
         c.ref: copies.expiry_of(c, inputs.keep_on_target, inputs.ledger.notes) for c in kept
@@ -105,10 +107,13 @@ def _refs_behind(
     """Each ref that is not mirrored, and why. Steps that wait follow those that they wait for."""
     scope = inputs.scope
     behind: dict[bytes, Fault] = {}
-    pending = [step for step in plan.steps if step.verdict != "ignore"]
-    for step in sorted(pending, key=lambda step: step.verdict == "wait"):
+    # Very many steps may have the same fault, which is then in memory once.
+    shared = dict[Fault, Fault]().setdefault
+    pending = (step for step in plan.steps if step.verdict not in ("ignore", "wait"))
+    for step in chain(pending, (step for step in plan.steps if step.verdict == "wait")):
         # A step with no code could still be sent, so it lost a race in every round.
-        behind[step.update.name] = (step.code, step.reason) if step.code else _KEPT_CHANGING
+        fault = (step.code, step.reason) if step.code else _KEPT_CHANGING
+        behind[step.update.name] = shared(fault, fault)
     behind |= dict.fromkeys(stuck, _NOT_DELETED)
     for name, fault in unsettled.items():
         behind.setdefault(name, fault)

@@ -6,23 +6,24 @@ git's. Whenever it fails, git takes over.
 """
 
 import socket
-import struct
 import subprocess
 import sys
-import threading
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
+import trio
 
 from mirrord.model.body import Pointer
 from mirrord.repo.objects import confined_process
+from mirrord.repo.objects.confined_process import HAS, HEADER_BYTES, framed
 from mirrord.repo.objects.in_process import MAX_OBJECTS, MAX_TOTAL_BYTES, NeedsGit
 
-# A `struct timeval`, after which a reader that has not answered counts as failed.
-_TIMEOUT = struct.pack("ll", 2 * confined_process.ANSWER_TIMEOUT, 0)
+# A reader that has not answered by then counts as failed.
+_TIMEOUT = 2 * confined_process.ANSWER_TIMEOUT
+# Up to this many of the target's ids go with a question. Of more, the reader asks for each.
+_FEW_HAVES = 200
 
 
 class ReaderProcesses:
@@ -71,51 +72,72 @@ def _start_parent() -> tuple[subprocess.Popen[bytes], socket.socket]:
 
 
 class ConfinedReader:
-    """Answers as `InProcessReader` does. Its questions block, and may come from any thread."""
+    """Answers as `InProcessReader` does, one question at a time."""
 
     def __init__(self, processes: ReaderProcesses, objects: bytes, folders: Sequence[int]) -> None:
-        self._one_question = threading.Lock()
         try:
             with processes.take() as reader:
-                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                    reader.setsockopt(socket.SOL_SOCKET, option, _TIMEOUT)
-                socket.send_fds(reader, [b"."], folders)
-                self._connection = Connection(reader.detach())
-            self._connection.send_bytes(objects)
+                reader.setblocking(False)
+                socket.send_fds(reader, [framed(objects)], folders)
+                self._stream = trio.SocketStream(trio.socket.socket(fileno=reader.detach()))
         except OSError as error:
             raise NeedsGit from error
+        self._received = b""
 
-    def present(self, ids: Collection[bytes]) -> set[bytes]:
+    def close(self) -> None:
+        """Ends the reader's process."""
+        self._stream.socket.close()
+
+    async def present(self, ids: Collection[bytes]) -> set[bytes]:
         if len(ids) > MAX_OBJECTS:
             raise NeedsGit
-        return set(ids).intersection(self._ask(set[bytes], "present", list(ids)))
+        return set(ids).intersection(await self._ask(set[bytes], "present", list(ids)))
 
-    def descends(self, ancestor: bytes, descendant: bytes) -> bool:
-        return bool(self._ask(bool, "descends", ancestor, descendant))
+    async def descends(self, ancestor: bytes, descendant: bytes) -> bool:
+        return bool(await self._ask(bool, "descends", ancestor, descendant))
 
-    def pack(self, wants: Iterable[bytes], haves: Collection[bytes]) -> bytes:
-        return bytes(self._ask(bytes, "pack", list(wants), len(haves), haves=haves))
+    async def pack(self, wants: Iterable[bytes], haves: Collection[bytes]) -> bytes:
+        return bytes(await self._ask(bytes, "pack", list(wants), _if_few(haves), haves=haves))
 
-    def pointers(self, wants: Iterable[bytes], haves: Collection[bytes]) -> dict[Pointer, bytes]:
-        if self._ask(dict[bytes, bytes], "pointers", list(wants), len(haves), haves=haves):
+    async def pointers(
+        self, wants: Iterable[bytes], haves: Collection[bytes]
+    ) -> dict[Pointer, bytes]:
+        shape = dict[bytes, bytes]
+        if await self._ask(shape, "pointers", list(wants), _if_few(haves), haves=haves):
             raise NeedsGit
         return {}
 
-    def _ask(self, shape: type, *question: object, haves: Collection[bytes] = ()) -> Any:
-        with self._one_question:
-            try:
-                return msgspec.msgpack.decode(self._converse(question, haves), type=shape)
-            except ValueError as error:
-                raise NeedsGit from error
-            except (OSError, EOFError) as error:
-                self._connection.close()  # a late answer must not pass for the next one
-                raise NeedsGit from error
+    async def _ask(self, shape: type, *question: object, haves: Collection[bytes] = ()) -> Any:
+        answer = b""
+        try:
+            with trio.move_on_after(_TIMEOUT):
+                answer = await self._converse(question, haves)
+            return msgspec.msgpack.decode(answer, type=shape)
+        except (ValueError, EOFError, trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            raise NeedsGit from error
+        finally:
+            if not answer:
+                self.close()  # a late answer must not pass for the next one
 
-    def _converse(self, question: object, haves: Collection[bytes]) -> bytes:
-        self._connection.send_bytes(msgspec.msgpack.encode(question))
+    async def _converse(self, question: object, haves: Collection[bytes]) -> bytes:
+        await self._stream.send_all(framed(msgspec.msgpack.encode(question)))
         for _ in range(2 * MAX_OBJECTS):
-            message = self._connection.recv_bytes(2 * MAX_TOTAL_BYTES)
-            if not message.startswith(confined_process.HAS):
+            length = int.from_bytes(await self._read(HEADER_BYTES))
+            if length > 2 * MAX_TOTAL_BYTES:
+                break
+            if not (message := await self._read(length)).startswith(HAS):
                 return message
-            self._connection.send_bytes(b"y" if message[1:] in haves else b"")
+            await self._stream.send_all(framed(b"y" if message[1:] in haves else b"n"))
         raise EOFError
+
+    async def _read(self, size: int) -> bytes:
+        while len(self._received) < size:
+            if not (data := await self._stream.receive_some()):
+                raise EOFError
+            self._received += data
+        wanted, self._received = self._received[:size], self._received[size:]
+        return wanted
+
+
+def _if_few(haves: Collection[bytes]) -> list[bytes] | None:
+    return list(haves) if len(haves) <= _FEW_HAVES else None

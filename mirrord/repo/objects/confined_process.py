@@ -5,12 +5,13 @@ forks a reader. The reader gets one source's object folders, confines itself to 
 answers questions until the socket closes.
 """
 
+import ctypes
+import gc
 import os
 import signal
 import socket
 import sys
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 import msgspec
 
@@ -19,15 +20,23 @@ from mirrord.repo.objects.in_process import InProcessReader, NeedsGit
 
 # An object's file may be a pipe, which would block a reader for ever.
 ANSWER_TIMEOUT = 5
-MAX_PATH = 8192
+HEADER_BYTES = 4
 # Begins a reader's question whether the target has an id. No msgpack value begins with this byte.
 HAS = b"\xc1"
 
 
+def framed(message: bytes) -> bytes:
+    return len(message).to_bytes(HEADER_BYTES) + message
+
+
 def fork_readers(daemon: socket.socket) -> None:
+    # A reader pays for each page that it writes to. So it collects no garbage, and skips the
+    # handlers of `os.fork`, which a process with one thread does not need.
+    gc.disable()
+    fork = ctypes.PyDLL(None).fork
     signal.signal(signal.SIGCHLD, _reap_readers)
     while descriptors := socket.recv_fds(daemon, 1, 1)[1]:
-        if os.fork() == 0:
+        if fork() == 0:
             try:
                 daemon.close()
                 _serve(socket.socket(fileno=descriptors[0]))
@@ -44,38 +53,40 @@ def _reap_readers(*_: object) -> None:
 
 
 def _serve(daemon: socket.socket) -> None:
-    folders = socket.recv_fds(daemon, 1, sandbox.MAX_STORES + 1)[1]
-    connection = Connection(daemon.detach())
-    path = connection.recv_bytes(MAX_PATH)
+    header, folders, _, _ = socket.recv_fds(daemon, HEADER_BYTES, sandbox.MAX_STORES + 1)
+    path = daemon.recv(int.from_bytes(header), socket.MSG_WAITALL)
     sandbox.confine_this_thread(folders, None)
     signal.alarm(ANSWER_TIMEOUT)
     reader = InProcessReader(path)
     while True:
         signal.alarm(0)
-        question, *arguments = msgspec.msgpack.decode(connection.recv_bytes())
+        question, *arguments = msgspec.msgpack.decode(_receive(daemon))
         signal.alarm(ANSWER_TIMEOUT)
-        if question in ("pack", "pointers"):
-            arguments[1] = _Haves(connection, arguments[1])
+        if question in ("pack", "pointers") and arguments[1] is None:
+            arguments[1] = _ManyHaves(daemon)
         try:
             answer = getattr(reader, question)(*arguments)
         except NeedsGit:
             answer = None
-        connection.send_bytes(msgspec.msgpack.encode(answer))
+        daemon.sendall(framed(msgspec.msgpack.encode(answer)))
 
 
-class _Haves:
-    """The ids that the target has. They may be very many, so the daemon is asked about each."""
+def _receive(daemon: socket.socket) -> bytes:
+    """Ends the reader once the daemon has closed the socket."""
+    if not (header := daemon.recv(HEADER_BYTES, socket.MSG_WAITALL)):
+        os._exit(0)
+    return daemon.recv(int.from_bytes(header), socket.MSG_WAITALL)
 
-    def __init__(self, connection: Connection, number: int) -> None:
-        self._connection = connection
-        self._number = number
 
-    def __len__(self) -> int:
-        return self._number
+class _ManyHaves:
+    """The ids that the target has, if they are too many to send. The daemon is asked about each."""
+
+    def __init__(self, daemon: socket.socket) -> None:
+        self._daemon = daemon
 
     def __contains__(self, object_id: bytes) -> bool:
-        self._connection.send_bytes(HAS + object_id)
-        return bool(self._connection.recv_bytes())
+        self._daemon.sendall(framed(HAS + object_id))
+        return _receive(self._daemon) == b"y"
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from mirrord.repo.git.object_commands import ObjectCommands, lines
 _PARENTS_FIRST = ("rev-list", "--stdin", "--topo-order", "--reverse", "--parents")
 # A walk that looks for fast-forwards keeps each commit's parents in memory, so it ends here.
 _MAX_WALK = 100_000
+# git's time for each commit grows with the number of tips.
+_PAIRS_PER_WALK = 1000
 
 # An old and a new id.
 Pair = tuple[bytes, bytes]
@@ -117,7 +119,14 @@ async def boundary(
 
 
 async def proven_forward(git: ObjectCommands, pairs: Set[Pair]) -> set[Pair]:
-    """Return the pairs of commits that one walk shows to be fast-forwards. Others may be too."""
+    """Return the pairs of commits that a walk shows to be fast-forwards. Others may be too."""
+    listed, proven = sorted(pairs), set()
+    for start in range(0, len(listed), _PAIRS_PER_WALK):
+        proven |= await _walk_for_forward(git, listed[start : start + _PAIRS_PER_WALK])
+    return proven
+
+
+async def _walk_for_forward(git: ObjectCommands, pairs: Collection[Pair]) -> set[Pair]:
     bits = {old: 1 << index for index, old in enumerate({old for old, _ in pairs})}
     parents: dict[bytes, list[bytes]] = {}
     unseen, rest = set(bits), b""

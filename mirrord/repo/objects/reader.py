@@ -4,7 +4,7 @@ Objects of another user are parsed only by confined processes, never in the one 
 secrets.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterator, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Iterator, Set
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -13,7 +13,6 @@ from contextlib import (
     contextmanager,
     suppress,
 )
-from functools import partial
 from typing import TypeVar, get_args
 from weakref import WeakValueDictionary
 
@@ -33,12 +32,13 @@ from mirrord.repo.git.process import Git
 from mirrord.repo.objects import history
 from mirrord.repo.objects.confined import ConfinedReader, ReaderProcesses
 from mirrord.repo.objects.history import Pair
-from mirrord.repo.objects.in_process import InProcessReader, NeedsGit
+from mirrord.repo.objects.in_process import NeedsGit
 from mirrord.repo.objects.lfs import LfsFiles, SharedStore, find_pointers
 from mirrord.repo.objects.packs import Packs, PackSource
+from mirrord.repo.objects.on_thread import ThreadReader
 
 T = TypeVar("T")
-FastReader = InProcessReader | ConfinedReader
+FastReader = ThreadReader | ConfinedReader
 # Up to this many pairs of commits, asking about each is faster than walking their history.
 _FEW_PAIRS = 8
 
@@ -109,8 +109,8 @@ class Objects:
 
     def close(self) -> None:
         if isinstance(self._reader, ConfinedReader):
+            self._reader.close()
             self._readers.processes.keep_a_spare()
-        # A reader's process ends with its socket, once no abandoned thread uses that any more.
         self._reader = None
 
     async def present(self, ids: Collection[bytes]) -> set[bytes]:
@@ -256,29 +256,20 @@ class Objects:
                     self._kinds[object_id] = None if kind == b"missing" else kind
         return {object_id: found for object_id in ids if (found := self._kinds[object_id])}
 
-    async def _ask_libgit2(self, ask: Callable[[FastReader], T]) -> T | None:
-        """Runs on a thread. Returns None if git must be asked instead."""
-
-        def run(reader: FastReader | None) -> T | None:
-            try:
-                if reader is None:
-                    self._reader = reader = InProcessReader(self._git.folder)
-                return ask(reader)
-            except NeedsGit:
-                return None
-
+    async def _ask_libgit2(self, ask: Callable[[FastReader], Awaitable[T]]) -> T | None:
+        """Returns None if git must be asked instead."""
         if self.hash != "sha1":
             return None
         async with self._one_query:
-            folders = await self._git.own_folders()
+            folders, path = await self._git.own_folders(), self._git.folder
             if folders and not sandbox.has_landlock():
                 return None  # libgit2 reads alternates otherwise than git, whose way was checked
-            if folders and not self._reader:
-                try:
-                    self._reader = ConfinedReader(
-                        self._readers.processes, self._git.folder, folders
-                    )
-                except NeedsGit:
-                    return None
-            # Abandoned on cancellation, so that a disk that hangs cannot hold up a pause.
-            return await trio.to_thread.run_sync(partial(run, self._reader), abandon_on_cancel=True)
+            try:
+                self._reader = self._reader or (
+                    ConfinedReader(self._readers.processes, path, folders)
+                    if folders
+                    else ThreadReader(path)
+                )
+                return await ask(self._reader)
+            except NeedsGit:
+                return None

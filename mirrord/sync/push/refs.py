@@ -103,7 +103,7 @@ class RefPusher:
         await self._announce(steps, inputs)
         by_update = {self._update_for(step): step for step in steps}
         round_ = _Round(by_update, self._target_objects(reading), inputs)
-        self._verdicts.begin_round(reading.refs.keys() - inputs.source.refs.keys())
+        self._verdicts.begin_round(inputs.source.refs, reading.refs)
         try:
             if not await self._send_round(round_):
                 await self._test_locks(round_)

@@ -7,11 +7,12 @@ the only backup. If the creation is rejected again, the twin was not the cause. 
 and is not deleted for that name again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 from mirrord.model.codes import Code
 from mirrord.model.ledger import Rejection
-from mirrord.model.refs import Step, Update
+from mirrord.model.refs import Refs, Step, Update
 from mirrord.policy.push import rejections
 from mirrord.policy.refs.plan import folded
 from mirrord.sync.attempt_context import AttemptContext
@@ -34,8 +35,8 @@ class Verdicts:
         }
         # An ordered set.
         self.accepted: dict[Update, None] = {}
-        # The target's refs that the source no longer has, by their folded names.
-        self._leaving: dict[str, bytes] = {}
+        # Finds the target's refs that the source no longer has, by their folded names.
+        self._leaving: Callable[[], dict[str, bytes]] = dict
         # The refs that a twin may be blocking, by the twin's name.
         self._blocked: dict[bytes, bytes] = {}
         # The rejections as they were, by the name of each twin that no temporary ref holds yet.
@@ -43,8 +44,8 @@ class Verdicts:
         # The deletion of each such twin, by the name that it has made way for.
         self._made_way: dict[bytes, Update] = {}
 
-    def begin_round(self, leaving: Iterable[bytes]) -> None:
-        self._leaving = {folded(name): name for name in leaving}
+    def begin_round(self, source: Refs, target: Refs) -> None:
+        self._leaving = cache(lambda: {folded(n): n for n in target if n not in source})
 
     def accept(self, name: bytes, update: Update) -> None:
         """Note the update as accepted. For a rescue, `name` is that of the rescued ref."""
@@ -69,7 +70,7 @@ class Verdicts:
         owned = self._ledger.owns(name, update.old)
         code, reason = rejections.classify(step, reason, code, owned=owned, singled_out=singled_out)
         twin_tried = name in self._made_way or bool(earlier and earlier.twin_tried)
-        twin = self._leaving.get(folded(name)) if self._leaving and update.old is None else None
+        twin = self._leaving().get(folded(name)) if update.old is None else None
         unexplained = code in (Code.REF_REJECTED, Code.REF_LOCKED) and singled_out
         if twin and unexplained and not (twin_tried or rejections.names_lasting_cause(reason)):
             self._blocked[twin] = name
