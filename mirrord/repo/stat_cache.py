@@ -8,6 +8,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from operator import attrgetter
 
 import msgspec
@@ -16,8 +17,8 @@ from msgspec.structs import replace
 
 # A write in the same clock tick as our stat leaves no trace. The coarsest file systems tick in 2 s.
 _SETTLING_NS = 2 * 10**9
-_PACKED_REFS = b"packed-refs"
-_FILES = (b"", _PACKED_REFS, b"config")
+_PACKED = b"packed-refs"
+_FILES = (b"", _PACKED, b"config")
 
 # A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
@@ -70,21 +71,30 @@ def take_stamp(
         _shared(tuple(folders)),
         _digest(everything),
         _shared(tuple(further)),
-        states[_FILES.index(_PACKED_REFS)] is None,
+        states[_FILES.index(_PACKED)] is None,
     )
 
 
 def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
-    return StampCheck().is_unchanged(repo, stamp)
+    with closing(StampCheck()) as check:
+        return check.is_unchanged(repo, stamp)
 
 
 class StampCheck:
-    """Checks a batch of repositories, and looks at the config files that they share only once."""
+    """Checks a batch of repositories. What they share, a folder or a config file, is found once."""
 
     def __init__(self) -> None:
         # The repositories whose own path was found not to be a link.
         self.no_links: set[bytes] = set()
         self._config_states: dict[tuple[bytes, ...], list[FileState | None]] = {}
+        # The last repository's parent folder, while that is open.
+        self._parent: bytes | None = None
+        self._parent_fd = -1
+
+    def close(self) -> None:
+        if self._parent is not None:
+            self._parent = None
+            os.close(self._parent_fd)
 
     def is_unchanged(self, repo: bytes, stamp: Stamp | None) -> bool:
         if stamp is None:
@@ -99,15 +109,19 @@ class StampCheck:
         return _digest(states + config) == stamp.digest
 
     def _usual_states(self, repo: bytes, stamp: Stamp) -> list[FileState | None] | None:
-        """The same as `file_states`, with fewer calls. None for a link. Raises OSError."""
-        status, top = os.lstat(repo), repo + b"/"
-        if not stat.S_ISDIR(status.st_mode):
+        """The same as `file_states`, in less time. None for a link. Raises OSError."""
+        parent, _, name = repo.rpartition(b"/")
+        if parent != self._parent:
+            self.close()
+            self._parent, self._parent_fd = parent, os.open(parent, os.O_PATH)
+        fd, top = self._parent_fd, name + b"/"
+        if not stat.S_ISDIR((status := os.lstat(name, dir_fd=fd)).st_mode):
             return None
         self.no_links.add(repo)
-        packed_refs = None if stamp.lacks_packed_refs else state_of(os.stat(top + _PACKED_REFS))
-        states = [state_of(status), packed_refs, state_of(os.stat(top + b"config"))]
+        packed = None if stamp.lacks_packed_refs else state_of(os.stat(top + _PACKED, dir_fd=fd))
+        states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd))]
         for folder in stamp.folders:
-            states.append(state_of(os.stat(top + folder)))
+            states.append(state_of(os.stat(top + folder, dir_fd=fd)))
         return states
 
 

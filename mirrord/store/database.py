@@ -6,17 +6,17 @@ Once damage is found, every transaction fails and nothing more is written to the
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import trio
 
 from mirrord.errors import DatabaseDamaged, Failure, StoreFailure
 from mirrord.model.codes import Code
 from mirrord.store import integrity
+from mirrord.store.serial_calls import SerialCalls
 from mirrord.text import readable
 
 P = ParamSpec("P")
@@ -31,10 +31,8 @@ def migrations() -> list[str]:
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self._one_at_a_time = trio.Lock()
-        # The transactions that no thread has been given yet, each with the place for its result.
-        self._waiting: list[tuple[Callable[[], Any], Future[Any]]] = []
-        self._thread = trio.CapacityLimiter(1)
+        self._calls = SerialCalls()
+        self._durability = "FULL"
         # A crash may have come between removing a secret and emptying the log.
         self._log_holds_secret = True
         self._path = path
@@ -63,27 +61,14 @@ class Database:
         def transact() -> T:
             with self._watching_for_damage():
                 self._check_if_shrunk()
-                self._connection.execute(f"PRAGMA synchronous = {durability}")
+                if durability != self._durability:
+                    self._connection.execute(f"PRAGMA synchronous = {durability}")
+                    self._durability = durability
                 with self._connection:
                     self._connection.execute("BEGIN")
                     return work()
 
-        return await self._in_turn(transact)
-
-    async def _in_turn(self, work: Callable[[], T]) -> T:
-        """Run `work` on a thread. Calls run, and return, in the order in which they were made.
-
-        All that wait go to the thread together, since a handover costs more than most of them.
-        """
-        await trio.lowlevel.checkpoint_if_cancelled()
-        result = Future[T]()
-        self._waiting.append((work, result))
-        with trio.CancelScope(shield=True):
-            async with self._one_at_a_time:
-                if not result.done():
-                    calls, self._waiting = self._waiting, []
-                    await trio.to_thread.run_sync(_run_all, calls, limiter=self._thread)
-        return result.result()
+        return await self._calls.run(transact)
 
     async def check(self) -> None:
         """Reads the whole file, while transactions go on. Raises DatabaseDamaged."""
@@ -130,7 +115,7 @@ class Database:
 
         self._log_holds_secret |= new
         if self._log_holds_secret:
-            await self._in_turn(empty_log)
+            await self._calls.run(empty_log)
 
     def close(self) -> None:
         with suppress(StoreFailure), self._watching_for_damage():
@@ -138,14 +123,6 @@ class Database:
             self._reader.close()
         self._connection.close()
         self._reader.close()
-
-
-def _run_all(calls: list[tuple[Callable[[], Any], Future[Any]]]) -> None:
-    for work, result in calls:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
 
 
 def _open(path: Path) -> Connection:

@@ -177,16 +177,16 @@ def tally(db: Connection) -> tuple[int, int, int]:
 
 def due_for_audit(db: Connection, now: float, interval: float) -> list[int]:
     """Queue the idle mirrors whose turn has come. The golden ratio spreads ids evenly."""
-
-    def period(mirror_id: int, at: float) -> float:
-        return (at / interval - mirror_id * 0.6180339887) // 1
-
+    # The number of a time's period. Each mirror's periods are shifted by its id.
+    period = "CAST({} / :interval + id * 0.3819660113 AS INTEGER)".format
     rows = db.execute(
-        """SELECT id, audited_at FROM push_mirror m WHERE enabled AND NOT EXISTS (
-               SELECT 1 FROM mirror_sync
-               WHERE mirror_id = m.id AND state = 'PENDING' AND next_attempt_at IS NOT NULL)"""
+        f"""SELECT id FROM push_mirror m
+            WHERE {period("audited_at")} != {period(":now")} AND enabled AND NOT EXISTS (
+                SELECT 1 FROM mirror_sync
+                WHERE mirror_id = m.id AND state = 'PENDING' AND next_attempt_at IS NOT NULL)""",
+        {"now": now, "interval": float(interval)},
     )
-    due = [mirror_id for mirror_id, at in rows if period(mirror_id, at) != period(mirror_id, now)]
+    due = [row[0] for row in rows]
     db.executemany("UPDATE push_mirror SET audited_at = ? WHERE id = ?", [(now, i) for i in due])
     return request(db, due, now)
 

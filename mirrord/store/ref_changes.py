@@ -66,10 +66,10 @@ def pending(db: Connection, journal_id: int) -> list[RefChange]:
     return _load(db, "WHERE journal_id = ? AND pending ORDER BY id", journal_id)
 
 
-def count_unclassified(db: Connection) -> int:
-    """The moves in all journals that have not been told from a fast-forward yet."""
-    query = "SELECT count(*) FROM ref_change WHERE pending AND action IS NULL"
-    return int(db.execute(query).fetchone()[0])
+def count_unclassified(db: Connection, journal_ids: Sequence[int]) -> int:
+    """The moves in these journals that have not been told from a fast-forward yet."""
+    query = "SELECT count(*) FROM ref_change WHERE journal_id = ? AND pending AND action IS NULL"
+    return sum(db.execute(query, (each,)).fetchone()[0] for each in journal_ids)
 
 
 def journals_with_pending(db: Connection) -> list[int]:

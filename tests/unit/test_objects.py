@@ -1,15 +1,21 @@
 """Opening a source's object stores, and packing the objects that a target lacks."""
 
+import itertools
+import random
 from contextlib import ExitStack
 
 import pytest
+import trio
 
 from mirrord.config import Settings
 from mirrord.errors import Failure
 from mirrord.model.mirror import Repository
-from mirrord.repo.git import sandbox
+from mirrord.model.outcome import Progress
+from mirrord.repo.git import object_commands, sandbox
+from mirrord.repo.objects import history
+from mirrord.repo.objects.confined import ConfinedReader
 from mirrord.repo.objects.in_process import InProcessReader
-from mirrord.repo.objects.reader import ObjectReaders
+from mirrord.repo.objects.reader import ObjectReaders, Objects
 from tests.support.repos import owned_by
 from tests.support.spies import counting
 
@@ -41,3 +47,59 @@ async def test_without_landlock_only_git_reads_another_users_objects(
     taken = counting(monkeypatch, readers.processes, "take")
     with readers.objects(repo, "sha1", False) as objects:
         assert (await objects.present([tip]), taken) == ({tip}, [])
+
+
+@pytest.fixture
+def others_objects(root, source, folder):
+    """Gives the source to another user, and opens its objects."""
+    readers = ObjectReaders(lambda: Settings(folder, folder, folder))
+
+    def opened():
+        repo = Repository(1, bytes(owned_by(4001, source).path), 4001, 1)
+        return readers.objects(repo, "sha1", False)
+
+    return opened
+
+
+@pytest.mark.parametrize("unrelated_haves", [0, 1000])
+async def test_a_small_commit_of_another_user_is_read_with_no_git(
+    others_objects, source, monkeypatch, unrelated_haves
+):
+    old = source.tip().encode()
+    new = source.commit(files={f"f{n}": random.Random(n).randbytes(60_000) for n in range(8)})
+    haves = {old, *(b"%040x" % number for number in range(unrelated_haves))}
+    wants, gits = {new.encode()}, counting(monkeypatch, object_commands, "start_git")
+    with others_objects() as objects:
+        assert await objects.present({old, *wants}) == {old, *wants}
+        assert await objects.fast_forwards({(old, *wants)}) == ({(old, *wants)}, {})
+        assert await objects.pointers(wants, haves) == {}
+        async with objects.pack(wants, haves, frozenset(), Progress()) as body:
+            pack = body.start
+            while body.more and (piece := await body.more()):
+                pack += piece
+    assert pack == InProcessReader(bytes(source.path / "objects")).pack(wants, haves)
+    assert gits == []
+
+
+async def test_the_late_answer_to_a_cancelled_question_does_not_pass_for_the_next(
+    others_objects, source, monkeypatch
+):
+    old, new = source.tip().encode(), source.commit().encode()
+    with others_objects() as objects:
+        with monkeypatch.context() as patches, trio.CancelScope() as asking:
+            patches.setattr(ConfinedReader, "_read", lambda *_: asking.cancel() or trio.sleep(1))
+            await objects.fast_forwards({(old, new)})
+        assert asking.cancelled_caught
+        assert await objects.fast_forwards({(new, old)}) == (set(), {})
+
+
+async def test_fast_forwards_are_told_from_rewinds_across_several_walks(
+    others_objects, source, monkeypatch
+):
+    monkeypatch.setattr(history, "_PAIRS_PER_WALK", 4)
+    commits = [source.commit().encode() for _ in range(11)]
+    forward = set(itertools.pairwise(commits))
+    singly = counting(monkeypatch, Objects, "_descends")
+    with others_objects() as objects:
+        found, _ = await objects.fast_forwards(forward | {(commits[5], commits[2])})
+    assert (found, [call[1:] for call in singly]) == (forward, [(commits[5], commits[2])])

@@ -15,6 +15,7 @@ from mirrord.model.mirror import Mirror, Options, Repository, Rule
 from mirrord.model.outcome import Coverage, Outcome
 from mirrord.model.refs import Update
 from mirrord.policy import rules
+from mirrord.policy.refs.inputs import sharing_memory
 from mirrord.repo import stat_cache
 from mirrord.store import mirrors, outages, ref_changes
 from mirrord.store.database import Database, migrations
@@ -65,9 +66,9 @@ def test_a_batch_of_the_sweep_looks_at_a_shared_config_file_once(folder, monkeyp
     stamp = stat_cache.Stamp((), b"", (bytes(folder / "gitconfig"),))
     looked_at = []
     monkeypatch.setattr(stat_cache, "file_states", lambda paths: looked_at.extend(paths) or [])
-    check = stat_cache.StampCheck()
-    for name in ("a", "b"):
-        check.is_unchanged(bytes(folder / name), stamp)
+    with contextlib.closing(stat_cache.StampCheck()) as check:
+        for name in ("a", "b"):
+            check.is_unchanged(bytes(folder / name), stamp)
     assert looked_at.count(stamp.config_files[0]) == 1
 
 
@@ -103,3 +104,11 @@ def test_planning_the_rules_in_batches_gives_what_one_plan_would(folder, monkeyp
     assert [p for p in batched if p.action != "retire"] == [
         p for p in whole if p.action != "retire"
     ]
+
+
+def test_a_reading_that_shares_memory_with_the_ledger_keeps_its_own_content():
+    known = {b"refs/heads/%d" % number: b"%040d" % number for number in range(4)}
+    reading = {b"refs/heads/%d" % number: b"%040d" % min(number, 2) for number in range(1, 5)}
+    shared = sharing_memory(reading, known)
+    assert shared == reading
+    assert shared[b"refs/heads/1"] is known[b"refs/heads/1"]

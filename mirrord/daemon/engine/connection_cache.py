@@ -202,13 +202,15 @@ class ConnectionCache:
     async def _take_over_idle(self, new: _Connection) -> None:
         """Take another mirror's connection, if one fits. That mirror keeps its ledger."""
         remote, new.opened_at = new.session.remote, trio.current_time()
-        for idle in self._cached.values():
+        # Newest first, since most of the older ones have passed their connection on.
+        for idle in reversed(self._cached.values()):
             other = idle.session.remote
             if (
-                (idle.host, idle.access) == (new.host, new.access)
+                idle.host == new.host
+                and other.is_connected
+                and idle.access == new.access
                 and remote.host_key in (None, other.host_key)
                 and not self._is_outdated(idle)
-                and other.is_connected
                 # One that waits for a push is taken only if it would otherwise be closed.
                 and (not other.is_prepared or self._is_over_limit(new.host))
             ):

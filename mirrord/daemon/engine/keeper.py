@@ -156,9 +156,11 @@ class Keeper:
         while True:
             await self._sources.journal_changed.wait()
             await trio.sleep(_BACKGROUND_DELAY)
-            delay = max(0, len(self._sources.changed_journals) - 1) * _DELAY_PER_SOURCE
+            so_far = list(self._sources.changed_journals)
+            delay = max(0, len(so_far) - 1) * _DELAY_PER_SOURCE
             with suppress(StoreFailure):  # settling reports it
-                delay += await self._db.run(ref_changes.count_unclassified) * _DELAY_PER_MOVE
+                moves = await self._db.run(ref_changes.count_unclassified, so_far)
+                delay += moves * _DELAY_PER_MOVE
             await trio.sleep(min(_LONGEST_DELAY, delay))
             changed, self._sources.changed_journals = self._sources.changed_journals, set()
             await self._settle_all(changed)

@@ -4,7 +4,7 @@ A source whose stamp shows by stat that nothing has changed is not read.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
 import trio
@@ -47,15 +47,16 @@ class Sweep:
 
     async def _sweep_batch(self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes]) -> None:
         def find_suspects() -> list[TrackedRepo]:
-            check, paths, found = StampCheck(), [], []
-            for tracked in batch:
-                source = tracked.source
-                if source.stalled:
-                    found.append(tracked)
-                    continue
-                paths.append(path := source.repo.path)
-                if not check.is_unchanged(path, tracked.stamp):
-                    found.append(tracked)
+            paths, found = [], []
+            with closing(StampCheck()) as check:
+                for tracked in batch:
+                    source = tracked.source
+                    if source.stalled:
+                        found.append(tracked)
+                        continue
+                    paths.append(path := source.repo.path)
+                    if not check.is_unchanged(path, tracked.stamp):
+                        found.append(tracked)
             linked.update(find_moved(paths, check.no_links))
             return found
 

@@ -5,6 +5,7 @@ Each attempt gets a reader process of its own, which is forked ahead of need fro
 git's. Whenever it fails, git takes over.
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -65,7 +66,8 @@ def _start_parent() -> tuple[subprocess.Popen[bytes], socket.socket]:
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={"PYTHONPATH": ":".join(filter(None, sys.path))},
+            # pygit2 would load all certificates, and each fork costs more with more memory.
+            env={"PYTHONPATH": ":".join(filter(None, sys.path)), "SSL_CERT_FILE": os.devnull},
             cwd="/",
             process_group=0,
         ), ours

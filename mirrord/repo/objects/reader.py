@@ -34,8 +34,8 @@ from mirrord.repo.objects.confined import ConfinedReader, ReaderProcesses
 from mirrord.repo.objects.history import Pair
 from mirrord.repo.objects.in_process import NeedsGit
 from mirrord.repo.objects.lfs import LfsFiles, SharedStore, find_pointers
-from mirrord.repo.objects.packs import Packs, PackSource
 from mirrord.repo.objects.on_thread import ThreadReader
+from mirrord.repo.objects.packs import Packs, PackSource
 
 T = TypeVar("T")
 FastReader = ThreadReader | ConfinedReader

@@ -1,0 +1,58 @@
+"""Runs blocking calls on a thread, one after another.
+
+All calls that wait go to the thread together, since a handover costs more than most transactions.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import trio
+from trio.lowlevel import Abort
+
+T = TypeVar("T")
+
+
+class _Call(Generic[T]):
+    result: T
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.work = work
+        self.task = trio.lowlevel.current_task()
+        self.has_run = False
+        self.error: BaseException | None = None
+
+
+class SerialCalls:
+    def __init__(self) -> None:
+        # The calls that have not returned, oldest first. Only the first one's task is awake.
+        self._line: deque[_Call[Any]] = deque()
+        # Its own, so that busy threads elsewhere cannot hold it up.
+        self._thread = trio.CapacityLimiter(1)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Calls run and return in the order in which they came. Once in line, none is cancelled."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._line.append(call := _Call(work))
+        if len(self._line) > 1:
+            await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED)
+        try:
+            if not call.has_run:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(_run_all, [*self._line], limiter=self._thread)
+        finally:
+            self._line.popleft()
+            if self._line:
+                trio.lowlevel.reschedule(self._line[0].task)
+        if call.error:
+            raise call.error
+        return call.result
+
+
+def _run_all(calls: Sequence[_Call[Any]]) -> None:
+    for call in calls:
+        call.has_run = True
+        try:
+            call.result = call.work()
+        except BaseException as error:
+            call.error = error
