@@ -6,6 +6,8 @@ import os
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from bench import data
 from bench.lab import compare, report, spread, timed
@@ -148,10 +150,10 @@ def crowded(lab):
         port = lab.far[lab.https]
 
         with contextlib.closing(Relay()) as silent:
-            hung = [
-                lab.add(daemon, original, lab.https, lab.https.new_repo(), silent.port)
-                for _ in range(50)
-            ]
+            # Each `add` waits a while for the target to say whether it is public.
+            with ThreadPoolExecutor(10) as pool:
+                add = partial(lab.add, daemon, original, lab.https, port=silent.port)
+                hung = list(pool.map(add, [lab.https.new_repo() for _ in range(50)]))
             compare("delay beside 50 silent targets", *measure(lab, route.delay), alone)
             for mirror in hung:
                 mirror.ctl("remove", "--yes")

@@ -5,6 +5,7 @@ import contextlib
 import random
 import shutil
 import time
+from functools import partial
 
 from bench import data
 from bench.lab import compare, memory_mib, report, timed
@@ -20,8 +21,14 @@ def thin(lab):
         mirror = lab.add(daemon, source, lab.https, ours, counter.port).settled()
         lines[1000] = b"one line has changed\n"
         source.commit(files={"large": b"".join(lines)})
-        sent = []
-        for push in (mirror.sync, lambda: lab.peer_push(source, lab.https, theirs, counter.port)):
+        sent, peers = [], (source, lab.https, theirs, counter.port)
+
+        def as_the_hook_does():
+            daemon.notify(source.path)
+            daemon.wait(lambda: ours.tip() == source.tip())
+            mirror.until("synced")
+
+        for push in (as_the_hook_does, partial(lab.peer_push, *peers)):
             # Cut mirrord's kept connection, so that both sides pay for a handshake.
             counter.cut()
             before = counter.bytes_sent
