@@ -48,7 +48,7 @@ class Database:
     async def run(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """One transaction, on the disk when this returns. Once queued it is never cancelled."""
+        """One transaction, on the disk when this returns. Once begun it is never cancelled."""
         return await self._transact("FULL", lambda: work(self._connection, *args, **kwargs))
 
     async def run_unsynced(

@@ -66,10 +66,11 @@ def pending(db: Connection, journal_id: int) -> list[RefChange]:
     return _load(db, "WHERE journal_id = ? AND pending ORDER BY id", journal_id)
 
 
-def count_unclassified(db: Connection, journal_ids: Sequence[int]) -> int:
-    """The moves in these journals that have not been told from a fast-forward yet."""
-    query = "SELECT count(*) FROM ref_change WHERE journal_id = ? AND pending AND action IS NULL"
-    return sum(db.execute(query, (each,)).fetchone()[0] for each in journal_ids)
+def with_many_moves(db: Connection, journal_ids: Iterable[int], many: int) -> set[int]:
+    """The journals with more moves than that which have not been told from fast-forwards yet."""
+    query = """SELECT 1 FROM ref_change WHERE journal_id = ? AND pending AND action IS NULL
+               LIMIT 1 OFFSET ?"""
+    return {each for each in journal_ids if db.execute(query, (each, many)).fetchone()}
 
 
 def journals_with_pending(db: Connection) -> list[int]:

@@ -1,16 +1,19 @@
 """Runs blocking calls on a thread, one after another.
 
-All calls that wait go to the thread together, since a handover costs more than most transactions.
+Calls that wait go to the thread together, since a handover costs more than most transactions.
 """
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import Abort
 
 T = TypeVar("T")
+# None of a handover returns before all have run, and a stop waits for that.
+_MOST_TOGETHER = 16
 
 
 class _Call(Generic[T]):
@@ -31,15 +34,15 @@ class SerialCalls:
         self._thread = trio.CapacityLimiter(1)
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Calls run and return in the order in which they came. Once in line, none is cancelled."""
+        """Calls run and return in their order. Cancellation waits for the call's turn."""
         await trio.lowlevel.checkpoint_if_cancelled()
         self._line.append(call := _Call(work))
         if len(self._line) > 1:
             await trio.lowlevel.wait_task_rescheduled(lambda _: Abort.FAILED)
         try:
             if not call.has_run:
-                with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(_run_all, [*self._line], limiter=self._thread)
+                calls = list(islice(self._line, _MOST_TOGETHER))
+                await trio.to_thread.run_sync(_run_until_error, calls, limiter=self._thread)
         finally:
             self._line.popleft()
             if self._line:
@@ -49,10 +52,12 @@ class SerialCalls:
         return call.result
 
 
-def _run_all(calls: Sequence[_Call[Any]]) -> None:
+def _run_until_error(calls: Sequence[_Call[Any]]) -> None:
+    """An error may have been a long wait for a lock, which each further call would repeat."""
     for call in calls:
         call.has_run = True
         try:
             call.result = call.work()
         except BaseException as error:
             call.error = error
+            return

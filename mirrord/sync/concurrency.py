@@ -28,19 +28,26 @@ async def together(*jobs: Callable[[], Awaitable[None]]) -> None:
 
 
 class FewAtOnce:
-    """Runs jobs in turn. One that takes over `patience` seconds goes on, and no longer counts."""
+    """Lets a few tasks work at once. One that takes over `slow` seconds no longer counts, and none
+    waits for over `longest_wait`.
+    """
 
-    def __init__(self, number: int, *, patience: float) -> None:
+    def __init__(self, number: int, *, slow: float, longest_wait: float) -> None:
         self._turns = trio.Semaphore(number)
-        self._patience = patience
+        self._slow = slow
+        self._longest_wait = longest_wait
 
     async def run(self, job: Callable[[], Awaitable[None]]) -> None:
-        await self._turns.acquire()
-        waiting = trio.move_on_after(self._patience)
+        with trio.move_on_after(self._longest_wait) as waiting:
+            await self._turns.acquire()
+        if waiting.cancelled_caught:
+            await job()
+            return
+        turn = trio.move_on_after(self._slow)
 
         async def keep_turn() -> None:
             try:
-                with waiting:
+                with turn:
                     await trio.sleep_forever()
             finally:
                 self._turns.release()
@@ -48,4 +55,4 @@ class FewAtOnce:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(keep_turn)
             await job()
-            waiting.cancel()
+            turn.cancel()

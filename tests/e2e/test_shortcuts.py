@@ -11,6 +11,7 @@ from mirrord.daemon.admin import rule_plan
 from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.api.mirror_requests import MirrorRequests
 from mirrord.daemon.app import open_daemon
+from mirrord.daemon.engine import keeper
 from mirrord.daemon.reload import Reloader
 from mirrord.policy.refs import standing_hold
 from mirrord.repo.objects.reader import Objects
@@ -43,6 +44,7 @@ async def test_a_large_hold_is_judged_anew_only_if_more_than_a_fast_forward_happ
     new_daemon, source, https, monkeypatch
 ):
     monkeypatch.setattr(standing_hold, "MIN_STEPS", 2)
+    monkeypatch.setattr(planning, "_MANY_REFS", 2)
     daemon = new_daemon()
 
     def scenario():
@@ -90,6 +92,8 @@ async def test_a_large_hold_lifts_when_its_refs_are_back_or_hidden(
 async def test_many_branches_that_move_at_once_are_not_asked_about_one_by_one(
     new_daemon, source, https, monkeypatch
 ):
+    monkeypatch.setattr(keeper, "_MANY_MOVES", 10)
+    monkeypatch.setattr(keeper, "_MANY_MOVES_DELAY", 0.1)
     daemon, names = new_daemon(), [f"b{number}" for number in range(40)]
 
     def scenario():
@@ -99,6 +103,7 @@ async def test_many_branches_that_move_at_once_are_not_asked_about_one_by_one(
         asked = counting(monkeypatch, Objects, "_descends")
         change_and_wait(mirror, lambda: source.set(dict.fromkeys(names, source.commit())))
         assert (mirror.target.refs(), asked) == (source.refs(), [])
+        daemon.wait(lambda: not daemon.sql("SELECT 1 FROM ref_change WHERE pending"))
 
     await beside_daemon(daemon, scenario)
 

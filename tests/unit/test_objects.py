@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +13,7 @@ from mirrord.errors import Failure
 from mirrord.model.mirror import Repository
 from mirrord.model.outcome import Progress
 from mirrord.repo.git import object_commands, sandbox
-from mirrord.repo.objects import history
+from mirrord.repo.objects import confined, history
 from mirrord.repo.objects.confined import ConfinedReader
 from mirrord.repo.objects.in_process import InProcessReader
 from mirrord.repo.objects.reader import ObjectReaders, Objects
@@ -100,6 +101,21 @@ async def test_fast_forwards_are_told_from_rewinds_across_several_walks(
     commits = [source.commit().encode() for _ in range(11)]
     forward = set(itertools.pairwise(commits))
     singly = counting(monkeypatch, Objects, "_descends")
+    walks = counting(monkeypatch, history, "_walk_for_forward")
     with others_objects() as objects:
         found, _ = await objects.fast_forwards(forward | {(commits[5], commits[2])})
     assert (found, [call[1:] for call in singly]) == (forward, [(commits[5], commits[2])])
+    assert [len(pairs) for _, pairs in walks] == [4, 4, 3]
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"\xff" * 4, b"\0\0\0\x09\xc3"], ids=["none", "huge", "half"]
+)
+async def test_git_answers_when_the_reader_does_not(others_objects, source, monkeypatch, sent):
+    old, new = source.tip().encode(), source.commit().encode()
+    ours, theirs = socket.socketpair()
+    monkeypatch.setattr(confined, "_TIMEOUT", 0.01)
+    monkeypatch.setattr(confined.ReaderProcesses, "take", lambda _: ours)
+    with theirs, others_objects() as objects:
+        theirs.send(sent)
+        assert await objects.fast_forwards({(old, new), (new, old)}) == ({(old, new)}, {})

@@ -72,6 +72,25 @@ def test_a_batch_of_the_sweep_looks_at_a_shared_config_file_once(folder, monkeyp
     assert looked_at.count(stamp.config_files[0]) == 1
 
 
+def test_the_sweep_tells_apart_repositories_of_one_name_in_two_folders(folder):
+    repos = [folder / owner / "same.git" for owner in "abc"]
+    for repo in repos:
+        (repo / "refs").mkdir(parents=True)
+        (repo / "config").touch()
+    stamps = {bytes(r): stat_cache.take_stamp(bytes(r), [b"refs/"], 2**63) for r in repos}
+    (repos[1] / "config").write_text("changed")
+    with contextlib.closing(stat_cache.StampCheck()) as check:
+        assert [check.is_unchanged(*each) for each in stamps.items()] == [True, False, True]
+
+
+def test_only_moves_count_towards_a_journals_longer_wait(db):
+    for number, new in ((1, b"2" * 40), (2, None)):
+        db.execute("INSERT INTO journal VALUES (?1, ?1, ?1, '', '', 0, NULL)", (number,))
+        updates = [Update(b"refs/heads/%d" % n, b"1" * 40, new) for n in range(4)]
+        ref_changes.add(db, Journal(number, "", b"", "", SourceTraits(0, 0, 0), 0), updates, 1)
+    assert [ref_changes.with_many_moves(db, [1, 2], many) for many in (3, 4)] == [{1}, set()]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_planning_the_rules_in_batches_gives_what_one_plan_would(folder, monkeypatch, seed):
     monkeypatch.setattr(rule_plan, "BATCH", 2)

@@ -1,14 +1,18 @@
 """The line of the database's calls, and jobs that run a few at once."""
 
 import threading
+from contextlib import closing
 
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from mirrord.store.database import Database
 from mirrord.store.serial_calls import SerialCalls
 from mirrord.sync.concurrency import FewAtOnce
 from tests.support.spies import counting
+
+NORMAL, FULL = 1, 2
 
 
 async def test_calls_that_wait_share_a_handover_and_each_returns_its_own_result_in_order(
@@ -29,10 +33,34 @@ async def test_calls_that_wait_share_a_handover_and_each_returns_its_own_result_
             await wait_all_tasks_blocked()
             nursery.start_soon(call, number)
         await wait_all_tasks_blocked()
-        nursery.cancel_scope.cancel()
         gate.set()
     assert (ran, returned) == ([0, 1, 2, 3, 4, 5], [-30, -60, "error", 60, 30, 20])
-    assert len(handovers) == 2
+    assert len(handovers) == 3  # the error ends one
+
+
+async def test_a_stop_waits_only_for_the_calls_that_have_begun():
+    calls, begun, gate, ran = SerialCalls(), threading.Event(), threading.Event(), []
+
+    async def first():
+        ran.append(await calls.run(lambda: begun.set() or gate.wait()))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(first)
+        await trio.to_thread.run_sync(begun.wait)
+        nursery.start_soon(calls.run, lambda: ran.append("second"))
+        await wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+        gate.set()
+    assert ran == [True]
+
+
+async def test_each_transaction_waits_for_the_disk_as_it_was_asked_to(folder):
+    def level(connection):
+        return connection.execute("PRAGMA synchronous").fetchone()[0]
+
+    with closing(Database(folder / "db")) as db:
+        runs = [db.run, db.run_unsynced, db.run_unsynced, db.run, db.run]
+        assert [await run(level) for run in runs] == [FULL, NORMAL, NORMAL, FULL, FULL]
 
 
 async def test_a_thread_that_cannot_start_fails_one_call_and_not_the_line(monkeypatch):
@@ -52,10 +80,12 @@ async def test_a_thread_that_cannot_start_fails_one_call_and_not_the_line(monkey
 
 
 @pytest.mark.parametrize(
-    ("seconds", "starts"), [(1, [0, 0, 1, 1, 2]), (1000, [0, 0, 10, 10, 20])], ids=["quick", "hung"]
+    ("seconds", "starts"),
+    [(1, [0, 0, 1, 1, 2]), (1000, [0, 0, 10, 10, 15, 15, 15])],
+    ids=["quick", "hung"],
 )
 async def test_a_job_keeps_its_turn_until_it_ends_or_is_slow(autojump_clock, seconds, starts):
-    turns, began = FewAtOnce(2, patience=10), []
+    turns, began = FewAtOnce(2, slow=10, longest_wait=15), []
 
     async def job():
         began.append(trio.current_time())

@@ -51,8 +51,10 @@ log = structlog.get_logger()
 
 # Lets the sync of a fast-forward go first, and gathers a burst of pushes.
 _BACKGROUND_DELAY = 0.5
-# When many sources or refs change at once, their syncs need longer, so the delay grows.
-_DELAY_PER_SOURCE, _DELAY_PER_MOVE, _LONGEST_DELAY = 0.05, 0.001, 20.0
+# When many sources change at once, their syncs need longer, so the delay grows.
+_DELAY_PER_SOURCE, _LONGEST_DELAY = 0.05, 20.0
+# A source with more moves than this waits longer, for its sync to find the fast-forwards.
+_MANY_MOVES, _MANY_MOVES_DELAY = 1000, 5.0
 _BACKGROUND_TASKS = 2
 _MAX_KNOWN_FORWARD = 5000
 # A bundle first leans on this many branches only, since loading all refs of a large source is slow.
@@ -153,17 +155,24 @@ class Keeper:
                     await self._try_settling(await self._open(journal, tracked.repo, objects), due)
 
     async def settle_forever(self) -> None:
-        while True:
-            await self._sources.journal_changed.wait()
-            await trio.sleep(_BACKGROUND_DELAY)
-            so_far = list(self._sources.changed_journals)
-            delay = max(0, len(so_far) - 1) * _DELAY_PER_SOURCE
-            with suppress(StoreFailure):  # settling reports it
-                moves = await self._db.run(ref_changes.count_unclassified, so_far)
-                delay += moves * _DELAY_PER_MOVE
-            await trio.sleep(min(_LONGEST_DELAY, delay))
-            changed, self._sources.changed_journals = self._sources.changed_journals, set()
-            await self._settle_all(changed)
+        async def settle_later(journal_ids: set[int]) -> None:
+            await trio.sleep(_MANY_MOVES_DELAY)
+            await self._settle_all(journal_ids)
+
+        async with trio.open_nursery() as nursery:
+            while True:
+                await self._sources.journal_changed.wait()
+                await trio.sleep(_BACKGROUND_DELAY)
+                others = len(self._sources.changed_journals) - 1
+                await trio.sleep(min(_LONGEST_DELAY, max(0, others) * _DELAY_PER_SOURCE))
+                changed, self._sources.changed_journals = self._sources.changed_journals, set()
+                with suppress(StoreFailure):  # settling reports it
+                    if large := await self._db.run(
+                        ref_changes.with_many_moves, changed, _MANY_MOVES
+                    ):
+                        nursery.start_soon(settle_later, large)
+                        changed -= large
+                await self._settle_all(changed)
 
     async def expire(self) -> None:
         """Delete what is older than keep_history. Then try again what could not be kept."""

@@ -47,8 +47,6 @@ _IDLE_PAUSE_FACTOR = 4
 _MAX_IDLE_PAUSE = 0.25
 # Paths past this many are left to the sweep, or to their next notification.
 _MAX_UNEXPECTED = 1000
-# When many sources change together, this lets the first syncs begin before the last is read.
-_READINGS_AT_ONCE, _SLOW_READING = 4, 0.1
 OTHER_PROGRAM_PAUSE = 60.0
 _HALF_MADE_DIGEST = b" half made"
 _HALF_MADE = "another program than git is changing its files, so drops wait for a quiet minute"
@@ -85,7 +83,8 @@ class Sources:
         self._half_made: dict[bytes, tuple[float, int | None]] = {}
         # A source's lock is held during a reading. It exists only then, to save memory.
         self._locks: WeakValueDictionary[TrackedRepo, trio.Lock] = WeakValueDictionary()
-        self._turns = FewAtOnce(_READINGS_AT_ONCE, patience=_SLOW_READING)
+        # When many sources change together, the first syncs begin before the last is read.
+        self._turns = FewAtOnce(4, slow=0.1, longest_wait=5)
         self._unexpected: set[bytes] = set()
         self._has_unexpected = Signal()
         # None until someone asks for them; see `next_layouts`.
@@ -346,16 +345,25 @@ class Sources:
             await self._db.run_unsynced(repositories.note_hook, tracked.repo.id, heard=heard)
 
     async def _serve_notifications(self, tracked: TrackedRepo) -> None:
-        while tracked.notifications is Notifications.PENDING:
+        pause = 0.0
+
+        async def serve_one() -> None:
+            nonlocal pause
             before, began, by_hook = tracked.state, trio.current_time(), tracked.hook_heard
             tracked.notifications, tracked.hook_heard = Notifications.SERVED, False
-            await self._turns.run(functools.partial(self.check, tracked))
+            await self.check(tracked)
             if by_hook and not tracked.hook_confirmed:
                 await self._note_hook(tracked, heard=True)
             if problem := self.unrecorded.get(tracked.repo.path):
                 log.error("database_error", repo=readable(tracked.repo.path), error=problem.message)
-                await trio.sleep(STORE_RETRY)
+                pause = STORE_RETRY
             elif tracked.state == before:
-                pause = _IDLE_PAUSE_FACTOR * (trio.current_time() - began)
-                await trio.sleep(min(_MAX_IDLE_PAUSE, pause))
+                pause = min(_MAX_IDLE_PAUSE, _IDLE_PAUSE_FACTOR * (trio.current_time() - began))
+
+        while tracked.notifications is Notifications.PENDING:
+            # Hooks come at the pace of pushes, and their pushers may look at the status next.
+            await (serve_one() if tracked.hook_heard else self._turns.run(serve_one))
+            if pause:
+                await trio.sleep(pause)
+                pause = 0.0
         tracked.notifications = Notifications.IDLE

@@ -25,6 +25,8 @@ from mirrord.repo.objects.in_process import MAX_OBJECTS, MAX_TOTAL_BYTES, NeedsG
 _TIMEOUT = 2 * confined_process.ANSWER_TIMEOUT
 # Up to this many of the target's ids go with a question. Of more, the reader asks for each.
 _FEW_HAVES = 200
+# pygit2 would load them all, which slows each fork. It insists on a file or a folder.
+_NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": "/"}
 
 
 class ReaderProcesses:
@@ -66,8 +68,7 @@ def _start_parent() -> tuple[subprocess.Popen[bytes], socket.socket]:
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            # pygit2 would load all certificates, and each fork costs more with more memory.
-            env={"PYTHONPATH": ":".join(filter(None, sys.path)), "SSL_CERT_FILE": os.devnull},
+            env={"PYTHONPATH": ":".join(filter(None, sys.path)), **_NO_CERTIFICATES},
             cwd="/",
             process_group=0,
         ), ours
@@ -84,7 +85,7 @@ class ConfinedReader:
                 self._stream = trio.SocketStream(trio.socket.socket(fileno=reader.detach()))
         except OSError as error:
             raise NeedsGit from error
-        self._received = b""
+        self._received = bytearray()
 
     def close(self) -> None:
         """Ends the reader's process."""
@@ -137,7 +138,8 @@ class ConfinedReader:
             if not (data := await self._stream.receive_some()):
                 raise EOFError
             self._received += data
-        wanted, self._received = self._received[:size], self._received[size:]
+        wanted = bytes(self._received[:size])
+        del self._received[:size]
         return wanted
 
 
