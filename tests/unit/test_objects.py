@@ -17,7 +17,8 @@ from mirrord.repo.objects import confined, history
 from mirrord.repo.objects.confined import ConfinedReader
 from mirrord.repo.objects.in_process import InProcessReader
 from mirrord.repo.objects.reader import ObjectReaders, Objects
-from tests.support.repos import owned_by
+from tests.conftest import require
+from tests.support.repos import Repo, owned_by
 from tests.support.spies import counting
 
 
@@ -119,3 +120,16 @@ async def test_git_answers_when_the_reader_does_not(others_objects, source, monk
     with theirs, others_objects() as objects:
         theirs.send(sent)
         assert await objects.fast_forwards({(old, new), (new, old)}) == ({(old, new)}, {})
+
+
+async def test_a_reader_cannot_follow_a_link_out_of_the_sources_objects(
+    others_objects, source, folder
+):
+    require(sandbox.has_landlock(), "Landlock")
+    own, foreign = source.tip(), Repo(folder / "foreign.git").commit()
+    loose = f"objects/{foreign[:2]}/{foreign[2:]}"
+    (source.path / loose).parent.mkdir(exist_ok=True)
+    (source.path / loose).symlink_to(folder / "foreign.git" / loose)
+    assert InProcessReader(bytes(source.path / "objects")).present([foreign.encode()])
+    with others_objects() as objects:
+        assert await objects.present([own.encode(), foreign.encode()]) == {own.encode()}

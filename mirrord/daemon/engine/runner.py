@@ -34,7 +34,8 @@ from mirrord.sync.slot import NeedsOtherSlot, Slot
 
 log = structlog.get_logger()
 
-# An attempt may use the reading of the source that queued it, if that reading is this recent.
+# An attempt may use the reading of the source that queued it, if that reading is this recent,
+# or if its stamp shows no change.
 _FRESH_ENOUGH = 1.0
 
 
@@ -111,8 +112,9 @@ class Runner:
             since = trio.current_time() - _FRESH_ENOUGH
             if thorough_since is not None:
                 since = max(since, thorough_since)
+            thorough = thorough_since is not None
             source = await self._sources.read(
-                tracked, since, for_mirror=mirror.id, thorough=thorough_since is not None
+                tracked, since, for_mirror=mirror.id, thorough=thorough, by_stamp=not thorough
             )
             services = _DaemonServices(
                 self._db, self._queue, self._sources, self._keeper, mirror, permit

@@ -10,8 +10,8 @@ import functools
 import glob
 import os
 import struct
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from mirrord.errors import Failure
 from mirrord.files import read_small_file
@@ -62,25 +62,39 @@ def refuse_links(objects: bytes) -> None:
                 raise _foreign(f"the link {readable(name)} among its objects")
 
 
-def confine_this_thread(folders: Sequence[int], program: str | None) -> None:
+def confine_this_thread(folders: Sequence[int], program: str) -> None:
     """From now on, this thread and its children read only `folders` and what `program` needs."""
-    if not has_landlock():
-        return
-    needed = []
-    if program:
+    if has_landlock():
         installed = os.path.dirname(os.path.dirname(os.path.realpath(program)))
         needed = [glob.escape(program), f"{glob.escape(installed)}/lib*", *_SYSTEM]
+        with ruleset(folders, [path for pattern in needed for path in glob.glob(pattern)]) as rules:
+            give_up_privileges()
+            enforce(rules)
+
+
+@contextmanager
+def ruleset(folders: Sequence[int], paths: Sequence[str] = ()) -> Iterator[int]:
+    """The descriptor of Landlock's rules that allow reading only these. It confines nobody yet."""
     with ExitStack() as closing:
         rules = _call(_CREATE_RULESET, struct.pack("=Q", _READ_FILE), ctypes.c_size_t(8), 0)
         closing.callback(os.close, rules)
         allowed = list(folders)
-        for path in (path for pattern in needed for path in glob.glob(pattern)):
+        for path in paths:
             allowed.append(os.open(path, os.O_PATH))
             closing.callback(os.close, allowed[-1])
         for descriptor in allowed:
             _call(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", _READ_FILE, descriptor), 0)
-        _libc.prctl(_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        _call(_RESTRICT_SELF, rules, 0)
+        yield rules
+
+
+def give_up_privileges() -> None:
+    """No program that this thread or its children run gains any. `enforce` requires that."""
+    _libc.prctl(_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def enforce(rules: int) -> None:
+    """Confine this thread and its children by a `ruleset`, for good."""
+    _call(_RESTRICT_SELF, rules, 0)
 
 
 def _alternates(objects: int) -> list[bytes]:

@@ -17,6 +17,7 @@ import msgspec
 import trio
 
 from mirrord.model.body import Pointer
+from mirrord.repo.git import sandbox
 from mirrord.repo.objects import confined_process
 from mirrord.repo.objects.confined_process import HAS, HEADER_BYTES, framed
 from mirrord.repo.objects.in_process import MAX_OBJECTS, MAX_TOTAL_BYTES, NeedsGit
@@ -79,9 +80,9 @@ class ConfinedReader:
 
     def __init__(self, processes: ReaderProcesses, objects: bytes, folders: Sequence[int]) -> None:
         try:
-            with processes.take() as reader:
+            with sandbox.ruleset(folders) as rules, processes.take() as reader:
                 reader.setblocking(False)
-                socket.send_fds(reader, [framed(objects)], folders)
+                socket.send_fds(reader, [framed(objects)], [rules])
                 self._stream = trio.SocketStream(trio.socket.socket(fileno=reader.detach()))
         except OSError as error:
             raise NeedsGit from error

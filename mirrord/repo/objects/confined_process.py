@@ -1,8 +1,8 @@
 """The program that reads other users' objects with libgit2. confined.py is the daemon's side.
 
 It starts with no secret, and parses nothing itself. For each socket that the daemon passes it, it
-forks a reader. The reader gets one source's object folders, confines itself to them, and then
-answers questions until the socket closes.
+forks a reader. The reader gets the rules that confine it to one source's object folders, enforces
+them, and then answers questions until the socket closes.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
+from mirrord.gitwire.pack import BLOB, encode_pack
 from mirrord.repo.git import sandbox
 from mirrord.repo.objects.in_process import InProcessReader, NeedsGit
 
@@ -34,6 +35,10 @@ def fork_readers(daemon: socket.socket) -> None:
     # handlers of `os.fork`, which a process with one thread does not need.
     gc.disable()
     fork = ctypes.PyDLL(None).fork
+    sandbox.give_up_privileges()
+    # These load what each reader would otherwise have to load again.
+    sandbox.has_landlock()
+    encode_pack([(BLOB, b"")])
     signal.signal(signal.SIGCHLD, _reap_readers)
     while descriptors := socket.recv_fds(daemon, 1, 1)[1]:
         if fork() == 0:
@@ -53,9 +58,9 @@ def _reap_readers(*_: object) -> None:
 
 
 def _serve(daemon: socket.socket) -> None:
-    header, folders, _, _ = socket.recv_fds(daemon, HEADER_BYTES, sandbox.MAX_STORES + 1)
+    header, [rules], _, _ = socket.recv_fds(daemon, HEADER_BYTES, 1)
     path = daemon.recv(int.from_bytes(header), socket.MSG_WAITALL)
-    sandbox.confine_this_thread(folders, None)
+    sandbox.enforce(rules)
     signal.alarm(ANSWER_TIMEOUT)
     reader = InProcessReader(path)
     while True:
