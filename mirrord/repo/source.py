@@ -5,7 +5,6 @@ import os
 import stat
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -60,12 +59,6 @@ class Source:
     def free_cache(self) -> None:
         """Free the memory of the cached refs. The next reading takes longer."""
         self._cache = None
-
-    async def is_unchanged(self, stamp: stat_cache.Stamp) -> bool:
-        """False if the disk hangs, which a reading then reports."""
-        with suppress(blocking.Stalled):
-            return await self._disk.run(lambda: stat_cache.is_unchanged(self.repo.path, stamp))
-        return False
 
     async def read(self, *, thorough: bool = False) -> Reading:
         """Read the source's refs. Raises a Failure if it is missing or cannot be read.

@@ -1,6 +1,8 @@
-"""Tells by stat alone that a repository's refs, and which of them it hides, cannot have changed.
+"""Tells by stat alone that git has not changed a repository's refs, or its config.
 
 git replaces a ref by renaming, which changes its folder's ctime, and nobody can set a ctime back.
+A stamp can miss a write in place, or an include that begins to apply. So it may spare the sweep a
+reading, and never an attempt.
 """
 
 import functools

@@ -11,12 +11,10 @@ from mirrord.daemon.admin import rule_plan
 from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.api.mirror_requests import MirrorRequests
 from mirrord.daemon.app import open_daemon
-from mirrord.daemon.engine import keeper, runner
+from mirrord.daemon.engine import keeper
 from mirrord.daemon.reload import Reloader
 from mirrord.policy.refs import standing_hold
-from mirrord.repo import stat_cache
 from mirrord.repo.objects.reader import Objects
-from mirrord.repo.source import Source
 from mirrord.sync import planning
 from tests.support.daemon import code
 from tests.support.servers import TOKEN, USERNAME
@@ -179,29 +177,5 @@ async def test_a_large_site_is_asked_about_its_rules_only_once_they_are_in_force
             daemon.wait(lambda: asked and daemon.ask(messages.Status()) == [])
             trio.from_thread.run_sync(gate.set)
             assert [rule["name"] for rule in rules.result()] == ["all"]
-
-    await beside_daemon(daemon, scenario)
-
-
-async def test_an_attempt_that_has_waited_reads_its_source_again_only_if_that_has_changed(
-    new_daemon, source, https, monkeypatch
-):
-    monkeypatch.setattr(runner, "_FRESH_ENOUGH", -1)
-    monkeypatch.setattr(stat_cache, "_SETTLING_NS", -(10**9))
-    daemon, is_unchanged = new_daemon(), Source.is_unchanged
-
-    def after_another_commit(*args):
-        source.commit("late")
-        return is_unchanged(*args)
-
-    def scenario():
-        mirror = daemon.add(source, https, "--no-hook").settled()
-        readings = counting(monkeypatch, Source, "read")
-        change_and_wait(mirror, source.commit)
-        assert (mirror.target.refs(), len(readings)) == (source.refs(), 1)
-
-        monkeypatch.setattr(Source, "is_unchanged", after_another_commit)
-        change_and_wait(mirror, source.commit)
-        assert mirror.target.tip("late") == source.tip("late") is not None
 
     await beside_daemon(daemon, scenario)

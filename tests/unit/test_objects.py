@@ -123,7 +123,7 @@ async def test_git_answers_when_the_reader_does_not(others_objects, source, monk
 
 
 async def test_a_reader_cannot_follow_a_link_out_of_the_sources_objects(
-    others_objects, source, folder
+    others_objects, source, folder, monkeypatch
 ):
     require(sandbox.has_landlock(), "Landlock")
     own, foreign = source.tip(), Repo(folder / "foreign.git").commit()
@@ -131,5 +131,7 @@ async def test_a_reader_cannot_follow_a_link_out_of_the_sources_objects(
     (source.path / loose).parent.mkdir(exist_ok=True)
     (source.path / loose).symlink_to(folder / "foreign.git" / loose)
     assert InProcessReader(bytes(source.path / "objects")).present([foreign.encode()])
+    gits = counting(monkeypatch, object_commands, "start_git")
     with others_objects() as objects:
+        assert (await objects.present([own.encode()]), gits) == ({own.encode()}, [])
         assert await objects.present([own.encode(), foreign.encode()]) == {own.encode()}

@@ -155,9 +155,12 @@ class Keeper:
                     await self._try_settling(await self._open(journal, tracked.repo, objects), due)
 
     async def settle_forever(self) -> None:
+        one_round = trio.Lock()
+
         async def settle_later(journal_ids: set[int]) -> None:
             await trio.sleep(_MANY_MOVES_DELAY)
-            await self._settle_all(journal_ids)
+            async with one_round:
+                await self._settle_all(journal_ids)
 
         async with trio.open_nursery() as nursery:
             while True:

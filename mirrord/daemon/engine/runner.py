@@ -34,8 +34,7 @@ from mirrord.sync.slot import NeedsOtherSlot, Slot
 
 log = structlog.get_logger()
 
-# An attempt may use the reading of the source that queued it, if that reading is this recent,
-# or if its stamp shows no change.
+# An attempt may use the reading of the source that queued it, if that reading is this recent.
 _FRESH_ENOUGH = 1.0
 
 
@@ -112,9 +111,8 @@ class Runner:
             since = trio.current_time() - _FRESH_ENOUGH
             if thorough_since is not None:
                 since = max(since, thorough_since)
-            thorough = thorough_since is not None
             source = await self._sources.read(
-                tracked, since, for_mirror=mirror.id, thorough=thorough, by_stamp=not thorough
+                tracked, since, for_mirror=mirror.id, thorough=thorough_since is not None
             )
             services = _DaemonServices(
                 self._db, self._queue, self._sources, self._keeper, mirror, permit

@@ -193,21 +193,16 @@ class Sources:
         *,
         for_mirror: int | None = None,
         thorough: bool = False,
-        by_stamp: bool = False,
     ) -> Snapshot:
-        """Return a reading that began after the trio time `since`. With `by_stamp`, an older one
-        will do if its stamp shows no change.
+        """Return a reading that began after the trio time `since`.
 
         If the source has changed, its mirrors are queued, except `for_mirror`, which pushes now.
         """
         tracked.readers += () if for_mirror is None else (for_mirror,)
         try:
             async with self._locks.setdefault(tracked, trio.Lock()):
-                recent, stamp = tracked.recent, tracked.stamp
-                if recent and tracked.read_at > since:
-                    return recent
-                if recent and stamp and by_stamp and await tracked.source.is_unchanged(stamp):
-                    return recent
+                if tracked.recent and tracked.read_at > since:
+                    return tracked.recent
                 return await self._read_and_queue(tracked, thorough)
         finally:
             tracked.readers = tuple(other for other in tracked.readers if other != for_mirror)
