@@ -1,6 +1,5 @@
 """Many repositories, and the cost of asking about them."""
 
-import signal
 import subprocess
 import time
 import venv
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bench import cpu
 from bench.delay import measure
-from bench.lab import compare, memory_mib, report, spread, timed
+from bench.lab import compare, frozen, memory_mib, report, spread, timed, wait_for_syncs
 from mirrord.control import messages
 from tests.support.repos import Repo
 
@@ -61,15 +60,9 @@ def _catch_up(daemon, mirrors):
     daemon.restart()
     daemon.wait(lambda: all(mirror["watched"] for mirror in daemon.ask(messages.Status())))
     cpu.when_quiet(daemon)
-    [(before,)] = daemon.sql("SELECT max(id) FROM sync_attempt")
-    daemon.process.send_signal(signal.SIGSTOP)
-    tips = [mirror.source.commit() for mirror in mirrors]
-    daemon.process.send_signal(signal.SIGCONT)
-    began = time.perf_counter()
-    synced = "SELECT count(DISTINCT mirror_id) FROM sync_attempt WHERE id > ? AND result = 'synced'"
-    while daemon.sql(synced, before) != [(len(mirrors),)]:
-        time.sleep(0.05)
-    seconds = time.perf_counter() - began
+    with frozen(daemon):
+        tips, since = [mirror.source.commit() for mirror in mirrors], time.time()
+    seconds = timed(wait_for_syncs, daemon, len(mirrors), since)
     assert [mirror.target.tip() for mirror in mirrors] == tips
     return seconds
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import shlex
 import shutil
+import signal
 import statistics
 import subprocess
 import time
@@ -140,6 +141,24 @@ class Lab:
 
 def _login(server):
     return {} if server.is_ssh else {"username": servers.USERNAME, "token": servers.TOKEN}
+
+
+@contextlib.contextmanager
+def frozen(daemon):
+    """Keeps the daemon from seeing a change before all of it is made."""
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
+def wait_for_syncs(daemon, count, since):
+    """Waits until so many mirrors have ended a sync after that time. Costs the daemon nothing."""
+    query = """SELECT count(DISTINCT mirror_id) FROM sync_attempt
+               WHERE started_at + seconds > ? AND result = 'synced'"""
+    while daemon.sql(query, since) != [(count,)]:
+        time.sleep(0.05)
 
 
 def timed(work, *args, **options):

@@ -1,14 +1,12 @@
 """What a sync costs in CPU time when one source has very many refs."""
 
-import contextlib
 import os
-import signal
 import statistics
 import subprocess
 import time
 
 from bench import cpu, data
-from bench.lab import OWNER, compare, memory_mib, report, spread
+from bench.lab import OWNER, compare, frozen, memory_mib, report, spread
 
 RUNS = 3
 _LONGEST_SYNC = 600
@@ -26,7 +24,7 @@ def branches(lab, counts=(5_000, 500)):
             mirror = _mirror_of(lab, daemon, source)
 
             def move(mirror=mirror, count=count):
-                with _stopped(mirror.daemon):
+                with frozen(mirror.daemon):
                     _commit_to_each(mirror.source, count)
                 _wait_for_attempt(mirror, "synced")
                 mirror.daemon.wait(lambda: not mirror.daemon.sql(_UNSETTLED))
@@ -44,7 +42,7 @@ def held(lab, count=200_000):
         mirror = _mirror_of(lab, daemon, source)
 
         def commit(result):
-            with _stopped(daemon):
+            with frozen(daemon):
                 tip = source.commit()
                 _hand_over(source)
             _wait_for_attempt(mirror, result)
@@ -70,16 +68,6 @@ def _mirror_of(lab, daemon, source):
     mirror = lab.add(daemon, source, lab.https, lab.target_like(source, lab.https))
     assert mirror.sync()["state"] == "synced"
     return mirror
-
-
-@contextlib.contextmanager
-def _stopped(daemon):
-    """Keeps the daemon from reading half of a change, as a push's locks would."""
-    daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        daemon.process.send_signal(signal.SIGCONT)
 
 
 def _wait_for_attempt(mirror, result):

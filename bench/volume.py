@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from bench import data
-from bench.lab import compare, memory_mib, report, timed
+from bench.lab import compare, frozen, memory_mib, report, timed, wait_for_syncs
 from tests.support.relay import Relay
 
 
@@ -20,10 +20,10 @@ def thin(lab):
         ours, theirs = (lab.target_like(source, lab.https) for _ in range(2))
         mirror = lab.add(daemon, source, lab.https, ours, counter.port).settled()
         lines[1000] = b"one line has changed\n"
-        source.commit(files={"large": b"".join(lines)})
         sent, peers = [], (source, lab.https, theirs, counter.port)
 
         def as_the_hook_does():
+            source.commit(files={"large": b"".join(lines)})
             daemon.notify(source.path)
             daemon.wait(lambda: ours.tip() == source.tip())
             mirror.until("synced")
@@ -81,9 +81,12 @@ def fan_out(lab):
             for _ in range(runs):
                 for mirror in mirrors:
                     mirror.until("synced")
-                source.commit(files={"large": base64.encodebytes(random.randbytes(3_000_000))})
-                time.sleep(0.2)
-                ours.append(timed(daemon.ctl, "sync", source, "--wait"))
+                with frozen(daemon):
+                    source.commit(files={"large": base64.encodebytes(random.randbytes(3_000_000))})
+                    since = time.time()
+                    daemon.notify(source.path)
+                ours.append(timed(wait_for_syncs, daemon, count, since))
+                assert all(mirror.target.tip() == source.tip() for mirror in mirrors)
                 peers.append(
                     lab.peer_pushes([(source, lab.https, target) for target in targets[count:]])
                 )
