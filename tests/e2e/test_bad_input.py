@@ -106,7 +106,7 @@ def test_an_endless_advertisement_is_refused(mirror, https):
 
 
 def test_a_targets_output_and_odd_ref_names_cannot_drive_a_terminal(mirror, source):
-    hostile = r"\033]0;title\007\033[2J\n2027-01-01T00:00:00Z [info] synced \302\233 \377"
+    hostile = r"\033]0;title\007\033[2J\n1999-01-01T00:00:00Z [info] synced \302\233 \377"
     mirror.target.hook("pre-receive", f"yes | head -c 2000000; printf '{hostile}'; exit 1")
     source.commit("a\u202eb\x9b")
     view = mirror.sync()
@@ -115,7 +115,7 @@ def test_a_targets_output_and_odd_ref_names_cannot_drive_a_terminal(mirror, sour
     for text in [mirror.daemon.log(), *(done.stdout + done.stderr for done in outputs)]:
         assert "a\\u202eb\\x9b" in text.replace("\\\\", "\\")
         assert text.replace("\n", "").isprintable()
-        assert "\n2027" not in text
+        assert "\n1999" not in text
 
 
 def nested_brackets(path):
