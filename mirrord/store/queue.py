@@ -177,7 +177,7 @@ def tally(db: Connection) -> tuple[int, int, int]:
 
 def due_for_audit(db: Connection, now: float, interval: float) -> list[int]:
     """Queue the idle mirrors whose turn has come. The golden ratio spreads ids evenly."""
-    # The number of a time's period. Each mirror's periods are shifted by its id.
+    # Counts the audit intervals up to a time. Each id shifts them by 2 minus the golden ratio.
     period = "CAST({} / :interval + id * 0.3819660113 AS INTEGER)".format
     rows = db.execute(
         f"""SELECT id FROM push_mirror m

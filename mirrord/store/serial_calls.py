@@ -12,7 +12,7 @@ import trio
 from trio.lowlevel import Abort
 
 T = TypeVar("T")
-# None of a handover returns before all have run, and a stop waits for that.
+# Calls that go to the thread together return only once all have run, and a stop waits for that.
 _MOST_TOGETHER = 16
 
 

@@ -26,7 +26,8 @@ from mirrord.repo.objects.in_process import MAX_OBJECTS, MAX_TOTAL_BYTES, NeedsG
 _TIMEOUT = 2 * confined_process.ANSWER_TIMEOUT
 # Up to this many of the target's ids go with a question. Of more, the reader asks for each.
 _FEW_HAVES = 200
-# pygit2 would load them all, which slows each fork. It insists on a file or a folder.
+# Keeps pygit2 from loading the system's certificates, whose memory slows each fork.
+# Its import fails unless the file or the folder exists.
 _NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": "/"}
 
 
