@@ -235,3 +235,14 @@ def test_rescued_refs_count_as_dropped_only_once_they_are_gone(mirror):
     mirror.sync()
     mirror.target.hook("post-receive", "while read old _ ref; do git update-ref $ref $old; done")
     assert "still shows" in mirror.ctl("rescued", "--drop", status=1).stderr
+
+
+async def test_dropbear_keeps_the_connection_when_each_command_follows_a_closed_one(
+    shared_server, connect, new_relay
+):
+    server = shared_server("dropbear")
+    relay = new_relay(server.port)
+    async with connect(server, server.url(server.new_repo(), relay.port)) as remote:
+        for _ in range(200):
+            await remote.advertise()
+    assert relay.connections == 1

@@ -34,6 +34,8 @@ _WINDOW = 4 * 2**20
 # More than asyncssh can have buffered. After a smaller read it would let the target send a whole
 # new window, so a slow reader's backlog would grow without bound.
 _READ_BYTES = 4 * _WINDOW
+# Seconds that a new command waits for the closed ones to exit, where it must.
+_EXIT_WAIT = 1.0
 
 
 async def _on_bridge(bridge: Bridge, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -116,6 +118,8 @@ class Session(asyncssh.SSHClient):
         self._pinned = keys.split_host_keys(pinned)
         self._connection: asyncssh.SSHClientConnection | None = None
         self.host_key: str | None = None
+        # The commands that may still run on the target. Only known for dropbear.
+        self._processes: list[asyncssh.SSHClientProcess[bytes]] = []
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._connection = conn
@@ -160,12 +164,24 @@ class Session(asyncssh.SSHClient):
     async def start(self, command: str, env: dict[str, str]) -> Command:
         async def work() -> Command:
             assert self._connection
+            await self._wait_for_exits()
             process: asyncssh.SSHClientProcess[bytes] = await self._connection.create_process(
                 command, env=env, encoding=None, window=_WINDOW
             )
+            if "dropbear" in self._connection.get_extra_info("server_version"):
+                self._processes.append(process)
             return Command(self._bridge, process)
 
         return await _on_bridge(self._bridge, work)
+
+    async def _wait_for_exits(self) -> None:
+        """dropbear 2022.82 to 2024.85 refuses a command if another one exits while it starts."""
+        if closed := [process for process in self._processes if process.is_closing()]:
+            self._processes = [process for process in self._processes if process not in closed]
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_EXIT_WAIT):
+                    for process in closed:
+                        await process.wait_closed()
 
     @contextmanager
     def proving_alive(self, seconds: float | None) -> Iterator[None]:
