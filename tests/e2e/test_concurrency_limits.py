@@ -9,18 +9,26 @@ from mirrord.policy.push import rate_limit
 from tests.support.repos import Source, noise, until_exists
 
 
-def test_connections_to_a_host_are_bounded_kept_ones_included(new_daemon, source, https, new_relay):
+def test_connections_to_a_host_are_bounded_kept_ones_included(
+    new_daemon, source, https, new_relay, folder
+):
     daemon, relay = new_daemon(concurrency_per_host=3).start(), new_relay(https.port)
-    for _ in range(8):
-        target = https.new_repo()
+    mirrors = [
         daemon.add(source, https, target=target, url=https.url(target, relay.port)).settled()
+        for target in [https.new_repo() for _ in range(8)]
+    ]
+    for mirror in mirrors:
+        mirror.target.hook("pre-receive", "touch entered; " + until_exists(folder / "go"))
     # `add` checks visibility on a brief connection of its own, which the limit does not cover.
     relay.peak_connections = 0
-    source.commit()
-    daemon.ctl("sync", source, "--wait")
-    # Mirrors share connections, so they may need fewer.
-    daemon.wait(lambda: 0 < relay.open_connections <= 3)
-    assert relay.peak_connections <= 3
+    source.push_commit()
+    daemon.wait(lambda: sum((mirror.target.path / "entered").exists() for mirror in mirrors) == 3)
+    opened = relay.connections
+    (folder / "go").touch()
+    for mirror in mirrors:
+        mirror.settled()
+    daemon.wait(lambda: relay.open_connections == 3)
+    assert (relay.peak_connections, relay.connections) == (3, opened)
 
 
 def test_large_pushes_leave_a_slot_for_a_small_push(new_daemon, source, https, folder):

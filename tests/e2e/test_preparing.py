@@ -130,11 +130,11 @@ def test_a_push_to_a_waiting_receive_pack_survives_a_dead_connection(new_daemon,
     daemon = new_daemon(watch="true", stall_timeout="8s").start()
     with behind_relay(daemon, source, openssh) as (mirror, relay):
         source.push_commit()
-        mirror.settled()
+        earlier = len(mirror.settled().attempts())
         relay.swallow()
         source.push_commit()
-        # The very first attempt may come before the server has the mirror's key.
-        assert "error" not in [attempt["result"] for attempt in mirror.settled().attempts()[:-1]]
+        results = {attempt["result"] for attempt in mirror.settled().attempts()[:-earlier]}
+        assert (results, relay.connections) == ({"synced"}, 2)
 
 
 def test_another_users_small_push_starts_no_git(root, new_daemon, source, https, folder):

@@ -219,9 +219,11 @@ class ConnectionCache:
                 return
 
     async def _keep_within_limit(self, host: str) -> None:
+        """Drop the host's oldest entry. One that has passed its connection on goes first."""
         if self._is_over_limit(host):
-            for idle in [i for i, cached in self._cached.items() if cached.host == host][:1]:
-                await self.drop(idle)
+            idle = {i: c.session.remote for i, c in self._cached.items() if c.host == host}
+            if idle:
+                await self.drop(min(idle, key=lambda i: idle[i].is_connected))
 
     def _is_over_limit(self, host: str) -> bool:
         """Cached connections count towards concurrency_per_host too."""
