@@ -25,7 +25,8 @@ GAVE_UP = """(SELECT state = 'FAILED' OR (state = 'PENDING' AND gave_up) FROM mi
               WHERE mirror_id = m.id ORDER BY id DESC LIMIT 1) IS 1"""
 # The seconds left of the quiet time, in which only an `urgent` request causes an attempt.
 QUIET_LEFT = "max(0, min(quiet_seconds, coalesce(quiet_from, 0) + quiet_seconds - :now))"
-_ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
+# Whether the last attempt went well.
+ROUTINE = "last_result IS 'synced' OR last_result IS 'partial'"
 
 
 class Job(Struct, frozen=True):
@@ -88,7 +89,7 @@ def waiting_mirrors(db: Connection) -> list[int]:
 def kinds_of_work(db: Connection, mirror_ids: list[int]) -> dict[int, tuple[str, bool]]:
     """Each mirror's host and port, and whether its next attempt is routine."""
     rows = db.execute(
-        f"""SELECT id, {HOST}, {_ROUTINE} FROM push_mirror
+        f"""SELECT id, {HOST}, {ROUTINE} FROM push_mirror
             WHERE id IN (SELECT value FROM json_each(?))""",
         (msgspec.json.encode(mirror_ids).decode(),),
     )
@@ -99,7 +100,7 @@ def next_job(db: Connection, mirror_id: int, now: float) -> Job | None:
     row = db.execute(
         f"""SELECT s.id, mirror_id, attempts, requests,
                    max(0, min(next_attempt_at - ?1, wait_seconds)),
-                   max(0, min(retry_at - ?1, retry_seconds)), remote_url, {_ROUTINE}, audited_at
+                   max(0, min(retry_at - ?1, retry_seconds)), remote_url, {ROUTINE}, audited_at
             FROM mirror_sync s JOIN push_mirror m ON m.id = mirror_id
             WHERE mirror_id = ?2 AND state = 'PENDING' AND next_attempt_at IS NOT NULL""",
         (now, mirror_id),

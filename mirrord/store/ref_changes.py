@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from mirrord.model.journal import HEAD, ChangeAction, Journal, RefChange
+from mirrord.model.outcome import Change
 from mirrord.model.refs import TAGS, Update, action_of
 from mirrord.store.database import Connection
+from mirrord.store.queue import ROUTINE
 
 _SELECT = "SELECT id, at, name, old, new, action, bundle FROM ref_change"
 # Changes that are closer than this many milliseconds get times of their own, in their order.
@@ -66,11 +70,36 @@ def pending(db: Connection, journal_id: int) -> list[RefChange]:
     return _load(db, "WHERE journal_id = ? AND pending ORDER BY id", journal_id)
 
 
-def with_many_moves(db: Connection, journal_ids: Iterable[int], many: int) -> set[int]:
-    """The journals with more moves than that which have not been told from fast-forwards yet."""
-    query = """SELECT 1 FROM ref_change WHERE journal_id = ? AND pending AND action IS NULL
-               LIMIT 1 OFFSET ?"""
-    return {each for each in journal_ids if db.execute(query, (each, many)).fetchone()}
+def moves_being_synced(db: Connection, journal_ids: Iterable[int]) -> dict[int, int]:
+    """For each of these journals that has pending changes, how many they are.
+
+    It is 0 unless they all may be fast-forwards, and a mirror that works has a sync queued.
+    """
+    rows = db.execute(
+        f"""SELECT journal_id, count(*) * (count(action) = 0) * EXISTS (
+                SELECT 1 FROM journal j JOIN repository r ON r.path = CAST(j.path AS TEXT)
+                    JOIN push_mirror m ON repository_id = r.id
+                    JOIN mirror_sync ON mirror_id = m.id AND state = 'PENDING'
+                WHERE j.id = journal_id AND enabled AND ({ROUTINE}))
+            FROM ref_change WHERE pending AND journal_id IN (SELECT value FROM json_each(?))
+            GROUP BY journal_id""",
+        (msgspec.json.encode(list(journal_ids)).decode(),),
+    )
+    return dict(rows)
+
+
+def note_fast_forwards(db: Connection, mirror_id: int, changes: Iterable[Change]) -> None:
+    """Take an attempt's word for these, which saves reading their commits again."""
+    if pairs := {(c.old, c.new) for c in changes if c.action == "forward"}:
+        moves = db.execute(
+            """SELECT c.id, CAST(old AS TEXT), CAST(new AS TEXT)
+               FROM push_mirror m JOIN repository r ON r.id = repository_id
+                   JOIN journal j ON j.path = CAST(r.path AS BLOB)
+                   JOIN ref_change c ON journal_id = j.id
+               WHERE m.id = ? AND pending AND action IS NULL""",
+            (mirror_id,),
+        )
+        set_actions(db, {number: "forward" for number, old, new in moves if (old, new) in pairs})
 
 
 def journals_with_pending(db: Connection) -> list[int]:

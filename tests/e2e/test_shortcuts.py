@@ -11,7 +11,7 @@ from mirrord.daemon.admin import rule_plan
 from mirrord.daemon.admin.rule_reconciler import RuleReconciler
 from mirrord.daemon.api.mirror_requests import MirrorRequests
 from mirrord.daemon.app import open_daemon
-from mirrord.daemon.engine import keeper
+from mirrord.daemon.engine import background_keeping
 from mirrord.daemon.reload import Reloader
 from mirrord.policy.refs import standing_hold
 from mirrord.repo.objects.reader import Objects
@@ -92,8 +92,7 @@ async def test_a_large_hold_lifts_when_its_refs_are_back_or_hidden(
 async def test_many_branches_that_move_at_once_are_not_asked_about_one_by_one(
     new_daemon, source, https, monkeypatch
 ):
-    monkeypatch.setattr(keeper, "_MANY_MOVES", 10)
-    monkeypatch.setattr(keeper, "_MANY_MOVES_DELAY", 0.1)
+    monkeypatch.setattr(background_keeping, "WAIT_PER_MOVE", 10)
     daemon, names = new_daemon(), [f"b{number}" for number in range(40)]
 
     def scenario():
@@ -103,7 +102,7 @@ async def test_many_branches_that_move_at_once_are_not_asked_about_one_by_one(
         asked = counting(monkeypatch, Objects, "_descends")
         change_and_wait(mirror, lambda: source.set(dict.fromkeys(names, source.commit())))
         assert (mirror.target.refs(), asked) == (source.refs(), [])
-        daemon.wait(lambda: not daemon.sql("SELECT 1 FROM ref_change WHERE pending"))
+        assert not daemon.sql("SELECT 1 FROM ref_change WHERE pending")
 
     await beside_daemon(daemon, scenario)
 

@@ -2,39 +2,27 @@
 
 import contextlib
 import random
-import sqlite3
 
 import pytest
 import trio
-from msgspec.structs import replace
 
 from mirrord.daemon.admin import rule_plan
 from mirrord.daemon.admin.rule_scan import Scan
-from mirrord.model.journal import Journal, SourceTraits
-from mirrord.model.mirror import Mirror, Options, Repository, Rule
-from mirrord.model.outcome import Coverage, Outcome
+from mirrord.model.mirror import Rule
+from mirrord.model.outcome import Change, Coverage, Outcome
 from mirrord.model.refs import Update
 from mirrord.policy import rules
 from mirrord.policy.refs.inputs import sharing_memory
 from mirrord.repo import stat_cache
 from mirrord.store import mirrors, outages, ref_changes
-from mirrord.store.database import Database, migrations
+from mirrord.store.database import Database
+from tests.support.rows import add_journal, add_mirror, in_memory
 
 
 @pytest.fixture
 def db():
-    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
-        connection.row_factory = sqlite3.Row
-        connection.executescript(";".join(migrations()))
+    with contextlib.closing(in_memory()) as connection:
         yield connection
-
-
-def add_mirror(db, path, url, **fields):
-    def build(number, repo):
-        mirror = Mirror(number, repo, url, "ssh", "git", "", None, None, True, True, Options())
-        return replace(mirror, **fields)
-
-    return mirrors.add(db, Repository(0, path, 0, 0), build, 0)
 
 
 def steps_of(db, work):
@@ -55,8 +43,7 @@ def test_a_sync_after_an_outage_does_not_look_at_the_other_woken_mirrors(db):
 
 
 def test_finding_a_refs_changes_does_not_look_at_those_of_other_refs(db):
-    db.execute("INSERT INTO journal VALUES (1, '', '', '', '', 0, NULL)")
-    journal = Journal(1, "", b"", "", SourceTraits(0, 0, 0), 0)
+    journal = add_journal(db, 1, b"/srv/app.git")
     deletions = [Update(b"refs/tags/%d" % number, b"1" * 40, None) for number in range(500)]
     ref_changes.add(db, journal, deletions, 1)
     assert steps_of(db, lambda: ref_changes.since_it_had(db, 1, b"refs/tags/0", b"1" * 40)) < 500
@@ -83,12 +70,15 @@ def test_the_sweep_tells_apart_repositories_of_one_name_in_two_folders(folder):
         assert [check.is_unchanged(*each) for each in stamps.items()] == [True, False, True]
 
 
-def test_only_moves_count_towards_a_journals_longer_wait(db):
-    for number, new in ((1, b"2" * 40), (2, None)):
-        db.execute("INSERT INTO journal VALUES (?1, ?1, ?1, '', '', 0, NULL)", (number,))
-        updates = [Update(b"refs/heads/%d" % n, b"1" * 40, new) for n in range(4)]
-        ref_changes.add(db, Journal(number, "", b"", "", SourceTraits(0, 0, 0), 0), updates, 1)
-    assert [ref_changes.with_many_moves(db, [1, 2], many) for many in (3, 4)] == [{1}, set()]
+def test_a_syncs_word_on_a_fast_forward_does_not_look_at_other_sources(db):
+    move = Update(b"refs/heads/main", b"1" * 40, b"2" * 40)
+    for number in range(1, 501):
+        add_mirror(db, b"/srv/%d.git" % number, f"git@host.test:{number}")
+        ref_changes.add(db, add_journal(db, number, b"/srv/%d.git" % number), [move], 1)
+    said = [Change("refs/heads/main", "1" * 40, "2" * 40, "forward")]
+    assert steps_of(db, lambda: ref_changes.note_fast_forwards(db, 7, said)) < 500
+    assert steps_of(db, lambda: ref_changes.moves_being_synced(db, [7, 8])) < 500
+    assert set(range(1, 501)).difference(ref_changes.journals_with_pending(db)) == {7}
 
 
 @pytest.mark.parametrize("seed", range(12))

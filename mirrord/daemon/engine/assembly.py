@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from mirrord.daemon.engine.background_keeping import BackgroundKeeping
 from mirrord.daemon.engine.connection_cache import ConnectionCache
 from mirrord.daemon.engine.environment import CurrentSettings, Environment
 from mirrord.daemon.engine.forge_access import ForgeAccess
@@ -51,6 +52,7 @@ class Engine:
         self.queue = queue = SyncQueue(db, environment.clock)
         self.sources = sources = Sources(db, queue, environment.source, nursery)
         self.keeper = Keeper(db, settings, environment, sources)
+        self._background_keeping = BackgroundKeeping(db, sources, self.keeper.settle)
         self.sweep = Sweep(db, sources)
         self.connections = ConnectionCache(db, vault, settings, environment, max_cached_connections)
         self.forges = ForgeAccess(environment, self.connections)
@@ -78,7 +80,7 @@ class Engine:
         """Resume the work that was queued at the last stop. Start `sources` before this."""
         self._nursery.start_soon(self.connections.expire_forever)
         self._nursery.start_soon(self.connections.rest_forever)
-        self._nursery.start_soon(self.keeper.settle_forever)
+        self._nursery.start_soon(self._background_keeping.run_forever)
         await self.scheduler.start()
 
     async def compare(self, mirror: Mirror, asked_at: float) -> Comparison:

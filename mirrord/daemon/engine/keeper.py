@@ -5,7 +5,8 @@ is pending there, until it is found to be a fast-forward, is kept in a bundle, o
 
 Rules:
 1. An attempt calls `keep` before it sends a drop. All other pending changes are settled in the
-   background, so that fast-forwards wait for nothing, and a target that is down delays no keeping.
+   background (background_keeping.py), so that fast-forwards wait for nothing, and a target that is
+   down delays no keeping.
 2. A bundle leans only on readable refs that a mirror covers, by their values in the journal. So
    each such value is on a target, and gets a later bundle when it is dropped in its turn.
 3. A change is given up only if no mirror covers its ref, or the source no longer has its commits.
@@ -14,7 +15,7 @@ Rules:
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -28,14 +29,12 @@ from msgspec.structs import replace
 from mirrord.archive import Archives, NoRoom, oid_in
 from mirrord.daemon.engine.environment import CurrentSettings, Environment
 from mirrord.daemon.engine.sources import Sources
-from mirrord.daemon.logs import logging_failures
 from mirrord.errors import Failure, SourceDamaged, StoreFailure
 from mirrord.gitwire import bundle
 from mirrord.model.body import Pointer
 from mirrord.model.codes import Code
 from mirrord.model.journal import HEAD, Journal, RefChange
 from mirrord.model.mirror import Repository
-from mirrord.model.outcome import Change
 from mirrord.model.refs import Refs, Snapshot, Update, action_of
 from mirrord.policy.refs import copies
 from mirrord.policy.refs.scope import Scope
@@ -43,20 +42,12 @@ from mirrord.repo.objects.reader import Objects
 from mirrord.repo.refs.files import EVERYTHING
 from mirrord.store import journals, mirrors, ref_changes, repositories
 from mirrord.store.database import Connection, Database
-from mirrord.sync.concurrency import compute, together
+from mirrord.sync.concurrency import compute
 from mirrord.sync.steady_clock import SteadyClock
 from mirrord.text import readable
 
 log = structlog.get_logger()
 
-# Lets the sync of a fast-forward go first, and gathers a burst of pushes.
-_BACKGROUND_DELAY = 0.5
-# When many sources change at once, their syncs need longer, so the delay grows.
-_DELAY_PER_SOURCE, _LONGEST_DELAY = 0.05, 20.0
-# A source with more moves than this waits longer, for its sync to find the fast-forwards.
-_MANY_MOVES, _MANY_MOVES_DELAY = 1000, 5.0
-_BACKGROUND_TASKS = 2
-_MAX_KNOWN_FORWARD = 5000
 # A bundle first leans on this many branches only, since loading all refs of a large source is slow.
 _FEW_BRANCHES = 200
 # If that leaves more commits than this in the bundle, it leans on all refs.
@@ -91,8 +82,6 @@ class Keeper:
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         # By journal: sets of values that did not fit, each with the room that there was.
         self._too_large: dict[int, dict[frozenset[bytes], int]] = {}
-        # The fast-forwards that attempts have found lately, oldest first: source, old and new id.
-        self._known_forward: dict[tuple[int, bytes, bytes], None] = {}
         self._steady_clock = SteadyClock(environment.clock())
 
     async def keep(
@@ -124,14 +113,6 @@ class Keeper:
             extra = [drop for drop in drops if drop.name in pruned]
             await self._write(source, [c for c in due if c.update.old in present], extra)
 
-    def note_fast_forwards(self, repo: Repository, changes: Sequence[Change]) -> None:
-        """Take an attempt's word for these, which saves reading their commits again."""
-        for change in changes[:_MAX_KNOWN_FORWARD]:
-            if change.action == "forward" and change.old and change.new:
-                self._known_forward[repo.id, change.old.encode(), change.new.encode()] = None
-        if len(self._known_forward) > 2 * _MAX_KNOWN_FORWARD:
-            self._known_forward = dict.fromkeys(list(self._known_forward)[-_MAX_KNOWN_FORWARD:])
-
     async def settle(self, journal_id: int) -> None:
         """Settle a journal's pending changes as far as possible, if its source is there."""
         journal = await self._db.run(journals.get, journal_id)
@@ -146,39 +127,11 @@ class Keeper:
             opening = self._environment.objects(tracked.repo, journal.traits.hash, False)
             # The source may have gone since its last reading. Its mirrors report that.
             with opening as objects, suppress(SourceDamaged):
-                known = {
-                    (old, new)
-                    for old, new in ((change.update.old, change.update.new) for change in due)
-                    if old and new and (tracked.repo.id, old, new) in self._known_forward
-                }
-                if due := await self._classify(objects, due, known_forward=known):
+                if due := await self._classify(objects, due):
                     await self._try_settling(await self._open(journal, tracked.repo, objects), due)
 
-    async def settle_forever(self) -> None:
-        one_round = trio.Lock()
-
-        async def settle_later(journal_ids: set[int]) -> None:
-            await trio.sleep(_MANY_MOVES_DELAY)
-            async with one_round:
-                await self._settle_all(journal_ids)
-
-        async with trio.open_nursery() as nursery:
-            while True:
-                await self._sources.journal_changed.wait()
-                await trio.sleep(_BACKGROUND_DELAY)
-                others = len(self._sources.changed_journals) - 1
-                await trio.sleep(min(_LONGEST_DELAY, max(0, others) * _DELAY_PER_SOURCE))
-                changed, self._sources.changed_journals = self._sources.changed_journals, set()
-                with suppress(StoreFailure):  # settling reports it
-                    if large := await self._db.run(
-                        ref_changes.with_many_moves, changed, _MANY_MOVES
-                    ):
-                        nursery.start_soon(settle_later, large)
-                        changed -= large
-                await self._settle_all(changed)
-
     async def expire(self) -> None:
-        """Delete what is older than keep_history. Then try again what could not be kept."""
+        """Delete what is older than keep_history. Then have what is still pending tried again."""
         # A clock that jumps ahead while the daemon runs makes nothing expire early.
         now = min(self._environment.clock(), self._steady_clock())
         keep_history = self._settings().keep_history
@@ -193,7 +146,7 @@ class Keeper:
                     oldest_files[archive] = oldest
         times = round(now * 1000), round(cutoff * 1000)
         await self._db.run_unsynced(journals.expire, *times, oldest_files)
-        await self._settle_all(await self._db.run(ref_changes.journals_with_pending))
+        self._sources.note_unsettled(await self._db.run(ref_changes.journals_with_pending))
 
     def locked(self, archive: str) -> trio.Lock:
         """The lock for changing an archive, and the pending changes of its journal."""
@@ -203,16 +156,6 @@ class Keeper:
     def _now(self) -> float:
         """What is kept under a clock that was set back must not expire once that is put right."""
         return max(self._environment.clock(), self._steady_clock())
-
-    async def _settle_all(self, journal_ids: Iterable[int]) -> None:
-        remaining = iter(journal_ids)
-
-        async def settle_some() -> None:
-            for journal_id in remaining:
-                with logging_failures():
-                    await self.settle(journal_id)
-
-        await together(*[settle_some] * _BACKGROUND_TASKS)
 
     async def _open(self, journal: Journal, repo: Repository, objects: Objects) -> _Source:
         options = {each.options for each in await self._db.run(mirrors.of_repository, repo.id)}
@@ -255,21 +198,16 @@ class Keeper:
         return due, bundles
 
     async def _classify(
-        self,
-        objects: Objects,
-        changes: list[RefChange],
-        known_drops: Set[Update] = frozenset(),
-        known_forward: Set[tuple[bytes, bytes]] = frozenset(),
+        self, objects: Objects, changes: list[RefChange], known_drops: Set[Update] = frozenset()
     ) -> list[RefChange]:
         """Tell the fast-forwards among the changes, and return the others."""
         moves = [change for change in changes if change.action is None]
         if not moves:
             return changes
         updates = {change.update for change in moves} - known_drops
-        pairs = {(u.old, u.new) for u in updates if u.old and u.new} - known_forward
+        pairs = {(u.old, u.new) for u in updates if u.old and u.new}
         present = await objects.present({value for pair in pairs for value in pair})
         forward, _ = await objects.fast_forwards({p for p in pairs if present >= set(p)})
-        forward |= known_forward
         actions = {change.id: action_of(change.update, forward) for change in moves}
         await self._db.run_unsynced(ref_changes.set_actions, actions)
         return [change for change in changes if actions.get(change.id) != "forward"]

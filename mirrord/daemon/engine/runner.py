@@ -126,7 +126,6 @@ class Runner:
             permit.note_outcome(outcome, mirror.options.api_credential)
         if outcome.credential_refused:
             self._connections.note_refused(mirror)
-        self._keeper.note_fast_forwards(mirror.repo, outcome.changes)
         return outcome
 
 

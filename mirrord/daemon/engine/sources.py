@@ -11,7 +11,7 @@ A source's state is the digest of its refs, or the code of the error that stops 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -72,9 +72,9 @@ class Sources:
         self.linked: dict[bytes, bytes] = {}
         # By path: why a source's change could not be queued.
         self.unrecorded: dict[bytes, Problem] = {}
-        # The journals that have got a reading since the keeper last took them.
-        self.changed_journals: set[int] = set()
-        self.journal_changed = Signal()
+        # The journals that may have pending changes, until background_keeping.py takes them.
+        self.unsettled_journals: set[int] = set()
+        self.has_unsettled = Signal()
         self.open_source = open_source
         self._db = db
         self._queue = sync_queue
@@ -136,6 +136,10 @@ class Sources:
             if tracked.notifications is Notifications.IDLE:
                 self._nursery.start_soon(self._serve_notifications, tracked)
             tracked.notifications = Notifications.PENDING
+
+    def note_unsettled(self, journal_ids: Iterable[int]) -> None:
+        self.unsettled_journals.update(journal_ids)
+        self.has_unsettled.set()
 
     def note_other_program(self, path: bytes) -> None:
         """Another program than git has removed a file of refs, and may be halfway through its work.
@@ -334,8 +338,7 @@ class Sources:
             tracked.state = state
             for journal in recorded:
                 tracked.journaled = snapshot
-                self.changed_journals.add(journal.id)
-                self.journal_changed.set()
+                self.note_unsettled([journal.id])
         self.unrecorded.pop(repo.path, None)
         return changed
 

@@ -1,0 +1,30 @@
+"""Fills a database with no daemon."""
+
+import sqlite3
+
+from msgspec.structs import replace
+
+from mirrord.model.journal import Journal, SourceTraits
+from mirrord.model.mirror import Mirror, Options, Repository
+from mirrord.store import mirrors
+from mirrord.store.database import migrations
+
+
+def in_memory():
+    connection = sqlite3.connect(":memory:")
+    connection.row_factory = sqlite3.Row
+    connection.executescript(";".join(migrations()))
+    return connection
+
+
+def add_mirror(db, path, url, **fields):
+    def build(number, repo):
+        mirror = Mirror(number, repo, url, "ssh", "git", "", None, None, True, True, Options())
+        return replace(mirror, **fields)
+
+    return mirrors.add(db, Repository(0, path, 0, 0), build, 0)
+
+
+def add_journal(db, number, path):
+    db.execute("INSERT INTO journal VALUES (?1, ?1, ?2, '', '', 0, NULL)", (number, path))
+    return Journal(number, "", path, "", SourceTraits(0, 0, 0), 0)
