@@ -71,7 +71,7 @@ class Source:
         if reading := await self._disk.run(lambda: self._read_without_git(began)):
             return reading
         config = await read_config(self.repo, self._disk)
-        if not config.conditional and stat_cache.is_settled(config.states.values(), began):
+        if not config.real_path and stat_cache.is_settled(config.states.values(), began):
             self._config = config
         return await self._disk.run(lambda: self._read_refs(config, began))
 
@@ -105,7 +105,9 @@ class Source:
             self._cache = None if files.cache == RefCache() else files.cache
         finally:
             os.close(git_dir)
-        stamp = stat_cache.take_stamp(self.repo.path, files.folders, began, config.states)
+        stamp = stat_cache.take_stamp(
+            self.repo.path, files.folders, began, config.to_stamp(self.repo), config.real_path
+        )
         return Reading(
             snapshot, snapshot_digest(snapshot), None if snapshot.damage else stamp, files.folders
         )

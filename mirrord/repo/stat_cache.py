@@ -1,8 +1,7 @@
 """Tells by stat alone that git has not changed a repository's refs, or its config.
 
 git replaces a ref by renaming, which changes its folder's ctime, and nobody can set a ctime back.
-A stamp can miss a write in place, or an include that begins to apply. So it may spare the sweep a
-reading, and never an attempt.
+A stamp can miss a write in place. So it may spare the sweep a reading, and never an attempt.
 """
 
 import functools
@@ -19,8 +18,8 @@ from msgspec.structs import replace
 
 # A write in the same clock tick as our stat leaves no trace. The coarsest file systems tick in 2 s.
 _SETTLING_NS = 2 * 10**9
-_PACKED = b"packed-refs"
-_FILES = (b"", _PACKED, b"config")
+_PACKED_REFS = b"packed-refs"
+_FILES = (b"", _PACKED_REFS, b"config")
 
 # A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
@@ -41,6 +40,8 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     config_files: tuple[bytes, ...] = ()
     # There was no packed-refs. A new one would change the git directory's ctime.
     lacks_packed_refs: bool = False
+    # The repository's real path, if that can decide which refs are hidden.
+    real_path: bytes | None = None
 
 
 _STAMP = msgspec.msgpack.Decoder(Stamp)
@@ -52,7 +53,11 @@ def decode_stamp(stored: bytes) -> Stamp:
 
 
 def take_stamp(
-    repo: bytes, folders: Sequence[bytes], read_began_ns: int, config: FileStates | None = None
+    repo: bytes,
+    folders: Sequence[bytes],
+    read_began_ns: int,
+    config: FileStates | None = None,
+    real_path: bytes | None = None,
 ) -> Stamp | None:
     """Stamp a repository just after a reading.
 
@@ -60,12 +65,7 @@ def take_stamp(
     same clock tick would not show, so the repository must be read again.
     """
     states = file_states(_paths(repo, folders))
-    # To keep the sweep cheap, files that are missing from the repository's folder are left out.
-    further = {
-        path: state
-        for path, state in (config or {}).items()
-        if not path.startswith(repo + b"/") or (state and path != repo + b"/config")
-    }
+    further = {path: state for path, state in (config or {}).items() if path != repo + b"/config"}
     everything = [*states, *further.values()]
     if not is_settled(everything, read_began_ns) or None in states[len(_FILES) :]:
         return None
@@ -73,7 +73,8 @@ def take_stamp(
         _shared(tuple(folders)),
         _digest(everything),
         _shared(tuple(further)),
-        states[_FILES.index(_PACKED)] is None,
+        states[_FILES.index(_PACKED_REFS)] is None,
+        real_path,
     )
 
 
@@ -99,7 +100,7 @@ class StampCheck:
             os.close(self._parent_fd)
 
     def is_unchanged(self, repo: bytes, stamp: Stamp | None) -> bool:
-        if stamp is None:
+        if stamp is None or (stamp.real_path and stamp.real_path != os.path.realpath(repo)):
             return False
         if (config := self._config_states.get(stamp.config_files)) is None:
             config = self._config_states[stamp.config_files] = file_states(stamp.config_files)
@@ -120,7 +121,9 @@ class StampCheck:
         if not stat.S_ISDIR((status := os.lstat(name, dir_fd=fd)).st_mode):
             return None
         self.no_links.add(repo)
-        packed = None if stamp.lacks_packed_refs else state_of(os.stat(top + _PACKED, dir_fd=fd))
+        packed = None
+        if not stamp.lacks_packed_refs:
+            packed = state_of(os.stat(top + _PACKED_REFS, dir_fd=fd))
         states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd))]
         for folder in stamp.folders:
             states.append(state_of(os.stat(top + folder, dir_fd=fd)))

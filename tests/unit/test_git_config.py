@@ -177,3 +177,38 @@ async def test_the_cache_and_the_sweep_notice_a_file_that_appears_changes_or_goe
         change()
         assert not stat_cache.is_unchanged(source.repo.path, vouched)
         assert await rules_of(source) == rules
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "content"),
+    [
+        ("include", "info/later", HIDE),
+        ('includeIf "onbranch:work"', "HEAD", "ref: refs/heads/work\n"),
+    ],
+)
+async def test_the_sweep_notices_an_include_that_begins_to_apply(
+    folder, home, gits, section, name, content
+):
+    repo = with_secret(folder / "app.git")
+    included = repo.path / "info/later"
+    write(home / ".gitconfig", f"[{section}]\npath = {included}\n")
+    write(included if name == "HEAD" else included.with_name("other"), HIDE)
+    source = reader(repo)
+    reading = await source.read()
+    assert reading.snapshot.hide_rules == ()
+    assert stat_cache.is_unchanged(source.repo.path, reading.stamp)
+    (repo.path / name).write_text(content)
+    assert not stat_cache.is_unchanged(source.repo.path, reading.stamp)
+    assert await rules_of(source) == HIDDEN
+
+
+async def test_the_sweep_notices_an_include_that_applies_at_a_new_real_path(folder, home, gits):
+    source = reader(with_secret(folder / "old/app.git"))
+    write(home / ".gitconfig", f'[includeIf "gitdir:{folder}/new/"]\npath = hiding\n')
+    write(home / "hiding", HIDE)
+    reading = await source.read()
+    assert reading.snapshot.hide_rules == ()
+    assert stat_cache.is_unchanged(source.repo.path, reading.stamp)
+    (folder / "old").symlink_to((folder / "old").rename(folder / "new"))
+    assert not stat_cache.is_unchanged(source.repo.path, reading.stamp)
+    assert await rules_of(source) == HIDDEN

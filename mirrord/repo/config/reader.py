@@ -57,9 +57,24 @@ class GitConfig(Struct, frozen=True):
     hide_rules: tuple[bytes, ...] = ()
     hash: Hash = "sha1"
     reftable: bool = False
-    # The config has an includeIf. That can begin to apply while no file changes, so such a config
-    # is not cached.
-    conditional: bool = False
+    # The repository's real path, if the config has an includeIf. `gitdir` follows that path, which
+    # can change while no file does. So such a config is not cached.
+    real_path: bytes | None = None
+    # The paths that includes name, whether or not they apply.
+    included: frozenset[bytes] = frozenset()
+
+    def to_stamp(self, repo: Repository) -> stat_cache.FileStates:
+        """The files whose change must make the sweep read the source.
+
+        Looking for the files that most repositories lack would double the sweep's work. git's own
+        lie in the git directory, whose ctime changes as they appear. Gitea's hook comes with the
+        repository.
+        """
+        return {
+            path: state
+            for path, state in self.states.items()
+            if state or path in self.included or not path.startswith(repo.path + b"/")
+        }
 
 
 def read_plain_config(repo: Repository) -> GitConfig | None:
@@ -119,8 +134,8 @@ class _GitReader:
         self._disk = disk
         self._files = ConfigFiles(repo)
         self._extensions: dict[bytes, bytes] = {}
-        self._includes = 0
-        self._conditional = False
+        self._included: list[bytes] = []
+        self._real_path: bytes | None = None
         # Closed files behind an includeIf. They matter only if it applies, and then git fails.
         self._closed: list[Closed] = []
 
@@ -147,7 +162,8 @@ class _GitReader:
             tuple(dict.fromkeys(reversed(rules)))[::-1],
             "sha256" if hash_name == b"sha256" else "sha1",
             storage == b"reftable",
-            self._conditional,
+            self._real_path,
+            frozenset(self._included),
         )
 
     async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
@@ -161,15 +177,20 @@ class _GitReader:
             return
         for key, value in await _parse(path, content, env) if content else ():
             if key.startswith(b"include"):
-                self._includes += 1
-                if self._includes > _MAX_INCLUDES:
+                self._included.append(included := os.path.join(os.path.dirname(path), value))
+                if len(self._included) > _MAX_INCLUDES:
                     raise undecided(path, f"its includes form a loop, or exceed {_MAX_INCLUDES}")
                 only_if = key.startswith(b"includeif")
-                self._conditional |= only_if
-                included = os.path.join(os.path.dirname(path), value)
+                if only_if and not self._real_path:
+                    await self._disk.run(self._note_conditions)
                 await self._visit(included, env, conditional=conditional or only_if)
             elif path == self._repo.path + b"/config":
                 self._extensions[key] = value
+
+    def _note_conditions(self) -> None:
+        """Note what decides whether an includeIf applies. People also write HEAD in place."""
+        self._real_path = os.path.realpath(self._repo.path)
+        self._files.exists(self._repo.path + b"/HEAD")
 
     async def _ask_about_repo(self, env: Mapping[str, str], *args: str) -> _Entries:
         shown = readable(self._repo.path)
@@ -188,7 +209,7 @@ class _GitReader:
                 "Reftables need git 2.45.",
             )
         # git quotes a value that it rejects, and an included file may be someone else's.
-        hide_stderr = self._includes and not is_trusted(self._repo.owner)
+        hide_stderr = self._included and not is_trusted(self._repo.owner)
         raise Failure(
             Code.SOURCE_UNREADABLE,
             f"git cannot read {shown}" + ("" if hide_stderr else f": {quote(stderr)}"),
