@@ -1,6 +1,6 @@
 """Runs long computations in a thread, and jobs side by side."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeVar, TypeVarTuple
 
 import trio
@@ -36,13 +36,17 @@ class FewAtOnce:
         self._turns = trio.Semaphore(number)
         self._slow = slow
         self._longest_wait = longest_wait
+        self._waiting: dict[Hashable, trio.CancelScope] = {}
 
-    async def run(self, job: Callable[[], Awaitable[None]]) -> None:
-        with trio.move_on_after(self._longest_wait) as waiting:
-            await self._turns.acquire()
+    async def run(self, key: Hashable, job: Callable[[], Awaitable[T]]) -> T:
+        """Run the job in its turn. No two jobs may wait under one `key`."""
+        try:
+            with trio.move_on_after(self._longest_wait) as self._waiting[key]:
+                await self._turns.acquire()
+        finally:
+            waiting = self._waiting.pop(key)
         if waiting.cancelled_caught:
-            await job()
-            return
+            return await job()
         turn = trio.move_on_after(self._slow)
 
         async def keep_turn() -> None:
@@ -54,5 +58,11 @@ class FewAtOnce:
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(keep_turn)
-            await job()
+            result = await job()
             turn.cancel()
+        return result
+
+    def end_wait(self, key: Hashable) -> None:
+        """If a job waits under this key, let it run now."""
+        if key in self._waiting:
+            self._waiting[key].cancel()

@@ -5,9 +5,14 @@ from contextlib import closing
 
 import pytest
 import trio
+import trio.testing
 from trio.testing import wait_all_tasks_blocked
 
+from mirrord.daemon.engine.sources import Sources
+from mirrord.model.mirror import Repository
+from mirrord.repo.source import Source
 from mirrord.store.database import Database
+from mirrord.store.repositories import StoredRepo
 from mirrord.store.serial_calls import SerialCalls
 from mirrord.sync.concurrency import FewAtOnce
 from tests.support.spies import counting
@@ -92,6 +97,26 @@ async def test_a_job_keeps_its_turn_until_it_ends_or_is_slow(autojump_clock, sec
         await trio.sleep(seconds)
 
     async with trio.open_nursery() as nursery:
-        for _ in starts:
-            nursery.start_soon(turns.run, job)
+        for key in range(len(starts)):
+            nursery.start_soon(turns.run, key, job)
     assert (began, trio.current_time()) == (starts, starts[-1] + seconds)
+
+
+async def test_watched_sources_are_read_in_turn_and_a_hook_takes_one_out_of_the_line(
+    autojump_clock, nursery, monkeypatch
+):
+    sources, began = Sources(None, None, Source, nursery), {}
+
+    async def hung_reading(tracked):
+        began[tracked.repo.id] = round(trio.current_time(), 2)
+        await trio.sleep_forever()
+
+    monkeypatch.setattr(sources, "check", hung_reading)
+    for number in range(13):
+        sources.track(StoredRepo(Repository(number, b"/%d" % number, 0, 0)))
+        sources.notify(b"/%d" % number)
+        await trio.testing.wait_all_tasks_blocked()
+    await trio.sleep(0.05)
+    sources.notify(b"/12", by_hook=True)
+    await trio.sleep(1)
+    assert [began[number] for number in range(13)] == [0] * 4 + [0.1] * 4 + [0.2] * 4 + [0.05]

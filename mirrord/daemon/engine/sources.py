@@ -133,6 +133,7 @@ class Sources:
         for tracked in filter(None, map(self.repos.get, paths)):
             if by_hook:
                 tracked.hook_heard, tracked.hook_heard_at = True, trio.current_time()
+                self._turns.end_wait(tracked)
             if tracked.notifications is Notifications.IDLE:
                 self._nursery.start_soon(self._serve_notifications, tracked)
             tracked.notifications = Notifications.PENDING
@@ -348,25 +349,23 @@ class Sources:
             await self._db.run_unsynced(repositories.note_hook, tracked.repo.id, heard=heard)
 
     async def _serve_notifications(self, tracked: TrackedRepo) -> None:
-        pause = 0.0
-
-        async def serve_one() -> None:
-            nonlocal pause
-            before, began, by_hook = tracked.state, trio.current_time(), tracked.hook_heard
-            tracked.notifications, tracked.hook_heard = Notifications.SERVED, False
-            await self.check(tracked)
-            if by_hook and not tracked.hook_confirmed:
-                await self._note_hook(tracked, heard=True)
-            if problem := self.unrecorded.get(tracked.repo.path):
-                log.error("database_error", repo=readable(tracked.repo.path), error=problem.message)
-                pause = STORE_RETRY
-            elif tracked.state == before:
-                pause = min(_MAX_IDLE_PAUSE, _IDLE_PAUSE_FACTOR * (trio.current_time() - began))
-
+        serve = functools.partial(self._serve_one, tracked)
         while tracked.notifications is Notifications.PENDING:
             # Hooks come at the pace of pushes, and their pushers may look at the status next.
-            await (serve_one() if tracked.hook_heard else self._turns.run(serve_one))
-            if pause:
+            if pause := await (serve() if tracked.hook_heard else self._turns.run(tracked, serve)):
                 await trio.sleep(pause)
-                pause = 0.0
         tracked.notifications = Notifications.IDLE
+
+    async def _serve_one(self, tracked: TrackedRepo) -> float:
+        """Read the source. Returns the seconds that its next notification must wait."""
+        before, began, by_hook = tracked.state, trio.current_time(), tracked.hook_heard
+        tracked.notifications, tracked.hook_heard = Notifications.SERVED, False
+        await self.check(tracked)
+        if by_hook and not tracked.hook_confirmed:
+            await self._note_hook(tracked, heard=True)
+        if problem := self.unrecorded.get(tracked.repo.path):
+            log.error("database_error", repo=readable(tracked.repo.path), error=problem.message)
+            return STORE_RETRY
+        if tracked.state != before:
+            return 0
+        return min(_MAX_IDLE_PAUSE, _IDLE_PAUSE_FACTOR * (trio.current_time() - began))
