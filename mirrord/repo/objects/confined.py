@@ -29,6 +29,8 @@ _FEW_HAVES = 200
 # Keeps pygit2 from loading the system's certificates, whose memory slows each fork.
 # Its import fails unless the file or the folder exists.
 _NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": "/"}
+# Puts Python's objects on transparent huge pages, where there are any. A fork then copies less.
+_HUGE_PAGES = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class ReaderProcesses:
@@ -70,7 +72,7 @@ def _start_parent() -> tuple[subprocess.Popen[bytes], socket.socket]:
             stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={"PYTHONPATH": ":".join(filter(None, sys.path)), **_NO_CERTIFICATES},
+            env={"PYTHONPATH": ":".join(filter(None, sys.path)), **_NO_CERTIFICATES, **_HUGE_PAGES},
             cwd="/",
             process_group=0,
         ), ours
