@@ -1,9 +1,8 @@
 """Mirrors and their history as `mirrorctl` shows them."""
 
-import sqlite3
 import time
-from collections.abc import Callable, Collection
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,6 +13,8 @@ from mirrord.model.outcome import Behind, Change, Coverage, Problem
 from mirrord.policy import hints
 from mirrord.store.database import Connection
 from mirrord.text import readable
+
+_Row = Mapping[str, Any]
 
 _OPTIONS = msgspec.json.Decoder(Options)
 _BEHIND = msgspec.json.Decoder(tuple[Behind, ...])
@@ -39,7 +40,10 @@ def mirrors(
            WHERE m.id IN (SELECT value FROM json_each(?)) ORDER BY m.id""",
         (msgspec.json.encode(list(mirror_ids)).decode(),),
     )
-    return [_mirror(row, now, is_watched(row["path"])) for row in rows]
+    # A dict, since a Row goes through all its columns for each name.
+    columns = [column[0] for column in rows.description]
+    named = (dict(zip(columns, row, strict=True)) for row in rows)
+    return [_mirror(row, now, is_watched(row["path"])) for row in named]
 
 
 def attempts(db: Connection, mirror_id: int, limit: int = -1) -> list[AttemptView]:
@@ -79,14 +83,14 @@ def addressed(problem: Problem | None, mirror: Mirror | int) -> Problem | None:
     return problem and hints.addressed(problem, addressee)
 
 
-def _addressed(problem: Problem | None, row: sqlite3.Row) -> Problem | None:
+def _addressed(problem: Problem | None, row: _Row) -> Problem | None:
     """As `addressed`, for a row with the columns of push_mirror."""
     rule = row["rule"] if row["retired"] is None else None
     login = row["credential"], row["auth_type"], row["username"]
     return problem and hints.addressed(problem, hints.Addressee(row["id"], rule, *login))
 
 
-def _mirror(row: sqlite3.Row, now: float, watched: bool) -> MirrorView:
+def _mirror(row: _Row, now: float, watched: bool) -> MirrorView:
     def time_of(column: str) -> str | None:
         return None if row[column] is None else timestamp(row[column])
 
@@ -125,14 +129,14 @@ def _mirror(row: sqlite3.Row, now: float, watched: bool) -> MirrorView:
     )
 
 
-def _hook(row: sqlite3.Row) -> Literal["heard", "unheard", "missed"]:
+def _hook(row: _Row) -> Literal["heard", "unheard", "missed"]:
     # Some servers delete branches without running a hook, so a working hook may miss a few.
     if row["unreported_changes"] >= (3 if row["hook_heard"] else 1):
         return "missed"
     return "heard" if row["hook_heard"] else "unheard"
 
 
-def _state(row: sqlite3.Row) -> State:
+def _state(row: _Row) -> State:
     if not row["enabled"]:
         return "disabled"
     if row["state"] != "PENDING":
