@@ -80,7 +80,7 @@ def moves_being_synced(db: Connection, journal_ids: Iterable[int]) -> dict[int, 
                 SELECT 1 FROM journal j JOIN repository r ON r.path = CAST(j.path AS TEXT)
                     JOIN push_mirror m ON repository_id = r.id
                     JOIN mirror_sync ON mirror_id = m.id AND state = 'PENDING'
-                WHERE j.id = journal_id AND enabled AND ({ROUTINE}))
+                WHERE j.id = journal_id AND enabled AND requests AND ({ROUTINE}))
             FROM ref_change WHERE pending AND journal_id IN (SELECT value FROM json_each(?))
             GROUP BY journal_id""",
         (msgspec.json.encode(list(journal_ids)).decode(),),

@@ -93,6 +93,7 @@ async def test_many_branches_that_move_at_once_are_not_asked_about_one_by_one(
     new_daemon, source, https, monkeypatch
 ):
     monkeypatch.setattr(background_keeping, "WAIT_PER_MOVE", 10)
+    monkeypatch.setattr(background_keeping, "LONGEST_FOR_MOVES", 100)
     daemon, names = new_daemon(), [f"b{number}" for number in range(40)]
 
     def scenario():

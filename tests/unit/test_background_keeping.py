@@ -53,7 +53,7 @@ async def site(nursery):
         yield made
 
 
-@pytest.mark.parametrize(("moves", "time"), [(1, 0.5), (4800, 5), (30_000, 20)])
+@pytest.mark.parametrize(("moves", "time"), [(1, 0.5), (2800, 3), (30_000, 5)])
 async def test_moves_wait_for_a_hung_sync_by_their_number(autojump_clock, site, moves, time):
     site.change(1, *[MOVE] * moves)
     await trio.sleep(60)
@@ -86,3 +86,22 @@ async def test_a_slow_source_takes_one_task_however_often_it_changes(autojump_cl
     site.change(2, DELETION)
     await trio.sleep(100)
     assert site.began == {1: pytest.approx([0.5, 31], abs=0.5), 2: pytest.approx([4], abs=0.5)}
+
+
+async def test_many_deletions_make_no_move_wait(autojump_clock, site):
+    for number in range(1, 100):
+        site.change(number, DELETION)
+    site.change(100, MOVE)
+    await trio.sleep(60)
+    assert site.began[100] == [0.5]
+
+
+async def test_a_deletion_goes_ahead_of_moves_that_have_waited_in_vain(autojump_clock, site):
+    for number in range(1, 501):
+        site.takes[number] = 0.1
+        site.change(number, MOVE)
+    await trio.sleep(20.2)
+    site.change(501, DELETION)
+    await trio.sleep(60)
+    assert (site.began[1], site.began[501]) == ([20], pytest.approx([20.7], abs=0.25))
+    assert len(site.began) == 501

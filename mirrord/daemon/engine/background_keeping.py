@@ -1,11 +1,11 @@
 """Decides when the keeper settles a journal's changes that no sync has settled.
 
 Until then, pruning the source can lose what they have dropped, so they are settled at once. Only
-moves may wait, and only for a sync that is under way: it tells the fast-forwards among them, and
-keeps what the others drop. Doing that twice would slow the syncs of a large change.
+moves of branches may wait, and only for a queued sync: that tells the fast-forwards among them, and
+keeps what the others drop. Doing it twice would slow the syncs of a large change.
 """
 
-import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -18,8 +18,9 @@ from mirrord.store.database import Database
 
 # Lets the sync of a fast-forward go first, and gathers a burst of pushes.
 INTERVAL = 0.5
-# Seconds that moves may wait: for each other source that waits, for each move, and at most.
-WAIT_PER_SOURCE, WAIT_PER_MOVE, LONGEST_WAIT = 0.05, 0.001, 20.0
+# The seconds that moves may wait, by their number, or by that of the other sources that wait.
+WAIT_PER_MOVE, LONGEST_FOR_MOVES = 0.001, 5.0
+WAIT_PER_SOURCE, LONGEST_FOR_SOURCES = 0.05, 20.0
 TASKS = 2
 
 
@@ -30,45 +31,48 @@ class BackgroundKeeping:
         self._db = db
         self._sources = sources
         self._settle = settle
-        # By journal: when its wait ends.
+        # By journal: when its wait for a sync ends.
         self._deadlines: dict[int, float] = {}
-        # The journals that are due, or being settled. None gets a second task meanwhile.
-        self._due: set[int] = set()
+        # The journals that are due. Those that have waited for a sync in vain go last.
+        self._urgent, self._overdue = deque[int](), deque[int]()
+        self._due_count = trio.Semaphore(0)
+        # The journals that are due or being settled. A further change waits until that has ended.
+        self._taken: set[int] = set()
 
     async def run_forever(self) -> None:
-        send, receive = trio.open_memory_channel[int](math.inf)
-
-        async def settle_each() -> None:
-            async for journal_id in receive:
-                with logging_failures():
-                    await self._settle(journal_id)
-                self._due.remove(journal_id)
-
         async with trio.open_nursery() as nursery:
             for _ in range(TASKS):
-                nursery.start_soon(settle_each)
+                nursery.start_soon(self._settle_forever)
             while True:
-                if not self._deadlines:
+                if not (self._deadlines or self._sources.unsettled_journals):
                     await self._sources.has_unsettled.wait()
                 await trio.sleep(INTERVAL)
-                for journal_id in await self._take_due():
-                    self._due.add(journal_id)
-                    send.send_nowait(journal_id)
+                await self._take_due()
 
-    async def _take_due(self) -> list[int]:
-        journal_ids, self._sources.unsettled_journals = self._sources.unsettled_journals, set()
-        journal_ids.update(self._deadlines)
+    async def _settle_forever(self) -> None:
+        while True:
+            await self._due_count.acquire()
+            journal_id = (self._urgent or self._overdue).popleft()
+            with logging_failures():
+                await self._settle(journal_id)
+            self._taken.remove(journal_id)
+
+    async def _take_due(self) -> None:
+        journal_ids = (self._sources.unsettled_journals - self._taken).union(self._deadlines)
+        self._sources.unsettled_journals -= journal_ids
         try:
             moves = await self._db.run(ref_changes.moves_being_synced, journal_ids)
         except StoreFailure:
             moves = dict.fromkeys(journal_ids, 0)  # settling reports it
-        now, due, waiting = trio.current_time(), [], {}
+        others = sum(map(bool, moves.values())) - 1
+        for_sources = min(LONGEST_FOR_SOURCES, WAIT_PER_SOURCE * others)
+        now, earlier, self._deadlines = trio.current_time(), self._deadlines, {}
         for journal_id, count in moves.items():
-            wait = min(LONGEST_WAIT, WAIT_PER_SOURCE * (len(moves) - 1) + WAIT_PER_MOVE * count)
-            deadline = self._deadlines.get(journal_id, now - INTERVAL + wait)
-            if journal_id in self._due or (count and now < deadline):
-                waiting[journal_id] = deadline
+            wait = max(for_sources, min(LONGEST_FOR_MOVES, WAIT_PER_MOVE * count))
+            deadline = earlier.get(journal_id, now - INTERVAL + wait)
+            if count and now < deadline:
+                self._deadlines[journal_id] = deadline
             else:
-                due.append(journal_id)
-        self._deadlines = waiting
-        return due
+                (self._overdue if count else self._urgent).append(journal_id)
+                self._taken.add(journal_id)
+                self._due_count.release()

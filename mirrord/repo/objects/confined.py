@@ -29,7 +29,7 @@ _FEW_HAVES = 200
 # Keeps pygit2 from loading the system's certificates, whose memory slows each fork.
 # Its import fails unless the file or the folder exists.
 _NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": "/"}
-# Puts Python's objects on transparent huge pages, where there are any. A fork then copies less.
+# Puts Python's objects on transparent huge pages, where there are any. That makes a fork faster.
 _HUGE_PAGES = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 

@@ -118,7 +118,7 @@ class Session(asyncssh.SSHClient):
         self._pinned = keys.split_host_keys(pinned)
         self._connection: asyncssh.SSHClientConnection | None = None
         self.host_key: str | None = None
-        # The commands that may still run on the target. Only known for dropbear.
+        # The commands that may still run on the target. Tracked only for dropbear.
         self._processes: list[asyncssh.SSHClientProcess[bytes]] = []
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
