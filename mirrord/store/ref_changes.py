@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from mirrord.model.journal import HEAD, ChangeAction, Journal, RefChange
 from mirrord.model.outcome import Change
@@ -70,13 +71,24 @@ def pending(db: Connection, journal_id: int) -> list[RefChange]:
     return _load(db, "WHERE journal_id = ? AND pending ORDER BY id", journal_id)
 
 
-def moves_being_synced(db: Connection, journal_ids: Iterable[int]) -> dict[int, int]:
-    """For each of these journals that has pending changes, how many they are.
+class Pending(Struct, frozen=True):
+    """What a journal's pending changes are."""
 
-    It is 0 unless they all may be fast-forwards, and a mirror that works has a sync queued.
-    """
+    count: int
+    # One of them is known not to be a fast-forward.
+    has_drop: bool
+    # For a mirror whose last attempt went well.
+    is_sync_queued: bool
+
+    @property
+    def may_wait(self) -> bool:
+        return self.is_sync_queued and not self.has_drop
+
+
+def summarise_pending(db: Connection, journal_ids: Iterable[int]) -> dict[int, Pending]:
+    """Leaves out the journals that have no pending change."""
     rows = db.execute(
-        f"""SELECT journal_id, count(*) * (count(action) = 0) * EXISTS (
+        f"""SELECT journal_id, count(*), count(action), EXISTS (
                 SELECT 1 FROM journal j JOIN repository r ON r.path = CAST(j.path AS TEXT)
                     JOIN push_mirror m ON repository_id = r.id
                     JOIN mirror_sync ON mirror_id = m.id AND state = 'PENDING'
@@ -85,7 +97,7 @@ def moves_being_synced(db: Connection, journal_ids: Iterable[int]) -> dict[int, 
             GROUP BY journal_id""",
         (msgspec.json.encode(list(journal_ids)).decode(),),
     )
-    return dict(rows)
+    return {each: Pending(n, bool(drops), bool(queued)) for each, n, drops, queued in rows}
 
 
 def note_fast_forwards(db: Connection, mirror_id: int, changes: Iterable[Change]) -> None:

@@ -96,12 +96,35 @@ async def test_many_deletions_make_no_move_wait(autojump_clock, site):
     assert site.began[100] == [0.5]
 
 
-async def test_a_deletion_goes_ahead_of_moves_that_have_waited_in_vain(autojump_clock, site):
+async def test_moves_do_not_wait_for_a_sync_that_nobody_asked_for(autojump_clock, site):
+    site.change(1, *[MOVE] * 3000)
+    site.db.execute("UPDATE mirror_sync SET requests = 0")
+    await trio.sleep(60)
+    assert site.began == {1: [0.5]}
+
+
+@pytest.mark.parametrize("deleted_in", [500, 501])
+@pytest.mark.parametrize("result", ["synced", "error"])
+async def test_a_deletion_does_not_wait_for_hundreds_of_moves(
+    autojump_clock, site, deleted_in, result
+):
     for number in range(1, 501):
         site.takes[number] = 0.1
         site.change(number, MOVE)
+    site.db.execute("UPDATE push_mirror SET last_result = ?", (result,))
     await trio.sleep(20.2)
-    site.change(501, DELETION)
+    site.change(deleted_in, DELETION)
     await trio.sleep(60)
-    assert (site.began[1], site.began[501]) == ([20], pytest.approx([20.7], abs=0.25))
-    assert len(site.began) == 501
+    assert site.began[deleted_in] == pytest.approx([20.7], abs=0.25)
+    assert sum(map(len, site.began.values())) == deleted_in
+
+
+async def test_a_move_does_not_wait_for_endless_deletions(autojump_clock, site):
+    for second in range(60):
+        for number in range(1, 5):
+            site.takes[number] = 2
+            site.change(number, DELETION)
+        if second == 10:
+            site.change(5, MOVE)
+        await trio.sleep(1)
+    assert site.began[5] == pytest.approx([11.75], abs=1.25)

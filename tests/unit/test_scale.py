@@ -77,7 +77,7 @@ def test_a_syncs_word_on_a_fast_forward_does_not_look_at_other_sources(db):
         ref_changes.add(db, add_journal(db, number, b"/srv/%d.git" % number), [move], 1)
     said = [Change("refs/heads/main", "1" * 40, "2" * 40, "forward")]
     assert steps_of(db, lambda: ref_changes.note_fast_forwards(db, 7, said)) < 500
-    assert steps_of(db, lambda: ref_changes.moves_being_synced(db, [7, 8])) < 500
+    assert steps_of(db, lambda: ref_changes.summarise_pending(db, [7, 8])) < 500
     assert set(range(1, 501)).difference(ref_changes.journals_with_pending(db)) == {7}
 
 
