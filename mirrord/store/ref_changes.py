@@ -77,7 +77,7 @@ class Pending(Struct, frozen=True):
     count: int
     # One of them is known not to be a fast-forward.
     has_drop: bool
-    # For a mirror whose last attempt went well.
+    # One of the source's mirrors has a sync requested, and its last attempt went well.
     is_sync_queued: bool
 
     @property

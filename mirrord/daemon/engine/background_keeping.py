@@ -36,14 +36,14 @@ class BackgroundKeeping:
         self._settle = settle
         # By journal: when its wait for a sync ends.
         self._deadlines: dict[int, float] = {}
-        # The journals that are due: those with a sure drop, and those with only moves.
+        # The journals that are due: those known to have dropped something, and the others.
         self._drops, self._moves = _Line(), _Line()
         self._due_count = trio.Semaphore(0)
         self._settling: set[int] = set()
 
     async def run_forever(self) -> None:
         async with trio.open_nursery() as nursery:
-            # Each task serves another line first, so that neither line can hold up the other.
+            # One task prefers drops and the other moves, so that neither kind holds up the other.
             nursery.start_soon(self._settle_forever, self._drops, self._moves)
             nursery.start_soon(self._settle_forever, self._moves, self._drops)
             while True:
@@ -77,7 +77,7 @@ class BackgroundKeeping:
             wait = max(for_sources, min(LONGEST_FOR_MOVES, WAIT_PER_MOVE * pending.count))
             deadline = earlier.get(journal_id, now - INTERVAL + wait)
             if journal_id in self._settling:
-                self._sources.note_unsettled([journal_id])  # that may have missed the last change
+                self._sources.note_unsettled([journal_id])  # its task may have read too early
             elif journal_id in self._moves and pending.has_drop:
                 self._drops[journal_id] = self._moves.pop(journal_id)
             elif journal_id in self._moves or journal_id in self._drops:

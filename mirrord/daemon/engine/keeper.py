@@ -5,8 +5,8 @@ is pending there, until it is found to be a fast-forward, is kept in a bundle, o
 
 Rules:
 1. An attempt calls `keep` before it sends a drop. All other pending changes are settled in the
-   background (background_keeping.py), so that fast-forwards wait for nothing, and a target that is
-   down delays no keeping.
+   background (background_keeping.py), so that fast-forwards wait for nothing, and keeping does not
+   depend on a target.
 2. A bundle leans only on readable refs that a mirror covers, by their values in the journal. So
    each such value is on a target, and gets a later bundle when it is dropped in its turn.
 3. A change is given up only if no mirror covers its ref, or the source no longer has its commits.

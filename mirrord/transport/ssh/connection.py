@@ -34,7 +34,7 @@ _WINDOW = 4 * 2**20
 # More than asyncssh can have buffered. After a smaller read it would let the target send a whole
 # new window, so a slow reader's backlog would grow without bound.
 _READ_BYTES = 4 * _WINDOW
-# Seconds that a new command waits for the closed ones to exit, where it must.
+# The longest that a new command on dropbear waits for the closed ones to exit, in seconds.
 _EXIT_WAIT = 1.0
 
 
