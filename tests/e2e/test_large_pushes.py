@@ -260,16 +260,17 @@ def test_packing_may_outlast_the_targets_timeout(
 ):
     if transport == "https":
         server = new_server(
-            servers.Nginx, authority, extra="client_body_timeout 1s; keepalive_timeout 1s;"
+            servers.Nginx, authority, extra="client_body_timeout 3s; keepalive_timeout 3s;"
         )
     else:
-        server = new_server(servers.OpenSsh, extra="ChannelTimeout session:*=1s")
+        # sshd counts whole seconds, so this is 2 to 3 s. With 1s it would close busy channels too.
+        server = new_server(servers.OpenSsh, extra="ChannelTimeout session:*=3s")
     slow_git = folder / "bin/git"
     slow_git.parent.mkdir()
     git = shutil.which("git")
     slow_git.write_text(
         f'#!/bin/sh\n[ "$1" = pack-objects ] || exec {git} "$@"\n'
-        f'{git} "$@" | {{ head -c {pause_at}; sleep 2.5; cat; }}\n'
+        f'{git} "$@" | {{ head -c {pause_at}; sleep 4; cat; }}\n'
     )
     slow_git.chmod(0o755)
     daemon = new_daemon()
