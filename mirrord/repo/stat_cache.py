@@ -19,7 +19,9 @@ from msgspec.structs import replace
 # A write in the same clock tick as our stat leaves no trace. The coarsest file systems tick in 2 s.
 _SETTLING_NS = 2 * 10**9
 _PACKED_REFS = b"packed-refs"
-_FILES = (b"", _PACKED_REFS, b"config")
+# A hook in here shows which server has the repository, and so whose git config applies.
+SERVER_HOOKS = b"hooks/post-receive.d"
+_FILES = (b"", _PACKED_REFS, b"config", SERVER_HOOKS)
 
 # A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
@@ -56,23 +58,22 @@ def take_stamp(
     repo: bytes,
     folders: Sequence[bytes],
     read_began_ns: int,
-    config: FileStates | None = None,
+    config: FileStates,
     real_path: bytes | None = None,
 ) -> Stamp | None:
-    """Stamp a repository just after a reading.
+    """Stamp a repository just after a reading. `config` has the further files that it used.
 
     Returns None if a file changed during the reading or shortly before it. A further change in the
     same clock tick would not show, so the repository must be read again.
     """
     states = file_states(_paths(repo, folders))
-    further = {path: state for path, state in (config or {}).items() if path != repo + b"/config"}
-    everything = [*states, *further.values()]
+    everything = [*states, *config.values()]
     if not is_settled(everything, read_began_ns) or None in states[len(_FILES) :]:
         return None
     return Stamp(
         _shared(tuple(folders)),
         _digest(everything),
-        _shared(tuple(further)),
+        _shared(tuple(config)),
         states[_FILES.index(_PACKED_REFS)] is None,
         real_path,
     )
@@ -121,10 +122,13 @@ class StampCheck:
         if not stat.S_ISDIR((status := os.lstat(name, dir_fd=fd)).st_mode):
             return None
         self.no_links.add(repo)
-        packed = None
+        packed = hooks = None
         if not stamp.lacks_packed_refs:
             packed = state_of(os.stat(top + _PACKED_REFS, dir_fd=fd))
-        states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd))]
+        # Most repositories lack it, and an exception would take longer than this call.
+        if os.access(top + SERVER_HOOKS, os.F_OK, dir_fd=fd, effective_ids=True):
+            hooks = state_of(os.stat(top + SERVER_HOOKS, dir_fd=fd))
+        states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd)), hooks]
         for folder in stamp.folders:
             states.append(state_of(os.stat(top + folder, dir_fd=fd)))
         return states

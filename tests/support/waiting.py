@@ -9,6 +9,14 @@ def moment():
     return now.isoformat()
 
 
+def wait_for_next_ctime(folder):
+    """Waits until a change to any file in the folder would show in that file's ctime."""
+    probe = folder / "ctime-probe"
+    probe.touch()
+    before = probe.stat().st_ctime_ns
+    wait_for(lambda: probe.touch() or probe.stat().st_ctime_ns > before)
+
+
 def wait_for(condition, explain=lambda: "", timeout=90):
     """Polls the condition and returns its first true value. The timeout only ends a hang."""
     deadline = time.monotonic() + timeout

@@ -12,6 +12,7 @@ from mirrord.repo.config import reader as config_reader
 from mirrord.repo.source import Source
 from tests.support.hidden_refs import HIDE, OWNER, STRANGER, served_by_gitea, with_secret, write
 from tests.support.repos import owned_by
+from tests.support.waiting import wait_for_next_ctime
 
 HIDDEN = (b"refs/secret",)
 
@@ -200,6 +201,39 @@ async def test_the_sweep_notices_an_include_that_begins_to_apply(
     (repo.path / name).write_text(content)
     assert not stat_cache.is_unchanged(source.repo.path, reading.stamp)
     assert await rules_of(source) == HIDDEN
+
+
+@pytest.mark.parametrize("had", [None, "hooks/pre-receive", "hooks/post-receive.d/00-mirrord"])
+@pytest.mark.parametrize(
+    ("hook", "rules"),
+    [
+        ("gitea-repositories/acme/app.git/hooks/post-receive.d/gitea", HIDDEN),
+        ("gitea-repositories/acme/app.git/hooks/post-receive.d/soft-serve", ()),
+        ("home/hooks/post-receive.d/forgejo", HIDDEN),
+    ],
+)
+async def test_the_sweep_notices_a_servers_hook_that_appears_or_goes(
+    folder, home, gits, had, hook, rules
+):
+    data = folder / "g/data"
+    repo = with_secret(data / "gitea-repositories/acme/app.git")
+    app_ini = write(folder / "g/custom/conf/app.ini", "")
+    write(data / "home/.gitconfig", HIDE)
+    if had:
+        write(repo.path / had, "")
+        write(data / "home" / had, "")
+    source = reader(repo)
+    for change, expected in [
+        (lambda: write(data / hook, f"gitea hook --config={app_ini}\n"), (rules, "private")),
+        ((data / hook).unlink, ((), "unmarked")),
+    ]:
+        stamp = (await source.read()).stamp
+        assert stat_cache.is_unchanged(source.repo.path, stamp)
+        wait_for_next_ctime(folder)
+        change()
+        assert not stat_cache.is_unchanged(source.repo.path, stamp)
+        snapshot = (await source.read()).snapshot
+        assert (snapshot.hide_rules, snapshot.mark) == expected
 
 
 async def test_the_sweep_notices_an_include_that_applies_at_a_new_real_path(folder, home, gits):

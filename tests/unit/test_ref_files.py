@@ -60,8 +60,8 @@ def test_each_line_of_packed_refs_must_be_whole(source, content, is_damaged):
 def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(source):
     source.commit("a/b")
     path, folders = os.fsencode(source), [b"refs/", b"refs/heads/", b"refs/heads/a/"]
-    assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns) is None
-    taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10)
+    assert stat_cache.take_stamp(path, folders, os.stat(source).st_ctime_ns, {}) is None
+    taken = stat_cache.take_stamp(path, folders, time.time_ns() + 10**10, {})
     assert stat_cache.is_unchanged(path, taken)
 
     def notices_a_commit():

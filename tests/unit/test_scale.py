@@ -64,7 +64,7 @@ def test_the_sweep_tells_apart_repositories_of_one_name_in_two_folders(folder):
     for repo in repos:
         (repo / "refs").mkdir(parents=True)
         (repo / "config").touch()
-    stamps = {bytes(r): stat_cache.take_stamp(bytes(r), [b"refs/"], 2**63) for r in repos}
+    stamps = {bytes(r): stat_cache.take_stamp(bytes(r), [b"refs/"], 2**63, {}) for r in repos}
     (repos[1] / "config").write_text("changed")
     with contextlib.closing(stat_cache.StampCheck()) as check:
         assert [check.is_unchanged(*each) for each in stamps.items()] == [True, False, True]

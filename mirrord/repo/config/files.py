@@ -17,7 +17,7 @@ from mirrord.files import read_small_file
 from mirrord.model.codes import Code
 from mirrord.model.mirror import Repository
 from mirrord.repo.locate import is_trusted
-from mirrord.repo.stat_cache import FileStates, file_states
+from mirrord.repo.stat_cache import FileState, FileStates, file_states
 from mirrord.text import readable
 
 _MAX_BYTES = 4 * 2**20
@@ -50,9 +50,7 @@ class ConfigFiles:
 
     def exists(self, path: bytes, *, system: bool = False) -> bool:
         """Whether the file exists. Raises a Failure if that cannot be told."""
-        [state] = file_states([path])
-        self.states.setdefault(path, state)
-        if state is None:
+        if self.note(path) is None:
             return False
         try:
             os.stat(path)
@@ -61,6 +59,12 @@ class ConfigFiles:
         except OSError as error:
             raise self._failure(path, error, system) from None
         return True
+
+    def note(self, path: bytes) -> FileState | None:
+        """Record that the reading depends on this path, and return its state."""
+        [state] = file_states([path])
+        self.states.setdefault(path, state)
+        return state
 
     def closed(self, path: bytes, *, system: bool = False) -> "Closed":
         """The failure for a file that the daemon may not read, naming the first obstacle."""

@@ -64,16 +64,17 @@ class GitConfig(Struct, frozen=True):
     included: frozenset[bytes] = frozenset()
 
     def to_stamp(self, repo: Repository) -> stat_cache.FileStates:
-        """The files whose change must make the sweep read the source.
+        """The files that the source's stamp must cover, besides those that every stamp does.
 
-        Looking for the files that most repositories lack would double the sweep's work. git's own
-        lie in the git directory, whose ctime changes as they appear. Gitea's hook comes with the
-        repository.
+        Looking for the files that most repositories lack would double the sweep's work. Each lies
+        in a folder that is stamped, and whose ctime changes as the file appears.
         """
+        inside = repo.path + b"/"
         return {
             path: state
             for path, state in self.states.items()
-            if state or path in self.included or not path.startswith(repo.path + b"/")
+            if path != inside + b"config"
+            and (state or path in self.included or not path.startswith(inside))
         }
 
 
@@ -190,7 +191,7 @@ class _GitReader:
     def _note_conditions(self) -> None:
         """Note what decides whether an includeIf applies. People also write HEAD in place."""
         self._real_path = os.path.realpath(self._repo.path)
-        self._files.exists(self._repo.path + b"/HEAD")
+        self._files.note(self._repo.path + b"/HEAD")
 
     async def _ask_about_repo(self, env: Mapping[str, str], *args: str) -> _Entries:
         shown = readable(self._repo.path)
