@@ -1,0 +1,45 @@
+"""A standby takes over with copies of a node's state_dir and repositories."""
+
+import shutil
+
+import pytest
+
+from tests.support.daemon import code
+from tests.support.repos import Repo
+from tests.support.waiting import moment
+
+
+def take_over(daemon, source, folder):
+    """Stops the daemon, and puts copies in place of its state_dir and of the source."""
+    daemon.stop()
+    for path in (daemon.folder / "state", source.path):
+        shutil.copytree(path.rename(folder / f"first-{path.name}"), path, symlinks=True)
+
+
+@pytest.mark.parametrize("kind", ["https", "openssh"])
+def test_it_mirrors_on_and_gives_back_what_the_first_node_kept(
+    new_daemon, source, shared_server, folder, kind
+):
+    daemon, lost = new_daemon().start(), source.commit("topic")
+    mirror = daemon.add(source, shared_server(kind)).settled()
+    at = moment()
+    source.set({"topic": None})
+    mirror.sync()
+    source.prune()
+    mirror.target.prune()
+    take_over(daemon, source, folder)
+    daemon.start()
+    assert mirror.sync()["state"] == "synced"
+    source.push_commit()
+    mirror.settled()
+    daemon.ctl("restore", source, "--at", at, "--to", folder / "then.git")
+    assert Repo(folder / "then.git").tip("topic") == lost
+
+
+def test_a_copy_that_lags_does_not_rewind_the_target(new_daemon, source, https, folder):
+    daemon, older, newest = new_daemon().start(), source.tip(), source.commit()
+    mirror = daemon.add(source, https).settled()
+    take_over(daemon, source, folder)
+    source.set({"main": older})
+    daemon.start()
+    assert (code(mirror.sync()), mirror.target.tip()) == ("source_replaced", newest)
