@@ -92,6 +92,8 @@ def _make_repositories(folder, count):
     draft = folder / "draft"
     (draft / "0").mkdir(parents=True)
     original = data.history(folder / "original.git", 1)
+    # The sweep looks into this folder, which `git init` makes by default.
+    (original.path / "hooks").mkdir()
     (folder / "commit").write_text(original.tip())
     for number in range(PER_FOLDER):
         shutil.copytree(original, draft / f"0/r{number}.git")
