@@ -13,7 +13,8 @@ from msgspec import Struct
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.hooks import script, soft_serve
 from mirrord.model.codes import Code
-from mirrord.repo.locate import find_git_dir, find_repositories
+from mirrord.repo.locate import find_git_dir
+from mirrord.repo.search import find_repositories
 from mirrord.text import quote, readable
 
 _NAME = "post-receive"

@@ -2,12 +2,8 @@
 
 import functools
 import os
-import stat
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
-from msgspec import Struct
-
-from mirrord.errors import raise_if_out_of_files
 from mirrord.model.mirror import Repository
 
 _MAX_POINTER = 4096 + len("gitdir: \r\n")
@@ -45,112 +41,6 @@ def find_moved(
         folder = path.rpartition(b"/")[0] or b"/"
         if real_folder(folder) != folder or (path not in no_links and os.path.islink(path)):
             yield os.path.realpath(path), path
-
-
-class Search(Struct):
-    """What `find_repositories` found under a root."""
-
-    # Git directories, each with the inode number of its entry.
-    repos: dict[bytes, int] = {}
-    # Why each of these folders cannot be searched.
-    closed: dict[bytes, str] = {}
-    # Links to folders, and work trees whose git directory is elsewhere.
-    links: list[bytes] = []
-    # The folders that were listed.
-    folders: list[bytes] = []
-
-    def add(self, other: "Search") -> None:
-        self.repos |= other.repos
-        self.closed |= other.closed
-        self.links += other.links
-        self.folders += other.folders
-
-
-def find_repositories(
-    root: bytes,
-    *,
-    deep: bool = True,
-    enters: Callable[[bytes], bool] = lambda hidden: False,
-    is_known: Callable[[bytes], bool] | None = None,
-) -> Search:
-    """Search `root` for repositories. Without `deep`, only check that it can be listed.
-
-    The search follows no link, and does not look inside a repository. It enters a hidden folder
-    only if `enters` says so. A repository with a hidden name is found all the same. A folder that
-    `is_known` as a git directory is not examined.
-    """
-    found, folders = Search(), [root]
-    while folders:
-        folder = folders.pop()
-        try:
-            with os.scandir(folder) as listing:
-                inner = [e for e in listing if deep and e.name != b"lost+found" and _is_folder(e)]
-        except OSError as error:
-            raise_if_out_of_files()
-            if folder != root and folder.endswith(b".git"):
-                found.repos[folder] = 0  # its mirror will say what is wrong
-            elif folder == root or not isinstance(error, FileNotFoundError):
-                found.closed[folder] = str(error.strerror)
-            continue
-        found.folders.append(folder)
-        for entry in inner:
-            path = entry.path
-            if is_known and is_known(path) and not entry.is_symlink():
-                found.repos[path] = entry.inode()
-                continue
-            is_searched = not entry.name.startswith(b".") or enters(path)
-            if entry.is_symlink():
-                if is_searched or find_git_dir(path):
-                    found.links.append(path)
-            elif not _add_if_repository(found, path, entry.inode()) and is_searched:
-                folders.append(path)
-    return found
-
-
-def find_repositories_at(
-    root: bytes, path: bytes, *, enters: Callable[[bytes], bool] = lambda hidden: False
-) -> Search:
-    """What `find_repositories` would find at or below `path`, or the repository that it is in."""
-    folder = root
-    for name in filter(None, path.removeprefix(root).split(b"/")):
-        folder = os.path.join(folder, name)
-        found = Search()
-        try:
-            status = os.lstat(folder)
-        except OSError:
-            return found
-        if not stat.S_ISDIR(status.st_mode) or name == b"lost+found":
-            return found
-        is_searched = not name.startswith(b".") or enters(folder)
-        if _add_if_repository(found, folder, status.st_ino) or not is_searched:
-            return found
-    return find_repositories(folder, enters=enters)
-
-
-def _add_if_repository(found: Search, path: bytes, inode: int) -> bool:
-    inside = path + b"/.git"
-    if is_git_dir(path) or _is_damaged_git_dir(path):
-        found.repos[path] = inode
-    elif is_git_dir(inside) and not os.path.islink(inside):
-        found.repos[inside] = inode
-    elif os.path.lexists(inside) and find_git_dir(path):
-        found.links.append(path)
-    else:
-        return False
-    return True
-
-
-def _is_folder(entry: os.DirEntry[bytes]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:
-        return True  # a link that we may not follow, or a loop
-
-
-def _is_damaged_git_dir(folder: bytes) -> bool:
-    """Whether the folder looks like a bare repository that has lost HEAD or objects."""
-    parts = (os.path.lexists(folder + part) for part in (b"/HEAD", b"/objects"))
-    return folder.endswith(b".git") and os.path.isdir(folder + b"/refs") and any(parts)
 
 
 def is_git_dir(folder: bytes) -> bool:

@@ -11,7 +11,8 @@ from mirrord.model.codes import Code
 from mirrord.model.mirror import Rule
 from mirrord.policy import rules
 from mirrord.repo.config import gitea
-from mirrord.repo.locate import find_git_dir, find_repositories
+from mirrord.repo.locate import find_git_dir
+from mirrord.repo.search import find_repositories
 from mirrord.text import readable
 
 

@@ -12,8 +12,9 @@ from mirrord.model.mirror import Rule
 from mirrord.policy import rules
 from mirrord.policy.rules import Placement
 from mirrord.repo import blocking
-from mirrord.repo.locate import Search, find_git_dir, find_repositories, find_repositories_at
+from mirrord.repo.locate import find_git_dir
 from mirrord.repo.public_mark import is_marked
+from mirrord.repo.search import Listing, Search, find_repositories, find_repositories_at
 from mirrord.text import readable
 
 
@@ -38,6 +39,7 @@ class Scanner:
     def __init__(self) -> None:
         # By root.
         self._disks = defaultdict[bytes, blocking.DiskCalls](blocking.DiskCalls)
+        self._listings: dict[bytes, dict[bytes, Listing]] = {}
 
     async def scan(
         self,
@@ -71,7 +73,7 @@ class Scanner:
         below: Collection[bytes] | None,
         is_known: Callable[[bytes], bool] | None,
     ) -> None:
-        real = root
+        real, earlier = root, self._listings.get(root)
 
         def enters(hidden: bytes) -> bool:
             return any(rules.names_hidden(rule, real, hidden) for rule in its_rules)
@@ -79,7 +81,9 @@ class Scanner:
         def search() -> tuple[Search, dict[bytes, bool], dict[Placement, bytes]]:
             found = Search()
             if below is None:
-                found = find_repositories(real, deep=deep, enters=enters, is_known=is_known)
+                found = find_repositories(
+                    real, deep=deep, enters=enters, is_known=is_known, earlier=earlier
+                )
             for path in below or ():
                 if (path + b"/").startswith(real.rstrip(b"/") + b"/"):
                     found.add(find_repositories_at(real, path, enters=enters))
@@ -92,6 +96,8 @@ class Scanner:
         except Failure as failure:
             cause = failure.problem.message
             found, marks, links = Search(closed={real: cause}), {}, {}
+        if is_known:
+            self._listings[root] = found.listings
         scan.repos |= found.repos
         scan.marks |= marks
         scan.links |= links

@@ -1,0 +1,101 @@
+"""A search for repositories that uses the listings of an earlier one."""
+
+import os
+import shutil
+
+import pytest
+
+from mirrord.repo import stat_cache
+from mirrord.repo.search import find_repositories
+from tests.support.waiting import wait_for_next_ctime
+
+
+def bare(path):
+    (path / "objects").mkdir(parents=True)
+    (path / "HEAD").touch()
+    return bytes(path)
+
+
+class Tree:
+    """Two folders with two known repositories in each."""
+
+    def __init__(self, folder):
+        self.folder, self.root, self.listings = folder, folder / "root", None
+        self.known = {bare(self.root / owner / name) for owner in "ab" for name in "xy"}
+
+    def search(self):
+        wait_for_next_ctime(self.folder)
+        is_known = self.known.__contains__
+        found = find_repositories(bytes(self.root), is_known=is_known, earlier=self.listings)
+        self.listings = found.listings
+        return facts(found)
+
+    def search_afresh(self):
+        return facts(find_repositories(bytes(self.root)))
+
+
+def facts(found):
+    return found.repos, sorted(found.links), sorted(found.folders)
+
+
+@pytest.fixture
+def tree(folder, monkeypatch):
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", 0)
+    return Tree(folder)
+
+
+def test_a_folder_of_known_repositories_is_listed_once(tree, monkeypatch):
+    first, listed, scandir = tree.search(), [], os.scandir
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+        assert tree.search() == tree.search() == first
+    assert listed == [bytes(tree.root)] * 2
+
+
+def test_a_listing_just_after_a_change_is_not_used_again(folder, monkeypatch):
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", 10**13)
+    tree = Tree(folder)
+    tree.search()
+    assert tree.listings == {}
+
+
+def add(tree):
+    bare(tree.root / "a/new")
+
+
+def remove(tree):
+    shutil.rmtree(tree.root / "a/x")
+
+
+def swap(tree):
+    for old, new in [("a/x", "aside"), ("b/x", "a/x"), ("aside", "b/x")]:
+        (tree.root / old).rename(tree.root / new)
+
+
+def replace_by_link(tree):
+    (tree.root / "a/x").symlink_to((tree.root / "a/x").rename(tree.folder / "elsewhere"))
+
+
+def empty(tree):
+    (tree.root / "a/x/HEAD").unlink()
+    tree.known.remove(bytes(tree.root / "a/x"))
+
+
+@pytest.mark.parametrize("change", [add, remove, swap, replace_by_link, empty])
+def test_it_finds_what_a_fresh_search_would(tree, change):
+    before = tree.search()
+    assert len(tree.listings) == 2
+    change(tree)
+    assert tree.search() == tree.search_afresh() != before
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_repository_is_found_where_the_folder_above_does_not_change(tree, is_link):
+    place = tree.root / "a/.later"
+    if is_link:
+        place.symlink_to(place := tree.folder / "elsewhere")
+    else:
+        place.mkdir()
+    before = tree.search()
+    bare(place)
+    assert tree.search() == tree.search_afresh() != before
