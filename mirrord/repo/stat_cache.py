@@ -43,6 +43,7 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     lacks_packed_refs: bool = False
     # The repository's real path, if that can decide which refs are hidden.
     real_path: bytes | None = None
+    has_server_hooks: bool = False
 
 
 _STAMP = msgspec.msgpack.Decoder(Stamp)
@@ -75,6 +76,7 @@ def take_stamp(
         _shared(tuple(config)),
         states[_FILES.index(_PACKED_REFS)] is None,
         real_path,
+        states[_FILES.index(SERVER_HOOKS)] is not None,
     )
 
 
@@ -84,9 +86,13 @@ def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
 
 
 class StampCheck:
-    """Checks a batch of repositories. What they share, a folder or a config file, is found once."""
+    """Checks a batch of repositories. What they share, a folder or a config file, is found once.
 
-    def __init__(self) -> None:
+    Without `seeks_server_hooks`, a repository that had none is taken to have none still.
+    """
+
+    def __init__(self, *, seeks_server_hooks: bool = True) -> None:
+        self._seeks_server_hooks = seeks_server_hooks
         # The repositories whose own path was found not to be a link.
         self.no_links: set[bytes] = set()
         self._config_states: dict[tuple[bytes, ...], list[FileState | None]] = {}
@@ -124,9 +130,8 @@ class StampCheck:
         packed = hooks = None
         if not stamp.lacks_packed_refs:
             packed = state_of(os.stat(top + _PACKED_REFS, dir_fd=fd))
-        # Most repositories lack it, and an exception would take longer than this call.
-        if os.access(top + SERVER_HOOKS, os.F_OK, dir_fd=fd, effective_ids=True):
-            hooks = state_of(os.stat(top + SERVER_HOOKS, dir_fd=fd))
+        if stamp.has_server_hooks or self._seeks_server_hooks:
+            [hooks] = file_states([repo + b"/" + SERVER_HOOKS])
         states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd)), hooks]
         for folder in stamp.folders:
             states.append(state_of(os.stat(top + folder, dir_fd=fd)))

@@ -3,6 +3,7 @@
 A source whose stamp shows by stat that nothing has changed is not read.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
@@ -21,14 +22,17 @@ from mirrord.store.database import Database
 
 _BATCH = 500
 _READINGS_AT_ONCE = 4
+# A sweep looks for a server's new hooks in this many sources. If there are more, they take turns,
+# since it adds a sixth to the work and hardly ever finds any.
+_HOOK_SEARCHES = 10_000
 
 
 class Sweep:
     def __init__(self, db: Database, sources: Sources) -> None:
         self._db = db
         self._sources = sources
-        # What the first sweep finds may have been pushed while no daemon listened to the hooks.
-        self._is_first = True
+        # How many sweeps have ended.
+        self._count = 0
         self._last_began = trio.current_time()
 
     async def run(self, missing_grace: float) -> dict[int, int]:
@@ -38,17 +42,22 @@ class Sweep:
         # Only the time between two sweeps that both miss a source counts towards the grace.
         were_missing = [tracked for tracked in everything if tracked.missing]
         linked: dict[bytes, bytes] = {}
+        turns = math.ceil(len(everything) / _HOOK_SEARCHES)
         for start in range(0, len(everything), _BATCH):
-            await self._sweep_batch(everything[start : start + _BATCH], linked)
-        self._sources.linked, self._is_first = linked, False
+            has_turn = start // _HOOK_SEARCHES == self._count % turns
+            await self._sweep_batch(everything[start : start + _BATCH], linked, has_turn)
+        self._sources.linked = linked
+        self._count += 1
         if missing := [tracked.repo.id for tracked in were_missing if tracked.missing]:
             return await self._db.run(repositories.count_absence, missing, elapsed, missing_grace)
         return {}
 
-    async def _sweep_batch(self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes]) -> None:
+    async def _sweep_batch(
+        self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes], seeks_server_hooks: bool
+    ) -> None:
         def find_suspects() -> list[TrackedRepo]:
             paths, found = [], []
-            with closing(StampCheck()) as check:
+            with closing(StampCheck(seeks_server_hooks=seeks_server_hooks)) as check:
                 for tracked in batch:
                     source = tracked.source
                     if source.stalled:
@@ -70,7 +79,8 @@ class Sweep:
 
         async def read_some() -> None:
             for tracked in remaining:
-                await self._sources.check(tracked, expect_hook=not self._is_first)
+                # What the first sweep finds may have been pushed while no daemon heard the hooks.
+                await self._sources.check(tracked, expect_hook=self._count > 0)
                 if tracked.recent is None:  # it has not changed, so no attempt will need it
                     tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
 

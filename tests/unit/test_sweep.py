@@ -1,0 +1,41 @@
+"""The sweep, over real sources."""
+
+import contextlib
+import os
+import time
+
+import pytest
+
+from mirrord.daemon.engine import sweep
+from mirrord.daemon.engine.sources import Sources
+from mirrord.daemon.engine.sync_queue import SyncQueue
+from mirrord.repo import stat_cache
+from mirrord.repo.source import Source
+from mirrord.store import repositories
+from mirrord.store.database import Database
+from tests.support.hidden_refs import write
+from tests.support.repos import Repo
+
+
+@pytest.mark.parametrize(("per_sweep", "marked"), [(6, [5, 5, 5]), (2, [2, 3, 5])])
+async def test_the_sources_of_a_large_site_take_turns_in_the_search_for_a_servers_hooks(
+    folder, nursery, monkeypatch, per_sweep, marked
+):
+    monkeypatch.setattr(stat_cache, "_SETTLING_NS", -(10**10))
+    monkeypatch.setattr(sweep, "_BATCH", 2)
+    monkeypatch.setattr(sweep, "_HOOK_SEARCHES", per_sweep)
+    repos = [Repo(folder / f"git/acme/{number}.git") for number in range(5)]
+    with contextlib.closing(Database(folder / "mirrord.db")) as db:
+        for repo in repos:
+            (repo.path / "hooks").mkdir(exist_ok=True)
+            await db.run(repositories.ensure, bytes(repo.path), os.geteuid(), 0)
+        sources = Sources(db, SyncQueue(db, time.time), Source, nursery)
+        await sources.start()
+        sweeping = sweep.Sweep(db, sources)
+        await sweeping.run(missing_grace=1)
+        for repo in repos:
+            write(repo.path / "hooks/post-receive.d/soft-serve", "")
+        for expected in marked:
+            await sweeping.run(missing_grace=1)
+            stored = await db.run(repositories.load_all)
+            assert [each.mark for each in stored].count("private") == expected
