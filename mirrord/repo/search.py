@@ -11,10 +11,15 @@ from mirrord.errors import raise_if_out_of_files
 from mirrord.repo.locate import find_git_dir, is_git_dir
 from mirrord.repo.stat_cache import FileState, file_states, is_settled
 
+# A search lists at least this many known repositories again, since on some file systems a folder's
+# stat does not show a new entry.
+_LISTED_AGAIN = 10_000
+
 
 class Listing(Struct, frozen=True):
     """A folder that holds known repositories and nothing else."""
 
+    made_ns: int
     state: FileState
     repos: dict[bytes, int]
 
@@ -30,7 +35,7 @@ class Search(Struct):
     links: list[bytes] = []
     # The folders that were listed.
     folders: list[bytes] = []
-    # By folder, for the next search.
+    # By folder: those that the next search may use.
     listings: dict[bytes, Listing] = {}
 
     def add(self, other: "Search") -> None:
@@ -88,9 +93,18 @@ def find_repositories(
             elif not _add_if_repository(found, path, entry.inode()) and is_searched:
                 folders.append(path)
         found.repos |= known
+        # Any other entry could become a repository, or lead to one, with no change to this folder.
         if state and 0 < len(known) == len(inner) and is_settled([state], began):
-            found.listings[folder] = Listing(state, known)
+            found.listings[folder] = Listing(began, state, known)
+    _drop_oldest(found.listings)
     return found
+
+
+def _drop_oldest(listings: dict[bytes, Listing]) -> None:
+    dropped = 0
+    for folder in sorted(listings, key=lambda folder: listings[folder].made_ns):
+        if dropped < _LISTED_AGAIN:
+            dropped += len(listings.pop(folder).repos)
 
 
 def find_repositories_at(

@@ -158,6 +158,7 @@ def _parents_of(path: bytes) -> tuple[tuple[int, int, int], ...]:
 
 
 def snapshot_digest(snapshot: Snapshot) -> bytes:
+    """32 bytes for the refs, 8 for traits that no push changes, and 8 for any hideRefs rules."""
     refs = snapshot.refs
     names = sorted(refs)
     digest = hashlib.sha256(b"\0".join(names))
@@ -165,12 +166,17 @@ def snapshot_digest(snapshot: Snapshot) -> bytes:
     rest = sorted(snapshot.symbolic), snapshot.hide_rules, sorted(snapshot.damage)
     digest.update(repr((*rest, snapshot.folder, snapshot.mark)).encode())
     traits = repr((snapshot.default_branch, snapshot.group, snapshot.mode, snapshot.parents))
-    return digest.digest() + hashlib.sha256(traits.encode()).digest()[:8]
+    hiding = _short_hash(repr(snapshot.hide_rules)) if snapshot.hide_rules else b""
+    return digest.digest() + _short_hash(traits) + hiding
 
 
-def same_refs(digest: bytes, other: bytes) -> bool:
-    """Whether two readings differ only in what no push changes, such as the default branch."""
-    return digest[:32] == other[:32]
+def _short_hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:8]
+
+
+def looks_like_push(before: bytes, after: bytes) -> bool:
+    """Whether the refs of two digests differ, and no change in what is hidden explains that."""
+    return before[:32] != after[:32] and before[40:] == after[40:]
 
 
 def _missing(shown: str) -> Failure:

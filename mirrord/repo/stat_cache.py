@@ -19,8 +19,8 @@ from msgspec.structs import replace
 _SETTLING_NS = 2 * 10**9
 _PACKED_REFS = b"packed-refs"
 # A hook in here shows which server has the repository, and so whose git config applies.
-SERVER_HOOKS = b"hooks/post-receive.d"
-_FILES = (b"", _PACKED_REFS, b"config", SERVER_HOOKS)
+SERVER_HOOKS_FOLDER = b"hooks/post-receive.d"
+_FILES = (b"", _PACKED_REFS, b"config", SERVER_HOOKS_FOLDER)
 
 # A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
@@ -43,7 +43,8 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
     lacks_packed_refs: bool = False
     # The repository's real path, if that can decide which refs are hidden.
     real_path: bytes | None = None
-    has_server_hooks: bool = False
+    # SERVER_HOOKS_FOLDER existed.
+    has_server_hooks_folder: bool = False
 
 
 _STAMP = msgspec.msgpack.Decoder(Stamp)
@@ -76,7 +77,7 @@ def take_stamp(
         _shared(tuple(config)),
         states[_FILES.index(_PACKED_REFS)] is None,
         real_path,
-        states[_FILES.index(SERVER_HOOKS)] is not None,
+        states[_FILES.index(SERVER_HOOKS_FOLDER)] is not None,
     )
 
 
@@ -88,7 +89,7 @@ def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
 class StampCheck:
     """Checks a batch of repositories. What they share, a folder or a config file, is found once.
 
-    Without `seeks_server_hooks`, a repository that had none is taken to have none still.
+    Without `seeks_server_hooks`, a repository that lacked their folder is taken to lack it still.
     """
 
     def __init__(self, *, seeks_server_hooks: bool = True) -> None:
@@ -130,8 +131,8 @@ class StampCheck:
         packed = hooks = None
         if not stamp.lacks_packed_refs:
             packed = state_of(os.stat(top + _PACKED_REFS, dir_fd=fd))
-        if stamp.has_server_hooks or self._seeks_server_hooks:
-            [hooks] = file_states([repo + b"/" + SERVER_HOOKS])
+        if stamp.has_server_hooks_folder or self._seeks_server_hooks:
+            [hooks] = file_states([repo + b"/" + SERVER_HOOKS_FOLDER])
         states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd)), hooks]
         for folder in stamp.folders:
             states.append(state_of(os.stat(top + folder, dir_fd=fd)))
@@ -173,8 +174,5 @@ def _shared(paths: tuple[bytes, ...]) -> tuple[bytes, ...]:
 
 
 def _digest(states: Iterable[FileState | None]) -> bytes:
-    """Python's hash of numbers is the same in each process, and takes a fifth of hashlib's time.
-
-    That of None is not, so missing files are left out.
-    """
-    return hash(tuple(filter(None, states))).to_bytes(8, signed=True)
+    """Faster than hashlib. Numbers have the same hash in every process, and None does not."""
+    return hash(tuple([state or 0 for state in states])).to_bytes(8, signed=True)

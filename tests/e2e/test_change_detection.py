@@ -25,6 +25,15 @@ def test_a_state_that_one_mirror_saw_reaches_the_others(daemon, source, https):
     second.settled()
 
 
+def test_a_ref_that_is_no_longer_hidden_is_no_missed_push(new_daemon, source, https):
+    source.commit("embargo")
+    source.git("config", "transfer.hideRefs", "refs/heads/embargo")
+    mirror = new_daemon(sweep_interval="50ms").start().add(source, https)
+    mirror.until("synced")
+    source.git("config", "--unset", "transfer.hideRefs")
+    assert mirror.settled().view()["hook"] == "unheard"
+
+
 def test_the_sweep_finds_what_no_hook_reported(new_daemon, source, https):
     source.commit("deep/er/branch")
     daemon = new_daemon(sweep_interval="50ms").start()

@@ -72,6 +72,20 @@ def test_a_stamp_sees_a_change_in_a_nested_folder_and_distrusts_a_fresh_one(sour
     wait_for(notices_a_commit)
 
 
+def test_a_stamp_tells_which_of_two_files_is_missing(source, folder):
+    (folder / "off").mkdir()
+    (folder / "off/file").touch()
+    paths = [bytes(folder / name / "file") for name in ("off", "on")]
+    config = dict(zip(paths, stat_cache.file_states(paths), strict=True))
+    taken = stat_cache.take_stamp(os.fsencode(source), [], 2**63, config)
+    (folder / "off").rename(folder / "on")
+    assert not stat_cache.is_unchanged(os.fsencode(source), taken)
+
+
+def test_a_stamps_digest_is_the_same_in_every_process():
+    assert stat_cache._digest([(1798761600 * 10**9, 2, 3), None]).hex() == "9628664be11f89bd"
+
+
 async def test_a_disk_that_hangs_is_reported_and_takes_one_thread(source, monkeypatch):
     release, entered, opener = threading.Event(), [], os.open
 

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
-from mirrord.repo import stat_cache
+from mirrord.daemon.admin.rule_scan import Scanner
+from mirrord.model.mirror import Rule
+from mirrord.repo import search, stat_cache
 from mirrord.repo.search import find_repositories
 from tests.support.waiting import wait_for_next_ctime
 
@@ -41,6 +43,7 @@ def facts(found):
 @pytest.fixture
 def tree(folder, monkeypatch):
     monkeypatch.setattr(stat_cache, "_SETTLING_NS", 0)
+    monkeypatch.setattr(search, "_LISTED_AGAIN", 0)
     return Tree(folder)
 
 
@@ -52,9 +55,26 @@ def test_a_folder_of_known_repositories_is_listed_once(tree, monkeypatch):
     assert listed == [bytes(tree.root)] * 2
 
 
-def test_a_listing_just_after_a_change_is_not_used_again(folder, monkeypatch):
+@pytest.mark.parametrize(("listed_again", "new_ones"), [(4, [2, 2]), (2, [1, 2])])
+async def test_folders_take_turns_even_if_stat_shows_no_change(
+    tree, monkeypatch, listed_again, new_ones
+):
+    monkeypatch.setattr(search, "_LISTED_AGAIN", listed_again)
+    monkeypatch.setattr(search, "file_states", lambda paths: [(1, 1, 1)])
+    scanner, rule = Scanner(), Rule("all", bytes(tree.root), "git@host.test:{path}")
+
+    async def count_new():
+        scan = await scanner.scan([rule], deep=True, is_known=tree.known.__contains__)
+        return len(scan.repos) - 4
+
+    assert await count_new() == 0
+    for owner in "ab":
+        bare(tree.root / owner / "new")
+    assert [await count_new(), await count_new()] == new_ones
+
+
+def test_a_listing_just_after_a_change_is_not_used_again(tree, monkeypatch):
     monkeypatch.setattr(stat_cache, "_SETTLING_NS", 10**13)
-    tree = Tree(folder)
     tree.search()
     assert tree.listings == {}
 

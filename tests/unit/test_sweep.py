@@ -23,7 +23,7 @@ async def test_the_sources_of_a_large_site_take_turns_in_the_search_for_a_server
 ):
     monkeypatch.setattr(stat_cache, "_SETTLING_NS", -(10**10))
     monkeypatch.setattr(sweep, "_BATCH", 2)
-    monkeypatch.setattr(sweep, "_HOOK_SEARCHES", per_sweep)
+    monkeypatch.setattr(sweep, "_SOURCES_PER_TURN", per_sweep)
     repos = [Repo(folder / f"git/acme/{number}.git") for number in range(5)]
     with contextlib.closing(Database(folder / "mirrord.db")) as db:
         for repo in repos:
@@ -39,3 +39,7 @@ async def test_the_sources_of_a_large_site_take_turns_in_the_search_for_a_server
             await sweeping.run(missing_grace=1)
             stored = await db.run(repositories.load_all)
             assert [each.mark for each in stored].count("private") == expected
+        stamps = [tracked.stamp for tracked in sources.repos.values()]
+        await sweeping.run(missing_grace=1)
+        # Each reading makes a new stamp.
+        assert all(t.stamp is s for t, s in zip(sources.repos.values(), stamps, strict=True))

@@ -53,9 +53,11 @@ class Scanner:
         """Without `deep`, only the roots themselves are looked at. With `below`, only what lies at
         or below those paths. `is_known` is as for `find_repositories`.
         """
-        scan = Scan()
+        scan, roots = Scan(), {rule.root for rule in all_rules}
+        if is_known:
+            self._listings = {root: self._listings.get(root, {}) for root in roots}
         async with trio.open_nursery() as searches:
-            for root in {rule.root for rule in all_rules}:
+            for root in roots:
                 its_rules = [rule for rule in all_rules if rule.root == root]
                 wants_marks = marks or any(rule.options.public_only for rule in its_rules)
                 searches.start_soon(

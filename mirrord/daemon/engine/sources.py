@@ -33,7 +33,7 @@ from mirrord.model.refs import Snapshot
 from mirrord.repo import blocking
 from mirrord.repo.locate import rightful_owner
 from mirrord.repo.refs.files import EVERYTHING
-from mirrord.repo.source import Reading, Source, same_refs
+from mirrord.repo.source import Reading, Source, looks_like_push
 from mirrord.store import journals, repositories
 from mirrord.store.database import Connection, Database
 from mirrord.store.repositories import SourceState, StoredRepo
@@ -235,7 +235,7 @@ class Sources:
             return
         after = tracked.refs_digest
         refs_changed = (
-            before and after and not same_refs(before, after) and tracked.identity == identity
+            before and after and looks_like_push(before, after) and tracked.identity == identity
         )
         if expect_hook and refs_changed and tracked.notifications is Notifications.IDLE:
             await self._note_hook(tracked, heard=False)

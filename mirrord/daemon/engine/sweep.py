@@ -22,17 +22,16 @@ from mirrord.store.database import Database
 
 _BATCH = 500
 _READINGS_AT_ONCE = 4
-# A sweep looks for a server's new hooks in this many sources. If there are more, they take turns,
-# since it adds a sixth to the work and hardly ever finds any.
-_HOOK_SEARCHES = 10_000
+# A sweep checks this many sources for a server's first hook. If there are more, they take turns,
+# since that check adds a sixth to the work and hardly ever finds one.
+_SOURCES_PER_TURN = 10_000
 
 
 class Sweep:
     def __init__(self, db: Database, sources: Sources) -> None:
         self._db = db
         self._sources = sources
-        # How many sweeps have ended.
-        self._count = 0
+        self._sweeps_done = 0
         self._last_began = trio.current_time()
 
     async def run(self, missing_grace: float) -> dict[int, int]:
@@ -42,12 +41,12 @@ class Sweep:
         # Only the time between two sweeps that both miss a source counts towards the grace.
         were_missing = [tracked for tracked in everything if tracked.missing]
         linked: dict[bytes, bytes] = {}
-        turns = math.ceil(len(everything) / _HOOK_SEARCHES)
+        turns = math.ceil(len(everything) / _SOURCES_PER_TURN)
         for start in range(0, len(everything), _BATCH):
-            has_turn = start // _HOOK_SEARCHES == self._count % turns
+            has_turn = start // _SOURCES_PER_TURN == self._sweeps_done % turns
             await self._sweep_batch(everything[start : start + _BATCH], linked, has_turn)
         self._sources.linked = linked
-        self._count += 1
+        self._sweeps_done += 1
         if missing := [tracked.repo.id for tracked in were_missing if tracked.missing]:
             return await self._db.run(repositories.count_absence, missing, elapsed, missing_grace)
         return {}
@@ -80,7 +79,7 @@ class Sweep:
         async def read_some() -> None:
             for tracked in remaining:
                 # What the first sweep finds may have been pushed while no daemon heard the hooks.
-                await self._sources.check(tracked, expect_hook=self._count > 0)
+                await self._sources.check(tracked, expect_hook=self._sweeps_done > 0)
                 if tracked.recent is None:  # it has not changed, so no attempt will need it
                     tracked.free_memory(unused_since=trio.current_time() - KEEP_SECONDS)
 

@@ -12,7 +12,7 @@ import shlex
 from msgspec import Struct
 
 from mirrord.repo.config.files import Closed, ConfigFiles, undecided
-from mirrord.repo.stat_cache import SERVER_HOOKS
+from mirrord.repo.stat_cache import SERVER_HOOKS_FOLDER
 from mirrord.text import readable
 
 _HOOKS = (b"/hooks/post-receive.d/gitea", b"/hooks/post-receive.d/forgejo")
@@ -85,7 +85,7 @@ def find_home(files: ConfigFiles) -> bytes | None:
     app_ini = app_ini_named_in(files, files.repo.path)
     if app_ini is None:
         for usual_home in _usual_homes(files.repo.path):
-            files.note(os.path.join(usual_home, SERVER_HOOKS))
+            files.note(os.path.join(usual_home, SERVER_HOOKS_FOLDER))
         return home_with_central_hooks(files.repo.path)
     # The server writes .gitconfig at each start, which tells its home from any other folder.
     usual = (home for home in _usual_homes(files.repo.path) if files.exists(home + b"/.gitconfig"))
