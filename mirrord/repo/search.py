@@ -19,7 +19,8 @@ _LISTED_AGAIN = 10_000
 class Listing(Struct, frozen=True):
     """A folder that holds known repositories and nothing else."""
 
-    made_ns: int
+    # By the monotonic clock.
+    made_at: float
     state: FileState
     repos: dict[bytes, int]
 
@@ -95,14 +96,14 @@ def find_repositories(
         found.repos |= known
         # Any other entry could become a repository, or lead to one, with no change to this folder.
         if state and 0 < len(known) == len(inner) and is_settled([state], began):
-            found.listings[folder] = Listing(began, state, known)
+            found.listings[folder] = Listing(time.monotonic(), state, known)
     _drop_oldest(found.listings)
     return found
 
 
 def _drop_oldest(listings: dict[bytes, Listing]) -> None:
     dropped = 0
-    for folder in sorted(listings, key=lambda folder: listings[folder].made_ns):
+    for folder in sorted(listings, key=lambda folder: listings[folder].made_at):
         if dropped < _LISTED_AGAIN:
             dropped += len(listings.pop(folder).repos)
 

@@ -1,5 +1,6 @@
 """A search for repositories that uses the listings of an earlier one."""
 
+import itertools
 import os
 import shutil
 
@@ -71,6 +72,20 @@ async def test_folders_take_turns_even_if_stat_shows_no_change(
     for owner in "ab":
         bare(tree.root / owner / "new")
     assert [await count_new(), await count_new()] == new_ones
+
+
+def test_the_turns_go_round_while_the_clock_steps_back(tree, monkeypatch):
+    tree.known |= {bare(tree.root / "c" / name) for name in "xy"}
+    monkeypatch.setattr(search, "_LISTED_AGAIN", 2)
+    monkeypatch.setattr(search.time, "time_ns", itertools.count(2**62, -(10**12)).__next__)
+    tree.search()
+    listed, scandir = [], os.scandir
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+        for _ in range(6):
+            tree.search()
+    turns = [os.path.basename(path) for path in listed if path != bytes(tree.root)]
+    assert (sorted(turns[:3]), turns[3:]) == ([b"a", b"b", b"c"], turns[:3])
 
 
 def test_a_listing_just_after_a_change_is_not_used_again(tree, monkeypatch):
