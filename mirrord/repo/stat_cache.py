@@ -20,7 +20,7 @@ _SETTLING_NS = 2 * 10**9
 _PACKED_REFS = b"packed-refs"
 # A hook in here shows which server has the repository, and so whose git config applies.
 SERVER_HOOKS_FOLDER = b"hooks/post-receive.d"
-_FILES = (b"", _PACKED_REFS, b"config", SERVER_HOOKS_FOLDER)
+_OWN_CONFIG = (b"config", SERVER_HOOKS_FOLDER)
 
 # A file's ctime in nanoseconds, its inode number and its size.
 FileState = tuple[int, int, int]
@@ -35,16 +35,16 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
 
     # The folders that contain refs, relative to the repository.
     folders: tuple[bytes, ...]
-    # A hash of the states of all the files and folders.
-    digest: bytes
+    # A hash of the states of those, of the git directory and of packed-refs.
+    refs_hash: bytes
     # Whole paths of the further files that decide which refs are hidden.
     config_files: tuple[bytes, ...] = ()
     # There was no packed-refs. A new one would change the git directory's ctime.
     lacks_packed_refs: bool = False
     # The repository's real path, if that can decide which refs are hidden.
     real_path: bytes | None = None
-    # SERVER_HOOKS_FOLDER existed.
-    has_server_hooks_folder: bool = False
+    # A hash of the states of the repository's own config and hooks, and of `config_files`.
+    config_hash: bytes = b""
 
 
 _STAMP = msgspec.msgpack.Decoder(Stamp)
@@ -67,17 +67,18 @@ def take_stamp(
     Returns None if a file changed during the reading or shortly before it. A further change in the
     same clock tick would not show, so the repository must be read again.
     """
-    states = file_states(_paths(repo, folders))
-    everything = [*states, *config.values()]
-    if not is_settled(everything, read_began_ns) or None in states[len(_FILES) :]:
+    refs = file_states(_ref_paths(repo, folders))
+    configs = [*_own_config_states(repo), *config.values()]
+    _, packed, *ref_folders = refs
+    if not is_settled(refs + configs, read_began_ns) or None in ref_folders:
         return None
     return Stamp(
         _shared(tuple(folders)),
-        _digest(everything),
+        _digest(refs),
         _shared(tuple(config)),
-        states[_FILES.index(_PACKED_REFS)] is None,
+        packed is None,
         real_path,
-        states[_FILES.index(SERVER_HOOKS_FOLDER)] is not None,
+        _digest(configs),
     )
 
 
@@ -89,11 +90,11 @@ def is_unchanged(repo: bytes, stamp: Stamp | None) -> bool:
 class StampCheck:
     """Checks a batch of repositories. What they share, a folder or a config file, is found once.
 
-    Without `seeks_server_hooks`, a repository that lacked their folder is taken to lack it still.
+    Without `with_config`, only the refs and the git directory itself are checked.
     """
 
-    def __init__(self, *, seeks_server_hooks: bool = True) -> None:
-        self._seeks_server_hooks = seeks_server_hooks
+    def __init__(self, *, with_config: bool = True) -> None:
+        self._with_config = with_config
         # The repositories whose own path was found not to be a link.
         self.no_links: set[bytes] = set()
         self._config_states: dict[tuple[bytes, ...], list[FileState | None]] = {}
@@ -107,16 +108,20 @@ class StampCheck:
             os.close(self._parent_fd)
 
     def is_unchanged(self, repo: bytes, stamp: Stamp | None) -> bool:
-        if stamp is None or (stamp.real_path and stamp.real_path != os.path.realpath(repo)):
+        if stamp is None or (self._with_config and not self._has_same_config(repo, stamp)):
             return False
-        if (config := self._config_states.get(stamp.config_files)) is None:
-            config = self._config_states[stamp.config_files] = file_states(stamp.config_files)
         try:
             states = self._usual_states(repo, stamp)
         except OSError:
             states = None
-        states = states or file_states(_paths(repo, stamp.folders))
-        return _digest(states + config) == stamp.digest
+        return _digest(states or file_states(_ref_paths(repo, stamp.folders))) == stamp.refs_hash
+
+    def _has_same_config(self, repo: bytes, stamp: Stamp) -> bool:
+        if stamp.real_path and stamp.real_path != os.path.realpath(repo):
+            return False
+        if (further := self._config_states.get(stamp.config_files)) is None:
+            further = self._config_states[stamp.config_files] = file_states(stamp.config_files)
+        return _digest(_own_config_states(repo) + further) == stamp.config_hash
 
     def _usual_states(self, repo: bytes, stamp: Stamp) -> list[FileState | None] | None:
         """The same as `file_states`, in less time. None for a link. Raises OSError."""
@@ -128,12 +133,10 @@ class StampCheck:
         if not stat.S_ISDIR((status := os.lstat(name, dir_fd=fd)).st_mode):
             return None
         self.no_links.add(repo)
-        packed = hooks = None
+        packed = None
         if not stamp.lacks_packed_refs:
             packed = state_of(os.stat(top + _PACKED_REFS, dir_fd=fd))
-        if stamp.has_server_hooks_folder or self._seeks_server_hooks:
-            [hooks] = file_states([repo + b"/" + SERVER_HOOKS_FOLDER])
-        states = [state_of(status), packed, state_of(os.stat(top + b"config", dir_fd=fd)), hooks]
+        states = [state_of(status), packed]
         for folder in stamp.folders:
             states.append(state_of(os.stat(top + folder, dir_fd=fd)))
         return states
@@ -162,9 +165,12 @@ def is_settled(states: Iterable[FileState | None], since_ns: int) -> bool:
     return all(state is None or state[0] < since_ns - _SETTLING_NS for state in states)
 
 
-def _paths(repo: bytes, folders: Sequence[bytes]) -> list[bytes]:
-    top = repo + b"/"
-    return [top + part for part in (*_FILES, *folders)]
+def _ref_paths(repo: bytes, folders: Sequence[bytes]) -> list[bytes]:
+    return [repo + b"/" + part for part in (b"", _PACKED_REFS, *folders)]
+
+
+def _own_config_states(repo: bytes) -> list[FileState | None]:
+    return file_states([repo + b"/" + part for part in _OWN_CONFIG])
 
 
 @functools.lru_cache(maxsize=1000)

@@ -15,10 +15,11 @@ from mirrord.store import repositories
 from mirrord.store.database import Database
 from tests.support.hidden_refs import write
 from tests.support.repos import Repo
+from tests.support.waiting import wait_for_next_ctime
 
 
 @pytest.mark.parametrize(("per_sweep", "marked"), [(6, [5, 5, 5]), (2, [2, 3, 5])])
-async def test_the_sources_of_a_large_site_take_turns_in_the_search_for_a_servers_hooks(
+async def test_the_sources_of_a_large_site_take_turns_for_their_config_but_not_their_refs(
     folder, nursery, monkeypatch, per_sweep, marked
 ):
     monkeypatch.setattr(stat_cache, "_SETTLING_NS", -(10**10))
@@ -43,3 +44,10 @@ async def test_the_sources_of_a_large_site_take_turns_in_the_search_for_a_server
         await sweeping.run(missing_grace=1)
         # Each reading makes a new stamp.
         assert all(t.stamp is s for t, s in zip(sources.repos.values(), stamps, strict=True))
+        for change in (Repo.commit, lambda repo: repo.git("config", "transfer.hideRefs", "refs/x")):
+            before = {tracked.state for tracked in sources.repos.values()}
+            wait_for_next_ctime(folder)
+            for repo in repos:
+                change(repo)
+            await sweeping.run(missing_grace=1)
+            assert before.isdisjoint(tracked.state for tracked in sources.repos.values())

@@ -22,8 +22,8 @@ from mirrord.store.database import Database
 
 _BATCH = 500
 _READINGS_AT_ONCE = 4
-# A sweep checks this many sources for a server's first hook. If there are more, they take turns,
-# since that check adds a sixth to the work and hardly ever finds one.
+# A sweep checks the config of this many sources. If there are more, they take turns. That delays no
+# push, and no `git config` in a source, since each changes a folder that is always checked.
 _SOURCES_PER_TURN = 10_000
 
 
@@ -52,11 +52,11 @@ class Sweep:
         return {}
 
     async def _sweep_batch(
-        self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes], seeks_server_hooks: bool
+        self, batch: Sequence[TrackedRepo], linked: dict[bytes, bytes], with_config: bool
     ) -> None:
         def find_suspects() -> list[TrackedRepo]:
             paths, found = [], []
-            with closing(StampCheck(seeks_server_hooks=seeks_server_hooks)) as check:
+            with closing(StampCheck(with_config=with_config)) as check:
                 for tracked in batch:
                     source = tracked.source
                     if source.stalled:
