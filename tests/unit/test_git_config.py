@@ -165,12 +165,13 @@ async def test_the_cache_and_the_sweep_notice_a_file_that_appears_changes_or_goe
     served_by_gitea(repo, write(folder / "g/custom/conf/app.ini", ""))
     (folder / "g/data/home").mkdir()
     repo.git("config", "include.path", str(home / "included"))
-    source, file = reader(repo), folder / name
+    source, file, own = reader(repo), folder / name, repo.path / "config"
     await source.read()
     for change, rules in [
         (lambda: write(file, HIDE), HIDDEN),
         (lambda: write(file, HIDE.replace("secret", "x")), (b"refs/x",)),
         (file.unlink, ()),
+        (lambda: write(own, own.read_text() + HIDE), HIDDEN),
     ]:
         gits.clear()
         vouched = (await source.read()).stamp

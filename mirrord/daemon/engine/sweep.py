@@ -22,8 +22,8 @@ from mirrord.store.database import Database
 
 _BATCH = 500
 _READINGS_AT_ONCE = 4
-# A sweep checks the config of this many sources. If there are more, they take turns. That delays no
-# push, and no `git config` in a source, since each changes a folder that is always checked.
+# A sweep checks the config of this many sources. If there are more, they take turns. No hidden ref
+# is sent meanwhile, since every attempt reads the config.
 _SOURCES_PER_TURN = 10_000
 
 
