@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from bench import (
+    commands,
     delay,
     encrypted,
     fleet,
@@ -33,6 +34,7 @@ MEASURES = {
         *(lost_disk.restore_encrypted, lost_disk.restore_from),
         *(limits.capped, limits.many_refs),
         *(fleet.changed, fleet.sync_all, fleet.idle, fleet.show),
+        *(commands.commands, commands.verify),
         *(large_sources.branches, large_sources.held),
         *(large_site.site_idle, large_site.site_down, large_site.site_new, large_site.site_outage),
     )

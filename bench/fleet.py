@@ -19,7 +19,7 @@ def _small_repo(lab):
     return repo
 
 
-def _populate(lab, daemon, server, count, port=None):
+def populate(lab, daemon, server, count, port=None):
     original, credential = _small_repo(lab), lab.add_credential(daemon, server)
 
     def add(_):
@@ -44,7 +44,7 @@ def changed(lab, count=500):
     for name, server in lab.transports.items():
         for where, port in (("50 ms", lab.far[server]), ("loopback", None)):
             with lab.daemon() as daemon:
-                original, mirrors = _populate(lab, daemon, server, count, port)
+                original, mirrors = populate(lab, daemon, server, count, port)
                 pushes = [
                     (m.source, server, lab.target_like(original, server), port) for m in mirrors
                 ]
@@ -70,7 +70,7 @@ def _catch_up(daemon, mirrors):
 def sync_all(lab, count=60):
     """Times the command, from its start to its end, when it finds each source changed."""
     with lab.daemon() as daemon:
-        original, mirrors = _populate(lab, daemon, lab.https, count)
+        original, mirrors = populate(lab, daemon, lab.https, count)
         pushes = [(m.source, lab.https, lab.target_like(original, lab.https)) for m in mirrors]
         ours, peers = [], []
         for _ in range(5):
@@ -88,7 +88,7 @@ def sync_all(lab, count=60):
 def idle(lab, counts=(1_000, 10_000)):
     for count in counts:
         with lab.daemon() as daemon:
-            _populate(lab, daemon, lab.https, count)
+            populate(lab, daemon, lab.https, count)
             busy_peak = memory_mib(daemon)
             unstamped = "SELECT 1 FROM repository WHERE stamp IS NULL LIMIT 1"
             while daemon.sql(unstamped):
@@ -111,7 +111,7 @@ def idle(lab, counts=(1_000, 10_000)):
 
 def show(lab):
     with lab.daemon() as daemon:
-        _, [mirror] = _populate(lab, daemon, lab.https, 1)
+        _, [mirror] = populate(lab, daemon, lab.https, 1)
 
         # The baseline has no packages, since their start-up files would slow it down.
         venv.create(bare := lab.new_path(), symlinks=True)

@@ -117,9 +117,12 @@ class Lab:
         return f"ssh -F none -i {self.directory}/key -o UserKnownHostsFile={known_hosts}"
 
     def peer_access(self, server, target, port=None, multiplexed=False):
+        return self.peer_access_to(server.url(target, port), multiplexed)
+
+    def peer_access_to(self, url, multiplexed=False):
         """Returns the start of a git command, and the URL, with the token in it as Gitea has it."""
         login = f"{servers.USERNAME}:{quote(servers.TOKEN, safe='')}@"
-        url = server.url(target, port).replace("https://", f"https://{login}")
+        url = url.replace("https://", f"https://{login}")
         ssh = self.peer_ssh
         if multiplexed:
             ssh += f" -o ControlMaster=auto -o ControlPersist=10 -o ControlPath={self.directory}/%p"

@@ -1,15 +1,12 @@
 """100,000 repositories under one rule: idle, with a new one, and during and after an outage."""
 
-import contextlib
 import itertools
-import shutil
-import subprocess
 import time
 from functools import partial
 
 from bench import cpu
 from bench.lab import compare, memory_mib, report, spread
-from bench.site import site
+from bench.site import QUEUED, site
 from mirrord.control import messages
 
 SMALL = 500
@@ -17,28 +14,27 @@ SMALL = 500
 WINDOW = 480
 SYNCS = 1000
 FAILURES = 10_000
-_QUEUED = "mirror_sync WHERE state = 'PENDING'"
 
 
 def site_idle(lab):
     with site(lab, lab.site_size) as large:
         starts = _time_starts(large)
-        _wait_until_idle(large)
+        large.wait_until_idle()
         report(f"{large.count:,} repositories, idle", _usage(large))
     report("from its start to its first answer", spread(starts))
 
 
 def site_down(lab):
     """Every target is down: as that begins, once every mirror has failed, and with all queued."""
-    with site(lab, lab.site_size) as large, _restored_afterwards(large):
+    with site(lab, lab.site_size) as large, large.restored_afterwards():
         daemon = large.daemon
         large.start()
-        _wait_until_idle(large)
+        large.wait_until_idle()
         large.down_file.touch()
         report(f"{large.count:,} repositories, as all targets go down", _usage(large))
 
         daemon.stop()
-        _fail_all(large)
+        large.fail_all()
         large.down_file.touch()
         large.start()
         daemon.ask(messages.Sync(1, wait=True))
@@ -58,11 +54,11 @@ def site_new(lab):
     """From a repository's appearing under the rule's root to the end of its first sync."""
     samples = []
     for count in (lab.site_size, SMALL):
-        with site(lab, count) as each, _restored_afterwards(each):
+        with site(lab, count) as each, each.restored_afterwards():
             each.start()
-            _wait_until_idle(each)
+            each.wait_until_idle()
             samples.append(
-                [cpu.cost(each.daemon, partial(_add, each, n)) for n in range(lab.runs + 1)][1:]
+                [cpu.cost(each.daemon, partial(each.add, n)) for n in range(lab.runs + 1)][1:]
             )
     compare(f"CPU, a new repository among {lab.site_size:,}, and among {SMALL}", *samples)
 
@@ -72,9 +68,9 @@ def site_outage(lab):
     samples = []
     with site(lab, lab.site_size) as large:
         for has_outage in (True, False):
-            with _restored_afterwards(large):
+            with large.restored_afterwards():
                 if has_outage:
-                    _fail_all(large)
+                    large.fail_all()
                 else:
                     _queue_all(large)
                 large.start()
@@ -103,42 +99,12 @@ def _usage(a_site):
 def _queue_all(a_site):
     a_site.daemon.sql(
         "INSERT INTO mirror_sync (mirror_id, next_attempt_at) SELECT id, 0 "
-        f"FROM push_mirror WHERE id NOT IN (SELECT mirror_id FROM {_QUEUED})"
+        f"FROM push_mirror WHERE id NOT IN (SELECT mirror_id FROM {QUEUED})"
     )
-
-
-def _wait_until_idle(a_site):
-    """Waits for the first sweep, and for the audits that fell due while no daemon ran."""
-    a_site.daemon.ask(messages.Sync(1, wait=True))
-    cpu.when_quiet(a_site.daemon)
-    a_site.wait_for_none(_QUEUED)
-    cpu.when_quiet(a_site.daemon)
 
 
 def _attempts(a_site):
     return a_site.daemon.sql("SELECT coalesce(max(id), 0) FROM sync_attempt")[0][0]
-
-
-def _add(a_site, number):
-    path = a_site.root / f"0/new{number}.git"
-    subprocess.run(["cp", "-a", a_site.original, path], check=True)
-    query = """SELECT 1 FROM push_mirror WHERE last_result = 'synced'
-               AND repository_id = (SELECT id FROM repository WHERE path = ?)"""
-    a_site.daemon.wait(lambda: a_site.daemon.sql(query, str(path)))
-
-
-def _fail_all(a_site):
-    """One mirror meets the outage. The others get a copy of its state, which saves their time."""
-    daemon = a_site.daemon
-    a_site.start()
-    a_site.down_file.touch()
-    daemon.ask(messages.Sync(1, wait=True))
-    daemon.stop()
-    a_site.down_file.unlink()
-    error = "last_error, last_error_code, last_error_hint, last_error_fix"
-    state = f"outage, last_result, behind_since, {error}"
-    daemon.sql(f"UPDATE push_mirror SET ({state}) = (SELECT {state} FROM push_mirror WHERE id = 1)")
-    assert daemon.sql("SELECT DISTINCT outage FROM push_mirror") == [("stopped",)]
 
 
 def _costs_of_syncs(a_site):
@@ -152,19 +118,3 @@ def _costs_of_syncs(a_site):
     failed = "SELECT error FROM sync_attempt WHERE id > ? AND result != 'synced'"
     assert daemon.sql(failed, marks[0][0]) == []
     return [(t2 - t1) / (n2 - n1) for (n1, t1), (n2, t2) in itertools.pairwise(marks[1:])]
-
-
-@contextlib.contextmanager
-def _restored_afterwards(a_site):
-    """Leaves the site as it was, for the next measure."""
-    state, saved = a_site.daemon.directory / "state", a_site.daemon.directory / "saved"
-    shutil.rmtree(saved, ignore_errors=True)
-    shutil.copytree(state, saved)
-    try:
-        yield
-    finally:
-        a_site.daemon.stop()
-        for added in a_site.root.glob("0/new*.git"):
-            shutil.rmtree(added)
-        shutil.rmtree(state)
-        saved.rename(state)

@@ -29,8 +29,9 @@ def _packets(*lines):
 
 
 def _response(status, media_type=b"text/plain", body=b""):
-    head = b"HTTP/1.1 %d -\r\nContent-Type: %s\r\nContent-Length: %d\r\n\r\n"
-    return head % (status, media_type, len(body)) + body
+    challenge = b'WWW-Authenticate: Basic realm="git"\r\n' if status == 401 else b""
+    head = b"HTTP/1.1 %d -\r\n%sContent-Type: %s\r\nContent-Length: %d\r\n\r\n"
+    return head % (status, challenge, media_type, len(body)) + body
 
 
 def _answers(commit):
