@@ -1,6 +1,5 @@
 """Sends requests to the daemon's socket, and reads the replies."""
 
-import select
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from mirrord import tally
 from mirrord.config import Settings
 from mirrord.control import framing
 from mirrord.control.messages import Notify, Request
@@ -19,7 +21,6 @@ T = TypeVar("T")
 
 # Seconds to wait for a reply that does not depend on a target.
 TIMEOUT = 30.0
-_POLL_INTERVAL = 0.5
 _READ_SIZE = 2**20
 # Reads that many bytes from the daemon, or fewer at the end.
 _Read = Callable[[int], bytes]
@@ -32,23 +33,19 @@ class Client:
         # The socket that last accepted a connection; until then, the configured socket.
         self.socket_path: Path = settings.socket
 
-    def ask(
-        self,
-        request: Request,
-        shape: type[T],
-        timeout: float | None = TIMEOUT,
-        meanwhile: Callable[[], None] | None = None,
-    ) -> T:
+    def ask(self, request: Request, shape: type[T], timeout: float | None = TIMEOUT) -> T:
         """Send a request and return its result. An error from the daemon is raised as a Failure.
 
-        `meanwhile` is called at intervals until the reply arrives.
+        Meanwhile `tally.listener` hears how far the daemon has got.
         """
-        with self._asking(request, timeout, meanwhile) as replies:
+        if tally.listener.get():
+            request = replace(request, with_tallies=True)
+        with self._asking(request, timeout) as replies:
             return _reply_in(replies, shape)
 
     def download(self, request: Request, write: Callable[[bytes], object]) -> int:
         """Pass the file that follows the reply to `write`, and return the file's length."""
-        with self._asking(request, None, None) as replies:
+        with self._asking(request, None) as replies:
             length = _reply_in(replies, int)
             for offset in range(0, length, _READ_SIZE):
                 write(_read(replies, min(_READ_SIZE, length - offset)))
@@ -56,7 +53,7 @@ class Client:
 
     def each_reply(self, request: Request, shape: type[T]) -> Iterator[T]:
         """Yield the results of a request that has many replies. A result of None ends them."""
-        with self._asking(request, None, None) as replies:
+        with self._asking(request, None) as replies:
             while (result := _reply_in(replies, shape | None)) is not None:  # type: ignore[arg-type]
                 yield result
 
@@ -79,20 +76,26 @@ class Client:
         return _reply_in(lambda size: stream.recv(size, socket.MSG_WAITALL), shape)
 
     @contextmanager
-    def _asking(
-        self, request: Request, timeout: float | None, meanwhile: Callable[[], None] | None
-    ) -> Iterator[_Read]:
+    def _asking(self, request: Request, timeout: float | None) -> Iterator[_Read]:
         message = framing.frame(request)
         framing.request_length(message[: framing.HEADER_BYTES])  # raises if it is too large
         with self.connect() as daemon, daemon.makefile("rb") as replies:
             daemon.settimeout(timeout)
+            began = time.monotonic()
+
+            def read(size: int) -> bytes:
+                """The timeout is for the whole request, however many tallies arrive."""
+                if timeout is not None:
+                    if (left := began + timeout - time.monotonic()) <= 0:
+                        raise TimeoutError
+                    daemon.settimeout(left)
+                return replies.read(size)
+
             try:
                 # A daemon that closes early has sent a reply that says why.
                 with suppress(ConnectionError):
                     daemon.sendall(message)
-                if meanwhile:
-                    _wait_for_reply(daemon, timeout, meanwhile)
-                yield replies.read
+                yield read
             except TimeoutError:
                 raise Unreachable(
                     Code.NO_ANSWER, f"the daemon did not answer within {timeout:g} s"
@@ -128,19 +131,20 @@ class Client:
             daemon.sendall(framing.frame(Notify(repo, by_hook=False)))
 
 
-def _wait_for_reply(
-    daemon: socket.socket, timeout: float | None, meanwhile: Callable[[], None]
-) -> None:
-    began = time.monotonic()
-    while not select.select([daemon], [], [], _POLL_INTERVAL)[0]:
-        if timeout is not None and time.monotonic() - began > timeout:
-            raise TimeoutError
-        meanwhile()
-
-
 def _reply_in(replies: _Read, shape: type[T]) -> T:
-    length = int.from_bytes(_read(replies, framing.HEADER_BYTES))
-    return framing.decode_reply(_read(replies, length), shape)
+    """Read up to the next result, and pass the tallies before it to the listener."""
+    tell = None
+    try:
+        while True:
+            length = int.from_bytes(_read(replies, framing.HEADER_BYTES))
+            reply = framing.decode_reply(_read(replies, length), shape)
+            if not isinstance(reply, tally.Tally):
+                return reply
+            if tell := tally.listener.get():
+                tell(reply)
+    finally:
+        if tell:
+            tell(None)
 
 
 def _read(replies: _Read, size: int) -> bytes:

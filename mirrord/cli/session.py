@@ -10,6 +10,7 @@ import msgspec
 
 from mirrord.cli.client import Client
 from mirrord.cli.options import config_option
+from mirrord.cli.output import countdown
 from mirrord.config import load_for_client
 from mirrord.errors import BadInput, Failure
 from mirrord.model.codes import Code
@@ -64,6 +65,7 @@ def with_session(command: Callable[..., int | None]) -> Callable[..., int | None
     def wrapper(as_json: bool, config: str | None, **arguments: Any) -> int | None:
         before_name = click.get_current_context().find_root().params
         session = Session(config or before_name.get("config"), as_json or before_name["as_json"])
-        return command(session, **arguments)
+        with countdown.for_command(as_json=session.as_json):
+            return command(session, **arguments)
 
     return wrapper

@@ -1,8 +1,9 @@
 """Encodes and decodes the socket's messages.
 
 A message is four bytes of big-endian length, then a msgpack map with the version in `v`. A
-connection carries one request, and at most one reply. msgpack turns bytes into plain values, and
-msgspec validates those against the types in `messages`.
+connection carries one request, and at most one reply. Tallies may come before that, if the request
+asks for them. msgpack turns bytes into plain values, and msgspec validates those against the types
+in `messages`.
 
 Any local user may send a request, so requests have tight limits. A reply grows with the number of
 mirrors. It has only msgpack's own limits: no length beyond the message's, and a fixed depth.
@@ -20,6 +21,7 @@ from mirrord.control.messages import Request
 from mirrord.errors import BadInput, ExpectedError, Failure
 from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
+from mirrord.tally import Tally
 from mirrord.text import readable
 
 VERSION = 1
@@ -45,6 +47,7 @@ class _Reply(Struct):
     result: Any = None
     error: Problem | None = None
     exit_status: int = 0
+    tally: Tally | None = None
 
 
 def frame(message: object) -> bytes:
@@ -81,18 +84,22 @@ def encode_result(result: object) -> bytes:
     return frame({"v": VERSION, "result": result})
 
 
+def encode_tally(tally: Tally) -> bytes:
+    return frame({"v": VERSION, "tally": tally})
+
+
 def encode_failure(failure: ExpectedError) -> bytes:
     return frame({"v": VERSION, "error": failure.problem, "exit_status": failure.exit_status})
 
 
-def decode_reply(body: bytes, shape: type[T]) -> T:
-    """Return the reply's result as a `shape`, or raise the Failure that the reply carries."""
+def decode_reply(body: bytes, shape: type[T]) -> T | Tally:
+    """Return the reply's result as a `shape`, or a tally. Raises the Failure that it carries."""
     with _as_bad_message():
         message = msgpack.unpackb(body, max_ext_len=0)
         _check_version(message)
         reply = _validate(message, _Reply)
         if reply.error is None:
-            return _validate(reply.result, shape)
+            return reply.tally or _validate(reply.result, shape)
     # A daemon of the same release understands every well-formed request.
     hint = reply.error.hint or (_RESTART if reply.error.code == Code.BAD_MESSAGE else "")
     failure = Failure(reply.error.code, reply.error.message, hint)

@@ -75,6 +75,8 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower):
     """The base of all requests. A request's `op` is its class's name in lower case."""
 
     v: int = 1
+    # Asks the daemon to say how far it has got, until it replies.
+    with_tallies: bool = False
 
 
 class Notify(Message, frozen=True):
@@ -140,6 +142,19 @@ class Approve(Message, frozen=True):
     mirror: MirrorId
     digest: str | None = None
     rescue: bool = True
+
+
+class ApproveMany(Message, frozen=True):
+    """Approves plans by their mirrors and digests. The result has the reason for each refusal."""
+
+    plans: list[tuple[MirrorId, str]]
+    rescue: bool = True
+
+
+class HeldPlans(Message, frozen=True):
+    """Asks for the held plan of each of a rule's enabled mirrors that has one."""
+
+    selection: OfRule
 
 
 class SiteHold(Message, frozen=True):
@@ -418,6 +433,8 @@ Request = (
     | Compare
     | VerifyRestore
     | Approve
+    | ApproveMany
+    | HeldPlans
     | Rescued
     | History
     | Drops

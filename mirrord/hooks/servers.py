@@ -1,17 +1,20 @@
 """Installs and removes our hook at the path where each kind of git server looks for it."""
 
 import os
+import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
 
+from mirrord import tally
 from mirrord.errors import BadInput, Failure, NotFound
 from mirrord.hooks import script
 from mirrord.model.codes import Code
 from mirrord.repo.config import gitea
+from mirrord.repo.config.files import ConfigFiles
 from mirrord.repo.locate import find_git_dir, gerrit_site_above
 from mirrord.repo.search import find_repositories
 from mirrord.repo.servers import gitolite, soft_serve
@@ -22,6 +25,9 @@ _NAME = "post-receive"
 # The name sorts first, because GitLab stops at the first hook that fails.
 _AMONG_OTHERS = "post-receive.d/00-mirrord"
 _DISPATCHERS = ("gitea", "forgejo", "soft-serve")
+_NO_HOME = b"/nonexistent"
+_HOOKS_DONE = "hooks done"
+_MAY_MOVE_HOOKS = re.compile(rb"hookspath|include", re.IGNORECASE)
 
 
 class Report(Struct):
@@ -83,7 +89,7 @@ def change_server(kind: str, path: Path, socket: Path | None) -> Report:
         raise NotFound(Code.NOT_FOUND, f"no repository was found under {readable(str(path))}")
     for directory, why in found.unreadable.items():
         report.notes.append(f"{readable(directory)} was not searched: {why}")
-    for repo in sorted(found.repos):
+    for repo in tally.each(sorted(found.repos), _HOOKS_DONE):
         with _recording_failure(report):
             _change_repository(repo, socket, report)
     if socket:
@@ -132,7 +138,7 @@ def _change_gitolite(home: Path, socket: Path | None) -> Report:
         common = local / "hooks/common" / _NAME if local and not admin_base.exists() else admin_base
         repos = find_repositories(bytes(rc.get("GL_REPO_BASE", home / "repositories"))).repos
     report = _change_one(home, common, socket, common=True)
-    for repo in sorted(repos):
+    for repo in tally.each(sorted(repos), _HOOKS_DONE):
         link = Path(os.fsdecode(repo), "hooks", _NAME)
         with _recording_failure(report):
             with _as_owner_of(home):
@@ -211,18 +217,26 @@ def _hooks_directory(git_dir: Path) -> Path:
     Root uses the config of the repository's owner instead.
     """
     home = gitea.home_of_user(os.geteuid() or git_dir.stat().st_uid)
-    asked = ("--type=path", "--default=hooks", "core.hooksPath")
     # For a push, git takes a relative path from the git directory.
-    directory = git_dir / _git(f"--git-dir={git_dir}", "config", *asked, home=home)
+    directory = git_dir / _hooks_path(git_dir, home or _NO_HOME)
     if directory.exists() and not directory.is_dir():
         raise OSError(f"core.hooksPath is {directory}, which turns hooks off")
     return directory
 
 
-def _git(*args: str, home: bytes | None = None) -> str:
+def _hooks_path(git_dir: Path, home: bytes) -> str:
+    """Return core.hooksPath. A server has thousands of repositories, so git is seldom started."""
+    with suppress(Failure):  # git says what is wrong with a file
+        if not ConfigFiles.at(bytes(git_dir)).may_contain(_MAY_MOVE_HOOKS, [home]):
+            return "hooks"
+    asked = ("--type=path", "--default=hooks", "core.hooksPath")
+    return _git(f"--git-dir={git_dir}", "config", *asked, home=home)
+
+
+def _git(*args: str, home: bytes = _NO_HOME) -> str:
     asked = subprocess.run(
         ["git", *args],
-        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": home or "/nonexistent"},
+        env={"PATH": os.environ.get("PATH", os.defpath), "HOME": os.fsdecode(home)},
         cwd="/",
         capture_output=True,
         timeout=20,

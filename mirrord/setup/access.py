@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from mirrord import tally
 from mirrord.control.messages import DaemonView
 from mirrord.errors import Failure
 from mirrord.files import opened, read_small_file
@@ -63,7 +64,7 @@ def left_to_a_person(needs: Sequence[Need], daemon: DaemonView) -> Failure:
 
 
 def add_group_rights(needs: Sequence[Need]) -> None:
-    for need in needs:
+    for need in tally.each(needs, "modes changed"):
         # git removes files all the time.
         with suppress(FileNotFoundError), _pinned(need.path, need.uid) as (handle, status):
             if status.st_gid != need.gid:
@@ -143,7 +144,7 @@ def _shared_repository(server: Server, plan: modes.Plan) -> Change | None:
                     commands.append([*git, repo + b"/config", "core.sharedRepository", "0640"])
 
     def make() -> None:
-        for command in commands:
+        for command in tally.each(commands, "repositories configured"):
             run(command)
 
     why = "The server creates files that mirrord cannot read, because of its umask."

@@ -4,7 +4,7 @@ Once damage is found, every transaction fails and nothing more is written to the
 """
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from importlib import resources
 from pathlib import Path
@@ -22,6 +22,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Connection = sqlite3.Connection
 Values = tuple[object, ...]
+
+# So many mirrors take a few tens of milliseconds to load.
+_BATCH = 500
 
 
 def migrations() -> list[str]:
@@ -70,6 +73,19 @@ class Database:
     ) -> T:
         """As `run`, without waiting for the disk. A power cut may undo it and later ones."""
         return await self._transact("NORMAL", lambda: work(self._connection, *args, **kwargs))
+
+    async def read_in_batches(
+        self,
+        read: Callable[Concatenate[Connection, Sequence[int], P], list[T]],
+        ids: Sequence[int],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[T]:
+        """Read about many mirrors in short transactions, so that syncs get their turn between."""
+        found = []
+        for start in range(0, len(ids) or 1, _BATCH):
+            found += await self.run(read, ids[start : start + _BATCH], *args, **kwargs)
+        return found
 
     async def _transact(self, durability: str, work: Callable[[], T]) -> T:
         def transact() -> T:

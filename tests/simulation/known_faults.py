@@ -112,7 +112,7 @@ KNOWN_FAULTS = {
         (_HOLDS, "shown.new in (None, step.update.new) or", "True or")
     ],
     "a hold is approved though it has changed since it was shown": [
-        ("daemon/admin/holds.py", "if plan.digest != request.digest:", "if False:")
+        ("daemon/admin/holds.py", "if plan.digest != digest:", "if False:")
     ],
     "an approval covers holds that were not shown": [
         (_HOLDS, "(code == Code.MASS_REMOVAL or (code, name) in shown)", "True")

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 from msgspec import Struct
 
+from mirrord import tally
 from mirrord.cli.output import alerts, terminal
 from mirrord.cli.session import Session, with_session
 from mirrord.config import SYSTEM_CONFIG, Settings
@@ -98,7 +99,8 @@ def _about_hooks(mirrors: Sequence[m.MirrorView], socket: Path) -> Iterator[Find
 
     hint = "Run `mirrorctl hook install REPO`, or for a whole server add `--server KIND`."
     reported = set()
-    for shown, view in {view.repo: view for view in mirrors}.items():
+    by_repo = {view.repo: view for view in mirrors}
+    for shown, view in tally.each(by_repo.items(), "hooks checked"):
         repo, heard = os.fsencode(shown), view.hook
         if (problem := socket_access.problem_of(repo, socket)) and problem not in reported:
             reported.add(problem)

@@ -1,17 +1,21 @@
 """`mirrorctl approve` and `rescued`: releasing holds, and the copies of overwritten work."""
 
 import sys
-from collections.abc import Iterator
 
 import click
 
+from mirrord import tally
 from mirrord.cli import lookup, options
 from mirrord.cli.output import render, terminal
 from mirrord.cli.session import Session, with_session, yes_option
 from mirrord.control import messages as m
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
+from mirrord.model.outcome import Problem
 from mirrord.text import count
+
+# So many approvals share a request and a transaction, which syncs wait for.
+_APPROVALS_AT_ONCE = 200
 
 
 @click.command()
@@ -37,7 +41,9 @@ def approve(
         return
     mirrors = [lookup.one(session.client, which).id for which in named]
     plans = [session.client.ask(m.Approve(mirror), m.PlanView) for mirror in dict.fromkeys(mirrors)]
-    plans += [plan for plan in _held_under(session, rule) if plan.id not in mirrors] if rule else []
+    if rule:
+        of_rule = session.client.ask(m.HeldPlans(m.OfRule(rule)), list[m.PlanView], None)
+        plans += [plan for plan in of_rule if plan.id not in mirrors]
     if not plans:
         raise Failure(Code.NOT_HELD, "no mirror of that rule waits for approval")
     _show_and_approve(session, plans, yes, no_rescue)
@@ -45,7 +51,7 @@ def approve(
 
 
 def _approve_site(session: Session, yes: bool, no_rescue: bool) -> None:
-    site = session.client.ask(m.SiteHold(), m.SiteHoldView)
+    site = session.client.ask(m.SiteHold(), m.SiteHoldView, None)
     if not site.is_on:
         raise click.UsageError(
             "there is no site-wide hold, so name a mirror or repository, or give --rule"
@@ -73,8 +79,16 @@ def _show_and_approve(
         )
     warning = ", and rescue nothing" if no_rescue else ""
     session.confirm(f"Let this through{warning}?", yes)
-    for plan in plans:
-        session.client.ask(m.Approve(plan.id, plan.digest, rescue=not no_rescue), m.PlanView)
+    refusals: list[Problem] = []
+    with tally.counting(len(plans), "mirrors approved") as note_done:
+        for start in range(0, len(plans), _APPROVALS_AT_ONCE):
+            note_done(start)
+            batch = [(p.id, p.digest or "") for p in plans[start : start + _APPROVALS_AT_ONCE]]
+            refusals += session.client.ask(m.ApproveMany(batch, not no_rescue), list[Problem])
+    if refusals:
+        first, approved = refusals[0], len(plans) - len(refusals)
+        among = f"{approved:,} of {len(plans):,} mirrors were approved; " if plans[1:] else ""
+        raise Failure(first.code, among + first.message, first.hint)
 
 
 @click.command()
@@ -111,15 +125,3 @@ def rescued(session: Session, which: str, drop: bool, yes: bool) -> None:
     copies = ask(m.Rescued(mirror, drop=True))
     summary = f"\nDeleted {count(len(copies), 'rescued ref')}." if copies else ""
     session.print(copies, listing(copies) + summary)
-
-
-def _held_under(session: Session, rule: str) -> Iterator[m.PlanView]:
-    """Yield the held plan of each of a rule's mirrors that has a hold."""
-    views = session.client.ask(m.Status(m.OfRule(rule)), list[m.MirrorView])
-    # Select by error, not by state: a held mirror is `running` during its next attempt.
-    for view in filter(render.is_failing, views):
-        try:
-            yield session.client.ask(m.Approve(view.id), m.PlanView)
-        except Failure as failure:
-            if failure.problem.code != Code.NOT_HELD:
-                raise

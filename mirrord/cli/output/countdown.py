@@ -3,10 +3,13 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import click
 
+from mirrord import tally
 from mirrord.text import span
 
 T = TypeVar("T")
@@ -14,6 +17,36 @@ T = TypeVar("T")
 _ERASE_LINE = "\r\x1b[K"
 # In seconds. Before this, the rate says too little for an estimate.
 _FIRST_ESTIMATE = 2.0
+_is_wanted = ContextVar("is_wanted", default=True)
+
+
+@contextmanager
+def for_command(*, as_json: bool) -> Iterator[None]:
+    """Show the tallies of the work in the block. With `as_json`, no line is shown at all."""
+    previous, line = _is_wanted.set(not as_json), _TallyLine()
+    try:
+        with tally.listening(line.update if is_shown() else None):
+            yield
+    finally:
+        line.update(None)
+        _is_wanted.reset(previous)
+
+
+class _TallyLine:
+    """Draws a few times a second at most. Quick work gets no line, nor does a single item."""
+
+    def __init__(self) -> None:
+        self._shown: tally.Tally | None = None
+
+    def update(self, new: tally.Tally | None) -> None:
+        shown = self._shown
+        if new is None or new.total < 2:
+            self._shown = None
+            if shown:
+                show("")
+        elif abs(new.seconds - (shown.seconds if shown else 0)) >= tally.INTERVAL / 2:
+            self._shown = new
+            show(describe(new.done, new.total, new.what, new.seconds))
 
 
 def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
@@ -43,9 +76,13 @@ def describe(done: int, total: int, what: str, seconds: float) -> str:
     return line
 
 
+def is_shown() -> bool:
+    return _is_wanted.get() and sys.stderr.isatty()
+
+
 def show(line: str) -> None:
-    """Replace the progress line, if stderr is a terminal. An empty line erases it."""
-    if sys.stderr.isatty():
+    """Replace the progress line, if there is one. An empty line erases it."""
+    if is_shown():
         import shutil
 
         room = shutil.get_terminal_size().columns - 1

@@ -1,8 +1,8 @@
 """Waits for syncs or restore tests, and shows their progress on stderr if that is a terminal."""
 
-import sys
 import time
 
+from mirrord import tally
 from mirrord.cli.client import Client
 from mirrord.cli.output import countdown, render, restore_tests
 from mirrord.control import messages as m
@@ -14,37 +14,47 @@ def sync_and_wait(
     client: Client, which: m.Selection, timeout: float | None
 ) -> list[m.SyncView] | None:
     """Wait for an attempt of each mirror. Returns None if the time runs out first."""
-    next_at = 0.0
+    next_at, activity = 0.0, ""
 
-    def update() -> None:
-        nonlocal next_at
-        if (began := time.monotonic()) < next_at:
+    def update(synced: tally.Tally | None) -> None:
+        nonlocal next_at, activity
+        if synced is None:
+            countdown.show("")
             return
-        mirrors = client.ask(m.Status(which), list[m.MirrorView])
-        # Use at most a tenth of the daemon's time. The status of thousands of mirrors is slow.
-        next_at = began + 10 * (time.monotonic() - began)
-        countdown.show(render.activity(mirrors))
+        if (began := time.monotonic()) >= next_at:
+            with tally.listening(None):
+                activity = render.activity(client.ask(m.Status(which), list[m.MirrorView]))
+            # Use at most a tenth of the daemon's time. The status of thousands of mirrors is slow.
+            next_at = began + 10 * (time.monotonic() - began)
+        countdown.show(_line(synced, activity))
 
-    meanwhile = update if sys.stderr.isatty() else None
     try:
-        return client.ask(m.Sync(which, wait=True), list[m.SyncView], timeout, meanwhile)
+        with tally.listening(update if countdown.is_shown() else None):
+            return client.ask(m.Sync(which, wait=True), list[m.SyncView], timeout)
     except Unreachable as failure:
         if failure.problem.code != Code.NO_ANSWER:
             raise
         return None
-    finally:
-        if next_at:
-            countdown.show("")
 
 
 def verify_by_restoring(client: Client, which: m.Selection) -> list[m.RestoredPlanView]:
     """Wait for a comparison and a restore test of each mirror."""
     plans: list[m.RestoredPlanView] = []
+    began = time.monotonic()
     try:
         for update in client.each_reply(m.VerifyRestore(which), m.RestoreTestUpdate):
             plans += update.plans
             if not update.plans:
-                countdown.show(restore_tests.activity(update))
+                seconds = time.monotonic() - began
+                tested = tally.Tally("mirrors tested", update.number - 1, update.total, seconds)
+                countdown.show(_line(tested, restore_tests.activity(update)))
     finally:
         countdown.show("")
     return plans
+
+
+def _line(mirrors: tally.Tally, activity: str) -> str:
+    if mirrors.total < 2:
+        return activity
+    counted = countdown.describe(mirrors.done, mirrors.total, mirrors.what, mirrors.seconds)
+    return f"{counted}; {activity}"

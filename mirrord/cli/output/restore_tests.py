@@ -18,10 +18,9 @@ _PHASES = {
 
 
 def activity(update: RestoreTestUpdate) -> str:
-    place = f" ({update.number:,} of {update.total:,})" if update.total > 1 else ""
     received = update.progress.bytes_received
     amount = f", {size(received)}" if received else ""
-    return f"mirror {update.mirror}{place}: {_PHASES[update.progress.phase]}{amount}"
+    return f"mirror {update.mirror}: {_PHASES[update.progress.phase]}{amount}"
 
 
 def report(plans: Sequence[RestoredPlanView], *, long: bool, errors_only: bool) -> Report:

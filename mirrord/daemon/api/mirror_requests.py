@@ -3,11 +3,14 @@
 A request reaches a mirror only through `permissions`, which hides other users' mirrors.
 """
 
+import itertools
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
 import trio
 
+from mirrord import tally
 from mirrord.control import messages as m
 from mirrord.daemon.admin import permissions
 from mirrord.daemon.admin.holds import step_view
@@ -16,6 +19,7 @@ from mirrord.daemon.api import restore_test_requests
 from mirrord.daemon.api.admin_requests import AdminRequests
 from mirrord.daemon.api.status import Status
 from mirrord.daemon.engine.assembly import Engine
+from mirrord.daemon.engine.scheduler import SyncWaiter
 from mirrord.daemon.restore_tests.runner import RestoreTests
 from mirrord.daemon.services import AdminServices
 from mirrord.daemon.wakeups import Wakeup
@@ -104,6 +108,10 @@ class MirrorRequests:
                 )
             case m.Approve():
                 return await admin.holds.approve(peer, request)
+            case m.ApproveMany():
+                return await admin.holds.approve_many(peer, request)
+            case m.HeldPlans():
+                return await admin.holds.plans(await self._select(peer, request.selection))
             case m.Rescued():
                 if request.drop:
                     return await admin.rescued_refs.drop(peer, request.mirror)
@@ -162,8 +170,8 @@ class MirrorRequests:
         if not waiters and isinstance(request.selection, int | bytes):
             hint = f"Run `mirrorctl enable {mirror_ids[0]}`."
             raise Failure(Code.DISABLED, f"mirror {mirror_ids[0]} is disabled", hint)
-        for waiter in waiters.values() if request.wait else ():
-            await waiter.done.wait()
+        if request.wait:
+            await _wait_for_all(waiters.values())
         found = await self._status.mirrors(list(waiters))
         if request.wait and len(found) < len(waiters):
             raise permissions.not_found(min(waiters.keys() - {view.id for view in found}))
@@ -172,7 +180,8 @@ class MirrorRequests:
     async def _compare(
         self, peer: Peer, selection: m.Selection, *, with_damage: bool = True
     ) -> list[m.PlanView]:
-        remaining = iter(await self._select(peer, selection))
+        chosen = await self._select(peer, selection)
+        remaining, done = iter(chosen), itertools.count(1)
         plans: list[m.PlanView] = []
         asked_at = trio.current_time()
 
@@ -189,11 +198,24 @@ class MirrorRequests:
                 except ExpectedError as failure:
                     problem = failure.problem.addressed(addressee)
                     plans.append(m.PlanView(mirror_id, url, None, (), problem))
+                note_done(next(done))
 
-        async with trio.open_nursery() as workers:
-            for _ in range(_COMPARISONS_AT_ONCE):
-                workers.start_soon(compare_some)
+        with tally.counting(len(chosen), "mirrors compared") as note_done:
+            async with trio.open_nursery() as workers:
+                for _ in range(_COMPARISONS_AT_ONCE):
+                    workers.start_soon(compare_some)
         return sorted(plans, key=lambda plan: plan.id)
+
+
+async def _wait_for_all(waiters: Collection[SyncWaiter]) -> None:
+    """The attempts end in any order, so they are counted at intervals."""
+    left = waiters
+    with tally.counting(len(waiters), "mirrors done") as note_done:
+        while left := [waiter for waiter in left if not waiter.done.is_set()]:
+            note_done(len(waiters) - len(left))
+            with trio.move_on_after(tally.INTERVAL):
+                for waiter in left:
+                    await waiter.done.wait()
 
 
 def _compared(mirror: Mirror, found: inspect.Comparison, damage: tuple[Problem, ...]) -> m.PlanView:

@@ -7,15 +7,21 @@ two can never take all connections.
 
 import io
 import os
+import select
 import socket
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import cast
 
 import structlog
 import trio
+from msgspec.structs import replace
 
+from mirrord import tally
+from mirrord.concurrency import together
 from mirrord.control import framing
 from mirrord.control.messages import (
     Compare,
@@ -123,7 +129,8 @@ class SocketServer:
         self, stream: trio.SocketStream, peer: Peer, request: Request
     ) -> bytes | None:
         try:
-            result = await self._answer(peer, request)
+            answer = partial(self._answer, peer, request)
+            result = await (_with_tallies(stream, answer) if request.with_tallies else answer())
             if not isinstance(result, io.BufferedReader):
                 return framing.encode_result(result)
         except ExpectedError as failure:
@@ -133,6 +140,44 @@ class SocketServer:
             return framing.encode_failure(internal_error(error))
         await _send_file(stream, result)
         return None
+
+
+async def _with_tallies(
+    stream: trio.SocketStream, answer: Callable[[], Awaitable[object]]
+) -> object:
+    """Return the answer. Until it is ready, send the latest tally of its work at intervals."""
+    # The tally, and when its counting began.
+    latest: tuple[tally.Tally, float] | None = None
+    result, sending = None, trio.CancelScope()
+
+    def note(new: tally.Tally | None) -> None:
+        nonlocal latest
+        latest = (new, time.monotonic() - new.seconds) if new else None
+
+    async def work() -> None:
+        nonlocal result
+        with tally.listening(note):
+            result = await answer()
+        sending.cancel()
+
+    async def send() -> None:
+        # A client that leaves must not cancel a change that it has asked for.
+        with sending, suppress(trio.BrokenResourceError):
+            while True:
+                await trio.sleep(tally.INTERVAL)
+                # A writable socket takes a small message whole, so cancelling cannot cut one off.
+                if (found := latest) and _is_writable(stream):
+                    present = replace(found[0], seconds=time.monotonic() - found[1])
+                    await stream.send_all(framing.encode_tally(present))
+
+    await together(work, send)
+    return result
+
+
+def _is_writable(stream: trio.SocketStream) -> bool:
+    poll = select.poll()
+    poll.register(stream.socket.fileno(), select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 async def _send(stream: trio.SocketStream, reply: bytes | None) -> None:

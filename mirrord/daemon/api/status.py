@@ -35,7 +35,9 @@ class Status:
 
     async def mirrors(self, mirror_ids: list[int]) -> list[MirrorView]:
         scheduler, clock = self._engine.scheduler, self._engine.clock
-        found = await self._db.run(views.mirrors, mirror_ids, clock(), self._watching.covers)
+        found = await self._db.read_in_batches(
+            views.mirrors, mirror_ids, clock(), self._watching.covers
+        )
         present = views.timestamp(clock())
         unrecorded_changes = {
             readable(path): problem for path, problem in self._engine.sources.unrecorded.items()

@@ -6,6 +6,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from mirrord import tally
 from mirrord.control.messages import MirrorChanges
 from mirrord.daemon.admin import named_credentials, recovery_keys
 from mirrord.daemon.admin.edits import Edit
@@ -60,7 +61,7 @@ class RuleEdit:
         for rule, token in tokens.items():
             self._store_token(rule, token, is_reload)
         self._store_recovery_keys()
-        for placement in due:
+        for placement in tally.each(due, "mirrors written"):
             old = self._present_mirror(placement)
             try:
                 with mirrors.all_or_nothing(self._edit.db):

@@ -6,8 +6,11 @@ hooks. So mirrord reads no file that the owner may not read, and no hint offers 
 """
 
 import os
+import re
 import shlex
+import shutil
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +26,13 @@ from mirrord.users import groups_of
 _MAX_BYTES = 4 * 2**20
 _REPAIR_HINT = "Repair or remove that file, or the line that names it."
 
+_GIT = os.fsencode(os.path.realpath(shutil.which("git") or "/usr/bin/git"))
+_PREFIX = os.path.dirname(os.path.dirname(_GIT))
+# For a git outside /usr, the path of the system-wide config is only a guess. So such a git is
+# always asked for the config.
+_SYSTEM_GIT = _PREFIX == b"/usr"
+_SYSTEM_FILE = (b"" if _SYSTEM_GIT else _PREFIX) + b"/etc/gitconfig"
+
 
 class ConfigFiles:
     """One reading of a repository's config files. Its methods block."""
@@ -37,6 +47,27 @@ class ConfigFiles:
         """Start a reading of the repository at this path. Raises OSError if it is missing."""
         status = os.stat(git_dir)
         return cls(Repository(0, git_dir, status.st_uid, status.st_ino))
+
+    def top_files(self, home: bytes) -> list[bytes]:
+        """The files that git reads without being told to."""
+        own = (self.repo.path + b"/config", self.repo.path + b"/config.worktree")
+        return [_SYSTEM_FILE, home + b"/.gitconfig", home + b"/.config/git/config", *own]
+
+    def may_contain(self, words: re.Pattern[bytes], homes: Iterable[bytes]) -> bool:
+        """Whether git must be asked about these words. They must cover `include` too."""
+        paths = dict.fromkeys(path for home in homes for path in self.top_files(home))
+        return not _SYSTEM_GIT or any(self.read_if(words, path) for path in paths)
+
+    def read_if(self, words: re.Pattern[bytes], path: bytes) -> bytes | None:
+        """The file's content, if it has one of the words."""
+        system = path == _SYSTEM_FILE
+        content = self.read(path, system=system)
+        if not (content and words.search(content)):
+            return None
+        # git asks access(2) first, which ignores a capability that let the daemon read the file.
+        if not os.access(path, os.R_OK):
+            raise self.permission_denied(path, system=system)
+        return content
 
     def read(self, path: bytes, limit: int = _MAX_BYTES, *, system: bool = False) -> bytes | None:
         """Read a file, or return None if it is missing. Other errors raise a Failure.

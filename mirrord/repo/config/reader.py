@@ -9,7 +9,6 @@ git knows which conditional includes apply.
 
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from functools import partial
 
@@ -34,13 +33,7 @@ _TRIES = 3
 _MAX_INCLUDES = 100
 _MAX_OUTPUT = 2**20
 
-_GIT = os.fsencode(os.path.realpath(shutil.which("git") or "/usr/bin/git"))
-_PREFIX = os.path.dirname(os.path.dirname(_GIT))
-# For a git outside /usr, the path of the system-wide config is only a guess. So such a git is
-# always asked for the config.
-_SYSTEM_GIT = _PREFIX == b"/usr"
-_SYSTEM_FILE = (b"" if _SYSTEM_GIT else _PREFIX) + b"/etc/gitconfig"
-
+# A file without these words hides no refs, includes no file and does not change the format.
 _OF_INTEREST = re.compile(rb"hiderefs|include|extensions|formatversion\s*=\s*[^0\s]", re.IGNORECASE)
 _FILE_KEYS = r"^(include(if\..*)?\.path|extensions\.(objectformat|refstorage))$"
 _MERGED_KEYS = r"^((transfer|uploadpack)\.hiderefs|core\.repositoryformatversion)$"
@@ -82,8 +75,7 @@ class GitConfig(Struct, frozen=True):
 def read_plain_config(repo: Repository) -> GitConfig | None:
     """Read the config without starting git. Blocks. None if `read_config` is needed."""
     files = ConfigFiles(repo)
-    paths = dict.fromkeys(path for home in _homes(files) for path in _top_files(repo, home))
-    if not _SYSTEM_GIT or any(_read_if_of_interest(files, path) for path in paths):
+    if files.may_contain(_OF_INTEREST, _homes(files)):
         return None
     # While an editor replaces the file, it may be found and then read as missing or as empty.
     own = repo.path + b"/config"
@@ -109,24 +101,6 @@ def _homes(files: ConfigFiles) -> list[bytes]:
     return list(filter(None, (home, gitea.find_home(files))))
 
 
-def _top_files(repo: Repository, home: bytes) -> list[bytes]:
-    """The files that git reads without being told to."""
-    own = (repo.path + b"/config", repo.path + b"/config.worktree")
-    return [_SYSTEM_FILE, home + b"/.gitconfig", home + b"/.config/git/config", *own]
-
-
-def _read_if_of_interest(files: ConfigFiles, path: bytes) -> bytes | None:
-    """The file's content, if it may hide refs, include a file or change the format."""
-    system = path == _SYSTEM_FILE
-    content = files.read(path, system=system)
-    if not (content and _OF_INTEREST.search(content)):
-        return None
-    # git asks access(2) first, which ignores a capability that let the daemon read the file.
-    if not os.access(path, os.R_OK):
-        raise files.permission_denied(path, system=system)
-    return content
-
-
 class _GitReader:
     """Reads a config once, with the help of git."""
 
@@ -145,7 +119,7 @@ class _GitReader:
         rules: list[bytes] = []
         for home in await self._disk.run(partial(_homes, self._files)):
             env = {"HOME": os.fsdecode(home)}
-            for path in _top_files(self._repo, home):
+            for path in self._files.top_files(home):
                 await self._visit(path, env, conditional=False)
             entries = await self._ask_about_repo(env, "config", "-z", "--get-regexp", _MERGED_KEYS)
             # Where git cannot open the repository it quietly reads the global files alone, and
@@ -171,7 +145,7 @@ class _GitReader:
     async def _visit(self, path: bytes, env: Mapping[str, str], *, conditional: bool) -> None:
         """Read a file and all that it includes, so that git opens no file that was not checked."""
         try:
-            content = await self._disk.run(partial(_read_if_of_interest, self._files, path))
+            content = await self._disk.run(partial(self._files.read_if, _OF_INTEREST, path))
         except PermissionDenied as denied:
             if not conditional:
                 raise

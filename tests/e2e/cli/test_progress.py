@@ -1,8 +1,12 @@
-"""The progress of a running sync, as a user sees it."""
+"""The progress of long commands, as a user sees it."""
+
+import threading
 
 from tests.support.daemon import BIN
 from tests.support.repos import noise, until_exists
 from tests.support.terminal import Terminal
+
+ERASE = b"\r\x1b[K"
 
 
 def test_a_long_sync_shows_its_progress(mirror, source, directory):
@@ -16,3 +20,37 @@ def test_a_long_sync_shows_its_progress(mirror, source, directory):
         assert waiting.finish() == 0
     # Watching has queued a sync too, which may run after this one.
     assert mirror.until("synced")["progress"] is None
+
+
+def test_commands_on_many_mirrors_count_them_and_show_the_time_left(fleet, https):
+    repos, released = [fleet.repo(name) for name in ("a-slow", "b", "c")], threading.Event()
+    fleet.start().until_synced(*repos)
+
+    def stall(request):
+        if "a-slow" in request.path:
+            released.wait(90)
+
+    def on_terminal(*args):
+        return Terminal([BIN / "mirrorctl", *args], fleet.daemon.env)
+
+    https.fault = stall
+    try:
+        with (
+            on_terminal("verify", "--all", "--json") as as_json,
+            on_terminal("verify", "--all") as verify,
+            on_terminal("doctor") as doctor,
+            on_terminal("sync", "--all", "--wait") as sync,
+            on_terminal("sync", "--all", "--timeout", "2s") as impatient,
+        ):
+            verify.expect(b"2 of 3 mirrors compared, about ")
+            doctor.expect(b"2 of 3 mirrors compared, about ")
+            sync.expect(b"2 of 3 mirrors done, about ")
+            # The daemon's tallies do not prolong a timeout.
+            assert impatient.finish() == 3
+            released.set()
+            assert [each.finish() for each in (as_json, verify, sync)] == [0, 0, 0]
+    finally:
+        released.set()
+    # The line is erased before the report.
+    assert verify.screen.rpartition(ERASE)[2].startswith(b"mirror ")
+    assert as_json.screen.startswith(b"[{") and ERASE not in as_json.screen

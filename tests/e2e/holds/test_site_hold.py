@@ -63,9 +63,8 @@ def test_one_alert_and_one_approval_for_the_whole_site(root, site, source, https
     site.inbox.expect(daemon, "held", "recovered")
 
 
-def test_the_approval_covers_only_what_was_shown(site):
-    daemon, [*attacked, late] = site.daemon, site.repos
-    held = rewind(site, attacked)
+def approve_after(daemon, meanwhile):
+    """Runs `meanwhile` while `approve` waits for its answer. Returns its exit status and errors."""
     with subprocess.Popen(
         [BIN / "mirrorctl", "approve"],
         env=daemon.env,
@@ -75,9 +74,26 @@ def test_the_approval_covers_only_what_was_shown(site):
         text=True,
     ) as asking:
         assert asking.stderr.read(len("Let this through?")) == "Let this through?"
-        assert rewind(site, [late]) == [late]
+        meanwhile()
         _, said = asking.communicate("y\n")
-    assert (asking.returncode, "1 mirror since then" in said) == (1, True)
+    return asking.returncode, said
+
+
+def test_a_plan_that_has_changed_stays_held_and_the_others_are_approved(site):
+    changed, *others = held = rewind(site, site.repos)
+    status, said = approve_after(site.daemon, lambda: rewind(site, [changed]))
+    assert status == 1
+    assert f"{len(others)} of {len(held)} mirrors were approved" in said
+    assert f"`mirrorctl approve {changed.id}`" in said
+    site.until_synced(*others)
+    assert code(changed.sync()) == "site_hold"
+
+
+def test_the_approval_covers_only_what_was_shown(site):
+    daemon, [*attacked, late] = site.daemon, site.repos
+    held = rewind(site, attacked)
+    status, said = approve_after(daemon, lambda: rewind(site, [late]))
+    assert (status, "1 mirror since then" in said) == (1, True)
     site.until_synced(*held)
     assert code(late.sync()) == "site_hold"
     assert rewind(site, held[:1]) == held[:1]

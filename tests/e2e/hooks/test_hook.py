@@ -152,6 +152,18 @@ def test_core_hookspath_is_honoured(daemon, source, https, directory, place):
     assert not (source.path / "hooks").exists()
 
 
+@pytest.mark.parametrize("file", ["repo.git/config", ".gitconfig", ".config/git/config"])
+@pytest.mark.parametrize("text", ["[Core] HOOKSPATH = moved", "[include]\npath = ~/more"])
+def test_every_config_file_can_move_the_hooks(directory, monkeypatch, file, text):
+    monkeypatch.setenv("HOME", str(directory))
+    repo = Repo(directory / "repo.git")
+    (directory / "more").write_text("[core]\nhooksPath = moved\n")
+    (directory / ".config/git").mkdir(parents=True)
+    with open(directory / file, "a") as config:
+        print(text, file=config)
+    assert servers.install(bytes(repo.path), SYSTEM_SOCKET) == repo.path / "moved/post-receive"
+
+
 def test_no_hook_installs_none(daemon, source, https):
     daemon.add(source, https, "--no-hook").until_synced()
     assert not (source.path / "hooks").exists()

@@ -1,10 +1,13 @@
 """The progress line of long commands."""
 
+import itertools
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from mirrord import tally
 from mirrord.cli.output import countdown
 from tests.support.terminal import Terminal
 
@@ -39,3 +42,14 @@ def test_the_line_is_erased_before_other_output_and_at_the_end():
 def test_only_a_terminal_gets_the_line(capsys):
     assert list(countdown.each("ab", 2, "things")) == ["a", "b"]
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("pause", "is_drawn"), [(0.3, True), (0, False)])
+def test_only_slow_work_shows_its_tally(monkeypatch, pause, is_drawn):
+    drawn, clock = [], itertools.count(step=pause)
+    monkeypatch.setattr(tally, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(countdown, "is_shown", lambda: True)
+    monkeypatch.setattr(countdown, "show", drawn.append)
+    with countdown.for_command(as_json=False):
+        assert list(tally.each("ab", "things")) == ["a", "b"]
+        assert drawn == ["1 of 2 things", "2 of 2 things", ""] * is_drawn

@@ -8,6 +8,7 @@ import pytest
 from mirrord.errors import Failure
 from mirrord.model.mirror import Repository
 from mirrord.repo import stat_cache
+from mirrord.repo.config import files as config_files
 from mirrord.repo.config import reader as config_reader
 from mirrord.repo.source import Source
 from tests.support.hidden_refs import HIDE, OWNER, STRANGER, served_by_gitea, with_secret, write
@@ -143,8 +144,8 @@ def gits(monkeypatch):
         return start_git(args, *rest, **options)
 
     monkeypatch.setattr(config_reader, "start_git", counted)
-    monkeypatch.setattr(config_reader, "_SYSTEM_GIT", True)
-    monkeypatch.setattr(config_reader, "_SYSTEM_FILE", os.fsencode(os.devnull))
+    monkeypatch.setattr(config_files, "_SYSTEM_GIT", True)
+    monkeypatch.setattr(config_files, "_SYSTEM_FILE", os.fsencode(os.devnull))
     monkeypatch.setattr(stat_cache, "_STABLE_AFTER_NS", -(10**10))
     return started
 
