@@ -12,7 +12,7 @@ _RESERVED = 40
 # An attempt has a connection, a reader, the pipes of two gits, a spool, and either a starting git
 # or LFS uploads.
 _PER_ATTEMPT = 13
-# To the target, and to its LFS server.
+# One that a mirror keeps for its next sync, and a spare one that a restore has left.
 _PER_CACHED_CONNECTION = 2
 
 

@@ -1,10 +1,10 @@
 """Restores several repositories at once, each in a process that can act as its owner."""
 
+import fcntl
 import gc
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -91,12 +91,7 @@ class _Worker:
 
 
 def _work(run: Callable[[int], object], pipe: Any) -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    _end_with_parent()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         while (number := pipe.recv()) is not None:
@@ -104,3 +99,17 @@ def _work(run: Callable[[int], object], pipe: Any) -> None:
                 pipe.send(run(number))
             except Failure as failure:
                 pipe.send(failure.problem)
+
+
+def _end_with_parent() -> None:
+    """Have the kernel end this process, by SIGIO, when the parent's end of their pipe closes.
+
+    A thread could wait for that, but each change of the process's ids must interrupt all threads.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not parent.is_alive():
+        os._exit(1)

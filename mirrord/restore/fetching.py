@@ -233,6 +233,7 @@ class Fetcher:
             args = [*before_url, f"fd::{connection}", *after_url]
             try:
                 with running(git_dir, args, stdin, config=config, connection=connection) as output:
+                    relay.start()
                     return output.read()
             except GitFailed as failure:
                 problem = relay_error_in(failure.stderr)

@@ -22,15 +22,17 @@ class Relay:
         self.greeting = b""
         self._daemon = daemon
         self._ours, self.for_git = socket.socketpair()
-        self._threads = [
-            threading.Thread(target=work, daemon=True)
-            for work in (self._pass_answers, self._pass_requests)
-        ]
+        self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
         return self
+
+    def start(self) -> None:
+        """Call this once git runs. Starting git changes this process's ids, in every thread."""
+        for work in (self._pass_answers, self._pass_requests):
+            thread = threading.Thread(target=work, daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     def __exit__(self, *exception: object) -> None:
         for end in (self._daemon, self._ours):

@@ -42,6 +42,8 @@ class Edit:
         self.rsa_keys_taken = 0
         # Whether the change removes a secret, which must then be wiped from the database's files.
         self.removes_secret = False
+        # Whether it updates or removes a mirror. No connection of that mirror may stay open then.
+        self.reconfigures = False
         # Whether the change moves a source or applies the rules. A plan of the rules that was begun
         # earlier must then be made again. Other changes leave such a plan valid, or a stream of
         # small edits could prevent it from ever being written.
@@ -75,6 +77,7 @@ class Edit:
     def update(self, old: Mirror, new: Mirror) -> None:
         mirrors.update(self.db, new, self.now, new_target=new.url != old.url)
         self._note_changed(old)
+        self.reconfigures = True
         self.removes_secret |= new.sealed_login != old.sealed_login
         if new.recipient != old.recipient:
             recovery_keys.remove_if_unused(self.db, old.recipient)
@@ -90,7 +93,7 @@ class Edit:
         if mirrors.remove(self.db, mirror):
             self.path_changes.append(mirror.repo)
         self._note_changed(mirror)
-        self.removes_secret = True
+        self.removes_secret = self.reconfigures = True
 
     def relocate(self, mirror: Mirror, found: Found) -> Mirror:
         """Move the mirror to another source path. The caller passes the result to `update`."""
@@ -157,6 +160,8 @@ class Edits:
                     result, edit = await self._transact(write, key, to_pause)
                     self._after_commit(edit)
                     then(result)
+                    if edit.reconfigures:
+                        await self._engine.pool.close_spares()
                 break
             except _Unprepared as unprepared:
                 to_pause = to_pause | unprepared.edit.changed
@@ -185,7 +190,7 @@ class Edits:
                 scope.cancel()
         async with self._engine.scheduler.paused(mirror_ids):
             for mirror_id in mirror_ids:
-                await self._engine.sessions.disconnect(mirror_id)
+                await self._engine.sessions.drop(mirror_id)
             yield
 
     async def _transact(

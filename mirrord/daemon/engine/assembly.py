@@ -73,7 +73,7 @@ class Engine:
         self.file_changes = FileChanges(db, queue, sources)
         self.sweep = Sweep(db, sources, self.notifications)
         self.logins = logins = Logins(db, vault, settings)
-        self._pool = pool = ConnectionPool(environment, settings)
+        self.pool = pool = ConnectionPool(environment, settings, max_cached_connections)
         self.sessions = TargetSessions(db, logins, pool, self.clock, max_cached_connections)
         self.forges = ForgeAccess(environment, logins)
         self.breakers = LoginBreakers(settings)
@@ -106,7 +106,7 @@ class Engine:
     async def start(self) -> None:
         """Resume the work that was queued at the last stop. Start `sources` before this."""
         self._nursery.start_soon(retrying, self.sessions.expire_forever)
-        self._nursery.start_soon(retrying, self._pool.expire_prepared_forever)
+        self._nursery.start_soon(retrying, self.pool.expire_forever)
         self._nursery.start_soon(retrying, self.keeper.run_forever)
         await self.scheduler.start()
         self._nursery.start_soon(retrying, self.settings_snapshots.run_forever)
@@ -128,10 +128,13 @@ class Engine:
         async with (
             self._limits.slot(parse_url(mirror.url), SlotKind.LONG),
             self.breakers.permit(mirror, asked_at) as permit,
-            self.sessions.borrow(mirror) as remote,
         ):
-            with _explaining_failures(mirror, permit):
-                yield remote, permit
+            login = await self.logins.login_of(mirror)
+            remote = self.pool.open(mirror, login, self.logins.commands)
+            async with self.pool.borrow(remote):
+                permit.note_connection(remote)
+                with _explaining_failures(mirror, permit):
+                    yield remote, permit
 
     @asynccontextmanager
     async def reading_target_apart(

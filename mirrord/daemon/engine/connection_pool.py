@@ -2,9 +2,13 @@
 
 A `Remote` that has no connection takes over an idle one with the same host and login. So a
 connection serves one attempt at a time, and a mirror that hangs blocks no other.
+
+An idle connection belongs to a mirror's cached session, or is a spare that a restore has left.
 """
 
 import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 from msgspec import Struct
@@ -22,6 +26,7 @@ from mirrord.transport.token_command import TokenCommands
 MAX_AGE = 900.0
 # A receive-pack that waits for a push occupies the target, so it may wait only this long. If the
 # target is moved during the wait, a fast-forward or a new ref can still go to its old directory.
+# A spare connection lasts as long.
 PREPARED_SECONDS = 8.0
 
 
@@ -38,12 +43,17 @@ class _Connection(Struct):
 
 
 class ConnectionPool:
-    def __init__(self, environment: Environment, settings: CurrentSettings) -> None:
+    def __init__(
+        self, environment: Environment, settings: CurrentSettings, max_spares: int
+    ) -> None:
+        self._max_spares = max_spares
         self._new_remote = environment.remote
         self._settings = settings
         self._open: dict[Remote, _Connection] = {}
         # The open Remotes that are not in use, oldest first, each with the time of its release.
         self._idle: dict[Remote, float] = {}
+        # Those of them that `borrow` has left.
+        self._spares: set[Remote] = set()
         self._was_released = Wakeup()
 
     def open(self, mirror: Mirror, login: Login, commands: TokenCommands) -> Remote:
@@ -73,8 +83,28 @@ class ConnectionPool:
         self._idle[remote] = trio.current_time()
         self._was_released.set()
 
+    @asynccontextmanager
+    async def borrow(self, remote: Remote) -> AsyncIterator[None]:
+        """Use a new Remote for reading. If the block ends well, its connection becomes a spare."""
+        is_spare = False
+        try:
+            await self.acquire(remote, may_share=True, takes_prepared=True)
+            yield
+            is_spare = remote.is_connected and len(self._spares) < self._max_spares
+        finally:
+            if is_spare:
+                self._spares.add(remote)
+                self.release(remote)
+            else:
+                await self.close(remote)
+
+    async def close_spares(self) -> None:
+        while self._spares:
+            await self.close(self._spares.pop())
+
     async def close(self, remote: Remote) -> None:
         self._idle.pop(remote, None)
+        self._spares.discard(remote)
         if self._open.pop(remote, None):
             with trio.CancelScope(shield=True):
                 await remote.aclose()
@@ -100,16 +130,19 @@ class ConnectionPool:
                 if connection.account == (url.authority, url.user, mirror.credential):
                     connection.opened_at = -math.inf
 
-    async def expire_prepared_forever(self) -> None:
-        """End each idle Remote's wait for a push after PREPARED_SECONDS."""
-        while True:
-            oldest = next((remote for remote in self._idle if remote.is_prepared), None)
-            if oldest is None:
-                await self._was_released.wait()
-            elif (due := self._idle[oldest] + PREPARED_SECONDS) > trio.current_time():
-                await trio.sleep_until(due)
-            else:
-                await oldest.make_idle()
+    async def expire_forever(self) -> None:
+        """After PREPARED_SECONDS, close each spare, and end each idle Remote's wait for a push."""
+        try:
+            while True:
+                oldest = next((r for r in self._idle if r.is_prepared or r in self._spares), None)
+                if oldest is None:
+                    await self._was_released.wait()
+                elif (due := self._idle[oldest] + PREPARED_SECONDS) > trio.current_time():
+                    await trio.sleep_until(due)
+                else:
+                    await (self.close(oldest) if oldest in self._spares else oldest.make_idle())
+        finally:
+            await self.close_spares()
 
     async def _take_over_idle(self, remote: Remote, takes_prepared: bool) -> None:
         own = self._open[remote]
@@ -123,6 +156,8 @@ class ConnectionPool:
             ):
                 own.opened_at = self._open[other].opened_at
                 await remote.take_connection(other)
+                if other in self._spares:
+                    await self.close(other)
                 return
 
     def _idle_connections(self, host: str) -> list[Remote]:

@@ -6,7 +6,8 @@ A breaker is in one of these states:
 
     cautious   One login at a time. This is the first state.
     trusting   Several logins may run at once. In the last two seconds a login has worked, or has
-               failed for a cause other than the credential.
+               failed for a cause other than the credential. Work on an SSH connection that has
+               logged in already does not count as one.
     tripped    Two mirrors were refused, with no success in between. Attempts end at once with
                `credential_paused`, and only a trial login goes through now and then. The paused
                mirrors take turns at that.
@@ -30,6 +31,7 @@ from mirrord.model.mirror import Mirror
 from mirrord.model.outcome import Outcome, Problem
 from mirrord.policy.net.url import parse_url
 from mirrord.policy.retry import JITTER
+from mirrord.transport.remote import Remote
 
 # Far under the 30 failures at which GitLab bans an address.
 MAX_LOGINS_AT_ONCE = 8
@@ -101,7 +103,7 @@ class LoginBreaker:
                 what = "gives no token" if has_failed else "is refused"
                 message = f"paused, since its shared credential {what}: {cause.message}"
                 raise Failure(Code.CREDENTIAL_PAUSED, message, cause.hint_parts)
-            if len(self._logins) < (MAX_LOGINS_AT_ONCE if now < self._trusting_until else 1):
+            if len(self._logins) < (MAX_LOGINS_AT_ONCE if self.is_trusting else 1):
                 self._logins[login] = now + _SLOW_LOGIN
                 return
             with trio.move_on_at(min(self._logins.values())):
@@ -139,6 +141,10 @@ class LoginBreaker:
         return claimed
 
     @property
+    def is_trusting(self) -> bool:
+        return trio.current_time() < self._trusting_until
+
+    @property
     def _is_tripped(self) -> bool:
         return len(self._refused) > 1
 
@@ -149,6 +155,14 @@ class LoginPermit:
     def __init__(self, mirror_id: int, breaker: LoginBreaker) -> None:
         self._mirror_id = mirror_id
         self._breaker = breaker
+
+    def note_connection(self, remote: Remote) -> None:
+        """Let the next mirror begin, if this one needs no login. Over HTTPS each request is one.
+
+        Without a recent success, the connection may be dead, and so may be all the others.
+        """
+        if remote.is_connected and not remote.stateless and self._breaker.is_trusting:
+            self._breaker.release(self)
 
     def note_success(self) -> None:
         self._breaker.release(self)

@@ -127,6 +127,7 @@ class Runner:
             if thorough_since is not None:
                 await self._source_files.refresh(tracked.repo)
             async with self._sessions.use(mirror) as session:
+                permit.note_connection(session.remote)
                 with self._environment.objects(tracked.repo, source.hash, shares_source) as objects:
                     inputs = AttemptInputs(mirror, source, objects, session, permit, slot, params)
                     kind = self._encrypted if mirror.options.encrypt else self._plain

@@ -8,7 +8,6 @@ import trio
 from mirrord.daemon.engine.connection_pool import ConnectionPool
 from mirrord.daemon.engine.environment import Clock
 from mirrord.daemon.engine.logins import Logins
-from mirrord.model.ledger import Ledger
 from mirrord.model.mirror import Mirror
 from mirrord.policy.visibility import RENEW_AFTER
 from mirrord.store import ledgers
@@ -17,7 +16,6 @@ from mirrord.sync.cached_reading import needs_privacy_test
 from mirrord.sync.privacy_test import PrivacyTest
 from mirrord.sync.session import TargetSession
 from mirrord.sync.symrefs import TargetSymrefs
-from mirrord.transport.remote import Remote
 
 # Below four minutes, after which the strictest NATs forget an idle connection.
 IDLE_SECONDS = 180.0
@@ -58,26 +56,6 @@ class TargetSessions:
         finally:
             await (self._put(mirror.id, session) if is_worth_caching else self._pool.close(remote))
 
-    @asynccontextmanager
-    async def borrow(self, mirror: Mirror) -> AsyncIterator[Remote]:
-        """Yield a Remote for reading. It takes over an idle connection, and leaves it for the next.
-
-        An attempt may change the mirror's ledger meanwhile. So the connection is cached in an empty
-        session, under the negative of the mirror's id, where no attempt finds it.
-        """
-        remote, is_worth_caching = await self._open(mirror), False
-        try:
-            await self._pool.acquire(remote, may_share=True, takes_prepared=True)
-            yield remote
-            is_worth_caching = remote.is_connected
-        finally:
-            if is_worth_caching:
-                while -mirror.id in self._cached:
-                    await self.drop(-mirror.id)
-                await self._put(-mirror.id, self._session(remote, Ledger()))
-            else:
-                await self._pool.close(remote)
-
     async def finish_rotation(self, mirror: Mirror, session: TargetSession) -> None:
         """Drop the mirror's old key if the target accepts the new one. The target must exist."""
         if mirror.old_public_key and await session.remote.accepts_new_key():
@@ -88,11 +66,6 @@ class TargetSessions:
         if session is None or needs_privacy_test(session, mirror.options):
             return False
         return session.remote.is_prepared
-
-    async def disconnect(self, mirror_id: int) -> None:
-        """Drop the mirror's session, and the connection that `borrow` has left."""
-        await self.drop(mirror_id)
-        await self.drop(-mirror_id)
 
     async def drop(self, mirror_id: int) -> None:
         if session := await self._take(mirror_id):
@@ -115,12 +88,7 @@ class TargetSessions:
 
     async def _new(self, mirror: Mirror) -> TargetSession:
         ledger = await self._db.run(ledgers.load, mirror.id)
-        return self._session(await self._open(mirror), ledger)
-
-    async def _open(self, mirror: Mirror) -> Remote:
-        return self._pool.open(mirror, await self._logins.login_of(mirror), self._logins.commands)
-
-    def _session(self, remote: Remote, ledger: Ledger) -> TargetSession:
+        remote = self._pool.open(mirror, await self._logins.login_of(mirror), self._logins.commands)
         privacy_test = PrivacyTest(remote, self._clock)
         return TargetSession(remote, ledger, TargetSymrefs(ledger.notes.symrefs), privacy_test)
 

@@ -84,11 +84,13 @@ class SshRemote:
 
     @property
     def is_connected(self) -> bool:
-        return self._session is not None
+        return self._session is not None and self._session.is_open
 
     async def take_connection(self, idle: Remote) -> None:
         assert isinstance(idle, SshRemote) and idle._session
-        self._session, idle._session = idle._session, None
+        session, idle._session = idle._session, None
+        await self.aclose()
+        self._session = session
         self.host_key = self.host_key or idle.host_key
         await idle.make_idle()
 
