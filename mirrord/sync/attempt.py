@@ -99,6 +99,8 @@ class Attempt:
             await self._chunks.store_limits()
             await self._lfs.begin()
             await self._cached.push(source)
+            if self._planner.has_planned_drop:
+                context.daemon.begin_keeping()
             if self._pusher.accepted:
                 # The next mirror with this credential need not wait for the reading.
                 await context.daemon.note_login(context.session.remote.host_key, worked=True)

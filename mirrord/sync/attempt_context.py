@@ -37,6 +37,9 @@ class DaemonServices(Protocol):
     async def source_once_had(self, directory: str, refs: Refs) -> list[bytes]:
         """The names of those refs that once had these values, by the source's journal."""
 
+    def begin_keeping(self) -> None:
+        """Have what the source has dropped kept now, so that `keep_history` has less to do."""
+
     async def keep_history(
         self, directory: str, drops: Collection[Update], to_keep: Sequence[Update], objects: Objects
     ) -> dict[Update, str]:

@@ -46,6 +46,8 @@ class Planner:
         self.facts = Facts()
         self._checked_ids: set[bytes] = set()
         self._checked_pairs: set[tuple[bytes, bytes]] = set()
+        # Whether any plan has had a step that deletes or rewinds a ref.
+        self.has_planned_drop = False
         session.symrefs.begin_attempt()
 
     async def read_target(self) -> Advertisement:
@@ -113,6 +115,7 @@ class Planner:
                 inputs = replace(inputs, facts=replace(self.facts, other_history=True))
             plan = await compute(size, make_plan, updates, inputs)
             if not await self._finds_symrefs(plan.steps, target):
+                self.has_planned_drop |= any(step.drops for step in plan.steps)
                 return plan, inputs
 
     async def _finds_symrefs(self, steps: Sequence[Step], target: Refs) -> bool:

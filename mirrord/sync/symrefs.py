@@ -53,18 +53,20 @@ class TargetSymrefs:
     def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
         """Return the refs that may be symbolic, and that the target must be asked about.
 
-        Every ref that is deleted or rewound is checked. A ref that is fast-forwarded is checked
-        only if it was never checked before, and another ref has the same id.
+        A symref has the id of the ref that it points to, so a ref whose id no other ref has is not
+        checked. Of the others, one that is deleted or rewound is always checked, and one that is
+        fast-forwarded only if it was never checked before.
         """
         unasked = [
             step
             for step in steps
             if step.update.old and step.verdict != "ignore" and step.update.name not in self._asked
         ]
-        new = [s.update for s in unasked if not s.drops and s.update.name not in self._ordinary]
-        holders = Counter(target.values()) if new else Counter()
-        doubtful = {update.name for update in new if holders[update.old or b""] > 1}
-        if dropped := {step.update.old for step in unasked if step.drops}:
+        due = [step for step in unasked if step.drops or step.update.name not in self._ordinary]
+        holders = Counter(target.values()) if due else Counter()
+        shared = [step for step in due if holders[step.update.old or b""] > 1]
+        doubtful = {step.update.name for step in shared}
+        if dropped := {step.update.old for step in shared if step.drops}:
             # Refs with the same id are checked too: a push to a symref may have moved the dropped
             # ref.
             doubtful.update(name for name, value in target.items() if value in dropped)

@@ -107,6 +107,9 @@ class _DaemonServices(AttemptServices):
 
         return await self._db.run(find)
 
+    def begin_keeping(self) -> None:
+        self._keeper.hurry(self._mirror.repo.path)
+
     async def keep_history(
         self, directory: str, drops: Collection[Update], to_keep: Sequence[Update], objects: Objects
     ) -> dict[Update, str]:

@@ -22,6 +22,7 @@ class DueReviews:
         self._changed = OrderedDict[bytes, None]()
         self._to_recheck = OrderedDict[bytes, None]()
         self._has_due = Wakeup()
+        self._is_urgent = Wakeup()
 
     def note_change(self, path: bytes) -> None:
         """The source's journal may have new changes."""
@@ -32,6 +33,11 @@ class DueReviews:
         """The source's targets may have gained or lost prerequisites."""
         self._to_recheck[path] = None
         self._has_due.set()
+
+    def hurry(self, path: bytes) -> None:
+        """If the source has changed since its last review, do not wait for further changes."""
+        if path in self._changed:
+            self._is_urgent.set()
 
     async def run_forever(self, review: Callable[[bytes, bool], Awaitable[None]]) -> None:
         """Call `review` with each due path, and with whether it is due for a recheck."""
@@ -46,7 +52,8 @@ class DueReviews:
 
         async with trio.open_nursery() as nursery:
             while True:
-                await trio.sleep(_DELAY)
+                with trio.move_on_after(_DELAY):
+                    await self._is_urgent.wait()
                 await workers.acquire()
                 # New changes go first, since a prune of the source could lose what they dropped.
                 while path := next(

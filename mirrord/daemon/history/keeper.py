@@ -72,6 +72,10 @@ class Keeper:
     async def run_forever(self) -> None:
         await self._due.run_forever(self._review_path)
 
+    def hurry(self, path: bytes) -> None:
+        """Begin the review of this source now, if one is due. A sync is about to wait for it."""
+        self._due.hurry(path)
+
     async def before_drops(
         self,
         journal: Journal,

@@ -1,5 +1,7 @@
 """A restore of many repositories reuses its connections to a server."""
 
+import shutil
+
 import pytest
 
 from mirrord.control import messages
@@ -31,6 +33,18 @@ def test_one_connection_serves_them_all_and_a_dead_one_is_replaced(
         daemon.ctl("restore", "--all", "--jobs", 1, "--to", copies)
         assert [Repo(copies / s.path.name).refs() for s in sources] == [s.refs() for s in sources]
         assert 0 < relay.connections - before < len(sources)
+
+
+def test_the_sync_after_a_restore_uses_its_connection(new_daemon, source, new_server, new_relay):
+    daemon, server = new_daemon().start(), new_server(OpenSsh)
+    relay, target = new_relay(server.port), server.new_repo()
+    mirror = daemon.add(source, server, target=target, url=server.url(target, relay.port))
+    mirror.sync()
+    daemon.stop()
+    shutil.rmtree(source)
+    before = relay.connections
+    daemon.start().ctl("restore", "--all")
+    assert (mirror.sync()["state"], relay.connections - before) == ("synced", 1)
 
 
 def test_a_restores_connection_does_not_outlast_a_change_of_its_mirror(

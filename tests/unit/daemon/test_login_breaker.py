@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -57,6 +58,27 @@ async def test_logins_go_one_at_a_time_unless_one_has_just_passed(mock_clock):
     assert await logins_at_once(breaker) == MAX_LOGINS_AT_ONCE
     mock_clock.jump(3)
     assert await logins_at_once(breaker) == 1
+
+
+@pytest.mark.parametrize(
+    ("is_connected", "stateless", "is_trusting", "others"),
+    [
+        (True, False, True, MAX_LOGINS_AT_ONCE),
+        (False, False, True, MAX_LOGINS_AT_ONCE - 1),
+        (True, True, True, MAX_LOGINS_AT_ONCE - 1),
+        (True, False, False, 0),
+    ],
+)
+async def test_an_open_ssh_connection_is_no_login_if_one_has_just_passed(
+    mock_clock, is_connected, stateless, is_trusting, others
+):
+    breaker = LoginBreaker()
+    if is_trusting:
+        breaker.note_success()
+    permit = LoginPermit(1, breaker)
+    await breaker.acquire(permit, 1, -math.inf, TRIAL_INTERVAL)
+    permit.note_connection(SimpleNamespace(is_connected=is_connected, stateless=stateless))
+    assert await logins_at_once(breaker) == others
 
 
 async def test_a_login_that_hangs_holds_up_the_next_for_five_seconds(autojump_clock):

@@ -1,0 +1,24 @@
+"""When the reviews of kept history begin in the background."""
+
+import pytest
+import trio
+
+from mirrord.daemon.history.background import DueReviews
+
+
+@pytest.mark.parametrize(("hurried", "delay"), [(None, 0.5), (b"unchanged", 0.5), (b"changed", 0)])
+async def test_a_review_waits_for_further_changes_unless_a_sync_needs_it(
+    autojump_clock, nursery, hurried, delay
+):
+    due, began = DueReviews(), []
+
+    async def review(path, recheck):
+        began.append((path, trio.current_time()))
+
+    nursery.start_soon(due.run_forever, review)
+    await trio.sleep(10)
+    due.note_change(b"changed")
+    if hurried:
+        due.hurry(hurried)
+    await trio.sleep(10)
+    assert began == [(b"changed", 10 + delay)]
