@@ -45,7 +45,10 @@ def mirrors(
            WHERE m.id IN (SELECT value FROM json_each(?)) ORDER BY m.id""",
         (msgspec.json.encode(list(mirror_ids)).decode(),),
     )
-    return [_mirror(row, now, is_watched(row["path"])) for row in rows]
+    # A sqlite3.Row searches all its columns for each name, which a dict need not.
+    names = [column[0] for column in rows.description]
+    named = (dict(zip(names, row, strict=True)) for row in rows)
+    return [_mirror(row, now, is_watched(row["path"])) for row in named]
 
 
 def attempts(db: Connection, mirror_id: int, limit: int = -1) -> list[AttemptView]:

@@ -3,7 +3,7 @@
 None of it creates a missing repository.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -63,13 +63,18 @@ async def compare(
     timeout: float,
     *,
     is_site_held: bool,
+    note_login: Callable[[], None],
 ) -> Comparison:
-    """Work out what a sync would do. Writes nothing. `timeout` is stall_timeout."""
+    """Work out what a sync would do. Writes nothing. `timeout` is stall_timeout.
+
+    `note_login` is called as soon as the target has accepted the credential for pushes.
+    """
     await check_exists(session.remote, session.ledger.notes.contacted)
     visibility = VisibilityCheck(session, objects, mirror, now, asked=True)
     planner = Planner(session, objects, mirror, visibility, now)
     planner.note_site_hold(is_on=is_site_held)
     target = (await planner.read_target()).refs
+    note_login()
     await visibility.ask_if_due(source, target)
     plan, inputs = await planner.plan(source, target, {})
     sent = open_updates.resumed(session.ledger.open, clock.started, clock())

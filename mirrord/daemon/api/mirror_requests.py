@@ -32,7 +32,8 @@ from mirrord.store import views
 from mirrord.store.database import Database
 from mirrord.sync import inspect
 
-_COMPARISONS_AT_ONCE = 8
+# Enough to hide a distant target's round trips. More would only delay the syncs meanwhile.
+_COMPARISONS_AT_ONCE = 24
 # A large site answers other requests before its rules are in force.
 _NEED_THE_RULES = (m.Move, m.Rules, m.ListRuleTargets, m.DescribeUnknown, m.PreviewDraft)
 

@@ -3,7 +3,8 @@
 A `Remote` that has no connection takes over an idle one with the same host and login. So a
 connection serves one attempt at a time, and a mirror that hangs blocks no other.
 
-An idle connection belongs to a mirror's cached session, or is a spare that a restore has left.
+An idle connection belongs to a mirror's cached session, or is a spare that a restore or a
+comparison has left.
 """
 
 import math
@@ -65,7 +66,12 @@ class ConnectionPool:
         return remote
 
     async def acquire(
-        self, remote: Remote, *, may_share: bool, takes_prepared: bool = False
+        self,
+        remote: Remote,
+        *,
+        may_share: bool,
+        takes_prepared: bool = False,
+        opened_since: float = -math.inf,
     ) -> None:
         """Begin to use a Remote. Close the host's oldest idle connection if there are too many.
 
@@ -75,7 +81,9 @@ class ConnectionPool:
         self._idle.pop(remote, None)
         host = self._open[remote].host
         if may_share and not remote.is_connected:
-            await self._take_over_idle(remote, takes_prepared or self._is_over_limit(host))
+            await self._take_over_idle(
+                remote, takes_prepared or self._is_over_limit(host), opened_since
+            )
         if self._is_over_limit(host) and (idle := self._idle_connections(host)):
             await self.close(idle[0])
 
@@ -84,11 +92,18 @@ class ConnectionPool:
         self._was_released.set()
 
     @asynccontextmanager
-    async def borrow(self, remote: Remote) -> AsyncIterator[None]:
-        """Use a new Remote for reading. If the block ends well, its connection becomes a spare."""
+    async def borrow(
+        self, remote: Remote, *, takes_prepared: bool = True, opened_since: float = -math.inf
+    ) -> AsyncIterator[None]:
+        """Use a new Remote for reading. If the block ends well, its connection becomes a spare.
+
+        It takes over no connection that is older than the trio time `opened_since`.
+        """
         is_spare = False
         try:
-            await self.acquire(remote, may_share=True, takes_prepared=True)
+            await self.acquire(
+                remote, may_share=True, takes_prepared=takes_prepared, opened_since=opened_since
+            )
             yield
             is_spare = remote.is_connected and len(self._spares) < self._max_spares
         finally:
@@ -144,7 +159,9 @@ class ConnectionPool:
         finally:
             await self.close_spares()
 
-    async def _take_over_idle(self, remote: Remote, takes_prepared: bool) -> None:
+    async def _take_over_idle(
+        self, remote: Remote, takes_prepared: bool, opened_since: float
+    ) -> None:
         own = self._open[remote]
         own.opened_at = trio.current_time()
         for other in reversed(self._idle_connections(own.host)):
@@ -152,6 +169,7 @@ class ConnectionPool:
                 self._open[other].access == own.access
                 and remote.host_key in (None, other.host_key)
                 and self.is_reusable(other)
+                and self._open[other].opened_at >= opened_since
                 and (takes_prepared or not other.is_prepared)
             ):
                 own.opened_at = self._open[other].opened_at

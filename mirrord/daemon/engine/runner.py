@@ -8,7 +8,7 @@ from mirrord.daemon.engine.attempt_kind import AttemptInputs, AttemptKind
 from mirrord.daemon.engine.connection_pool import ConnectionPool
 from mirrord.daemon.engine.encrypted_sync import EncryptedSync
 from mirrord.daemon.engine.environment import CurrentSettings, Environment
-from mirrord.daemon.engine.login_breaker import LoginBreakers
+from mirrord.daemon.engine.login_breaker import LoginBreakers, LoginPermit
 from mirrord.daemon.engine.source_files import SourceFileRecords
 from mirrord.daemon.engine.target_sessions import TargetSessions
 from mirrord.daemon.sources.reader import Sources
@@ -83,13 +83,14 @@ class Runner:
         """Compare a mirror's source and target. Writes nothing, and queues nothing."""
         async with (
             self._breakers.permit(mirror, asked_at) as permit,
-            self._sessions.use(mirror, temporary=True) as session,
+            self._sessions.for_comparison(mirror, asked_at) as session,
         ):
+            permit.note_connection(session.remote)
             repo, source = await self._sources.peek(mirror.repo)
             with self._environment.objects(repo, source.hash, False) as objects:
                 try:
                     found = await self._compare(
-                        replace(mirror, repo=repo), session, objects, source
+                        replace(mirror, repo=repo), session, objects, source, permit
                     )
                 except Failure as failure:
                     explained = before_login(failure, mirror)
@@ -99,7 +100,12 @@ class Runner:
             return found
 
     async def _compare(
-        self, mirror: Mirror, session: TargetSession, objects: Objects, source: Snapshot
+        self,
+        mirror: Mirror,
+        session: TargetSession,
+        objects: Objects,
+        source: Snapshot,
+        permit: LoginPermit,
     ) -> inspect.Comparison:
         if mirror.options.encrypt:
             return await self._encrypted.compare(mirror, session, objects, source)
@@ -107,7 +113,15 @@ class Runner:
         is_held = (await self._db.run(site_hold.state, now)).is_on
         clock = self._queue.steady_clock
         return await inspect.compare(
-            mirror, session, objects, source, now, clock, timeout, is_site_held=is_held
+            mirror,
+            session,
+            objects,
+            source,
+            now,
+            clock,
+            timeout,
+            is_site_held=is_held,
+            note_login=permit.note_success,
         )
 
     async def _attempt(

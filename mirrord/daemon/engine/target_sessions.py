@@ -56,6 +56,17 @@ class TargetSessions:
         finally:
             await (self._put(mirror.id, session) if is_worth_caching else self._pool.close(remote))
 
+    @asynccontextmanager
+    async def for_comparison(self, mirror: Mirror, asked_at: float) -> AsyncIterator[TargetSession]:
+        """Yield a new session that is not cached. Comparisons pass their connections on.
+
+        A comparison must show that the login works now, so it uses none from before `asked_at`.
+        """
+        session = await self._new(mirror)
+        async with self._pool.borrow(session.remote, takes_prepared=False, opened_since=asked_at):
+            yield session
+            await session.remote.make_idle()
+
     async def finish_rotation(self, mirror: Mirror, session: TargetSession) -> None:
         """Drop the mirror's old key if the target accepts the new one. The target must exist."""
         if mirror.old_public_key and await session.remote.accepts_new_key():

@@ -58,6 +58,17 @@ def test_one_connection_serves_each_mirror_in_turn(host):
     assert host.relay.connections == 1
 
 
+def test_the_comparisons_of_one_command_share_a_login_but_use_no_earlier_one(host):
+    mirrors = [host.add().until_synced() for _ in range(3)]
+    host.restart(concurrency_per_host=2)  # one comparison at a time
+    for mirror in mirrors:
+        mirror.sync()
+    for _ in range(2):
+        connections = host.relay.connections
+        host.daemon.ctl("verify", "--all")
+        assert host.relay.connections == connections + 1
+
+
 def test_at_the_limit_a_connection_that_waits_for_a_push_is_taken_over_too(host):
     mirrors = [host.add().until_synced() for _ in range(3)]
     host.restart(concurrency_per_host=1)
