@@ -4,6 +4,7 @@ The work counts its items, and does not know who listens. In `mirrorctl` the lis
 line. In the daemon it passes the counts over the socket, to the listener in `mirrorctl`.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ class Tally(Struct, frozen=True):
     total: int
     # Since the counting began.
     seconds: float
+    # The work stops after so many seconds, however far it has got.
+    time_limit: float = math.inf
 
 
 # It gets None when the counted work has ended. It may be called from any thread.
@@ -43,12 +46,14 @@ def listening(new: Listener | None) -> Iterator[None]:
 
 
 @contextmanager
-def counting(total: int, what: str) -> Iterator[Callable[[int], object]]:
+def counting(
+    total: int, what: str, time_limit: float = math.inf
+) -> Iterator[Callable[[int], object]]:
     """Yield a function that takes the number of items that are done so far."""
     began, tell = time.monotonic(), listener.get() or (lambda _: None)
-    tell(Tally(what, 0, total, 0))
+    tell(Tally(what, 0, total, 0, time_limit))
     try:
-        yield lambda done: tell(Tally(what, done, total, time.monotonic() - began))
+        yield lambda done: tell(Tally(what, done, total, time.monotonic() - began, time_limit))
     finally:
         tell(None)
 

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from mirrord import tally
 from mirrord.errors import Failure
 from mirrord.model.mirror import Repository
 from mirrord.model.refs import directories_above
@@ -12,6 +13,7 @@ from mirrord.model.source_files import NOT_IN_SNAPSHOTS
 from mirrord.repo.acl import ACCESS_ACL
 from mirrord.repo.config import gitea
 from mirrord.repo.config.files import ConfigFiles
+from mirrord.repo.locate import find_moved
 from mirrord.repo.servers import gitolite
 from mirrord.setup.modes import ENTER, READ, Need
 from mirrord.setup.server import Server
@@ -65,11 +67,14 @@ def survey(server: Server, further: Iterable[bytes]) -> list[Need]:
         want(tree, READ)
     found = [
         need
-        for path, right in sorted(rights.items())
-        if os.path.realpath(path) == path and (need := _look_at(path, right))
+        for path, right in tally.each(sorted(rights.items()), "paths checked")
+        if (need := _look_at(path, right)) and os.path.normpath(path) == path
     ]
+    behind_links = {path for _, path in find_moved(need.path for need in found)}
+    found = [need for need in found if need.path not in behind_links]
     tops = set(trees)
-    below = (inner for need in found if need.path in tops for inner in _below(need))
+    searched = tally.each([need for need in found if need.path in tops], "trees searched")
+    below = (inner for need in searched for inner in _below(need))
     return found + [inner for inner in below if inner.path not in rights]
 
 

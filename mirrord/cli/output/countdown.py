@@ -46,7 +46,7 @@ class _TallyLine:
                 show("")
         elif abs(new.seconds - (shown.seconds if shown else 0)) >= tally.INTERVAL / 2:
             self._shown = new
-            show(describe(new.done, new.total, new.what, new.seconds))
+            show(describe(new))
 
 
 def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
@@ -59,20 +59,22 @@ def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
         return
     began = time.monotonic()
     try:
-        show(describe(0, total, what, 0))
+        show(describe(tally.Tally(what, 0, total, 0)))
         for done, item in enumerate(items, 1):
             show("")
             yield item
-            show(describe(done, total, what, time.monotonic() - began))
+            show(describe(tally.Tally(what, done, total, time.monotonic() - began)))
     finally:
         show("")
 
 
-def describe(done: int, total: int, what: str, seconds: float) -> str:
-    """The line after so many seconds. It assumes that the rest goes at the same rate."""
-    line = f"{done:,} of {total:,} {what}"
+def describe(counted: tally.Tally) -> str:
+    """The line for a tally. It assumes that the rest goes at the same rate."""
+    done, total, seconds = counted.done, counted.total, counted.seconds
+    line = f"{done:,} of {total:,} {counted.what}"
     if 0 < done < total and seconds >= _FIRST_ESTIMATE:
-        line += f", about {span(max(1, seconds * (total - done) / done))} left"
+        left = min(seconds * (total - done) / done, counted.time_limit - seconds)
+        line += f", about {span(max(1, left))} left"
     return line
 
 

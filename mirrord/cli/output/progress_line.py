@@ -54,7 +54,4 @@ def verify_by_restoring(client: Client, which: m.Selection) -> list[m.RestoredPl
 
 
 def _line(mirrors: tally.Tally, activity: str) -> str:
-    if mirrors.total < 2:
-        return activity
-    counted = countdown.describe(mirrors.done, mirrors.total, mirrors.what, mirrors.seconds)
-    return f"{counted}; {activity}"
+    return activity if mirrors.total < 2 else f"{countdown.describe(mirrors)}; {activity}"

@@ -4,6 +4,7 @@ A draft is loaded beside the settings in force, and used for one request. Nothin
 nothing is made or pushed on a target.
 """
 
+import itertools
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, closing, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
+from mirrord import tally
 from mirrord.config import load_settings
 from mirrord.control import messages as m
 from mirrord.daemon.admin.mirror_options import DEFAULT_USERNAME, OpenCredential, check_login
@@ -169,20 +171,23 @@ class Drafts:
         loaded, rule = await self._load(draft)
         placements = await self._placements(draft, loaded, rule)
         plain = {each.name for each in loaded.settings.rules if not each.options.encrypt}
-        new = (
+        new = [
             i for i, p in enumerate(placements) if p.action in ("add", "change") and p.rule in plain
-        )
+        ]
+        remaining, done = iter(new), itertools.count(1)
 
         async def ask_some(remotes: Remotes) -> None:
             # After a failure, the remaining targets stay unknown. Each sync asks again anyway.
             with suppress(Failure):
-                for index in new:
+                for index in remaining:
                     public = await remotes.is_public(parse_url(placements[index].url or ""))
                     placements[index] = replace(placements[index], target_public=public)
+                    note_done(next(done))
 
         with (
             closing(Remotes(lambda: loaded.outbound)) as remotes,
             trio.move_on_after(_VISIBILITY_TIMEOUT),
+            tally.counting(len(new), "targets checked", _VISIBILITY_TIMEOUT) as note_done,
         ):
             async with trio.open_nursery() as workers:
                 for _ in range(_QUESTIONS_AT_ONCE):
@@ -329,7 +334,7 @@ async def _lacking_networks(host: str, loaded: Loaded) -> list[str]:
 
 def _unreadable(repos: Sequence[bytes]) -> list[Problem]:
     problems = []
-    for found in filter(None, map(identify_directory, repos)):
+    for found in filter(None, map(identify_directory, tally.each(repos, "repositories read"))):
         try:
             read_plain_config(found.repo)
         except Failure as failure:

@@ -29,7 +29,12 @@ for name in countdown.each("ab", 2, "things"):
     ],
 )
 def test_the_time_left_follows_from_the_rate(done, seconds, line):
-    assert countdown.describe(done, 1000, "things", seconds) == line
+    assert countdown.describe(tally.Tally("things", done, 1000, seconds)) == line
+
+
+def test_work_with_a_time_limit_has_no_more_time_left():
+    line = countdown.describe(tally.Tally("things", 10, 1000, 5, time_limit=20))
+    assert line == "10 of 1,000 things, about 15s left"
 
 
 def test_the_line_is_erased_before_other_output_and_at_the_end():
