@@ -36,6 +36,14 @@ class VersionReader(GreetingReader):
             self.object_format = line
 
 
+class HeadReader(VersionReader):
+    """Reads a greeting without protocol v2 only up to its first ref, which says what HEAD is."""
+
+    def take_line(self, line: bytes) -> None:
+        super().take_line(line)
+        self.done = bool(_FIRST_REF.match(line))
+
+
 def encode_request(names: Collection[bytes], object_format: bytes | None = None) -> bytes:
     """Encode an `ls-refs` request that asks which of these refs are symbolic."""
     prefixes = names if len(names) <= _MAX_PREFIXES else [b"refs/"]

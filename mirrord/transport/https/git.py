@@ -16,11 +16,10 @@ from mirrord.gitwire import fetch, symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
 from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
-from mirrord.gitwire.reader import Reader, redacted
+from mirrord.gitwire.reader import MAX_OUTPUT_BYTES, Reader, redacted
 from mirrord.model.body import Body
 from mirrord.model.codes import Code
 from mirrord.model.fixes import setting
-from mirrord.model.journal import HEAD
 from mirrord.model.refs import Refs
 from mirrord.policy.net.url import Url, parse_url
 from mirrord.transport import errors
@@ -143,10 +142,15 @@ class HttpRemote:
         return listing
 
     async def head(self) -> bytes | None:
-        self._greeting = None
-        listed = await self.symrefs([HEAD])
-        assert self._greeting
-        return listed.get(HEAD, b"") if self._greeting.lists_refs else self._greeting.head
+        """Without protocol v2, this takes one request and not two."""
+        if self._greeting and not self._greeting.lists_refs:
+            self._greeting = None  # the target may allow `ls-refs` by now
+        try:
+            return (await self._greet(_UPLOAD, symrefs.HeadReader, version_2=False)).head
+        except Failure as failure:
+            if not errors.bars_reading(failure):
+                raise
+            return None
 
     async def relay_fetch(self, receive: Receive, send: Sink) -> None:
         answers, has_answered = fetch.AnswerFilter(over_http=True), False
@@ -193,16 +197,19 @@ class HttpRemote:
     async def aclose(self) -> None:
         await self._origin.aclose()
 
-    async def _greet(self, service: str, new_reader: Callable[[], R]) -> R:
+    async def _greet(
+        self, service: str, new_reader: Callable[[], R], *, version_2: bool = True
+    ) -> R:
         return await self._origin.retry_if_stale(
-            lambda: self._discover(service, partial(self._feed, new_reader()))
+            lambda: self._discover(service, partial(self._feed, new_reader()), version_2=version_2)
         )
 
-    async def _discover(self, service: str, consume: _Consume[T]) -> T:
+    async def _discover(self, service: str, consume: _Consume[T], *, version_2: bool = True) -> T:
         """Get the service's first message, following redirects within the origin."""
         path = self._url.path
         for _ in range(client.MAX_REDIRECTS + 1):
-            async with self._request(f"{path}/info/refs?service={service}", service) as response:
+            address = f"{path}/info/refs?service={service}"
+            async with self._request(address, service, version_2=version_2) as response:
                 if response.status not in client.REDIRECTS:
                     await self._check(response, f"{service}-advertisement")
                     result = await consume(response)
@@ -241,10 +248,16 @@ class HttpRemote:
         return there.path
 
     def _request(
-        self, target: str, service: str, body: Body | None = None, *, expect: bool = False
+        self,
+        target: str,
+        service: str,
+        body: Body | None = None,
+        *,
+        expect: bool = False,
+        version_2: bool = True,
     ) -> AbstractAsyncContextManager[httpcore2.Response]:
         headers = list[tuple[bytes, bytes]](client.GIT_HEADERS)
-        if service == _UPLOAD:
+        if service == _UPLOAD and version_2:
             headers.append((b"Git-Protocol", b"version=2"))
         if expect:
             headers.append((b"Expect", b"100-continue"))
@@ -272,9 +285,13 @@ class HttpRemote:
             )
 
     async def _feed(self, reader: R, response: httpcore2.Response) -> R:
-        reader.secrets = self._authorization.secrets
+        """What follows the reader's end is read only if it is short, to keep the connection."""
+        reader.secrets, surplus = self._authorization.secrets, 0
         async with aclosing(response.aiter_stream()) as stream:
             async for data in stream:
+                surplus += len(data) if reader.done else 0
+                if surplus > MAX_OUTPUT_BYTES:
+                    break
                 reader.feed(data)
         if not reader.done:
             raise AnswerIncomplete

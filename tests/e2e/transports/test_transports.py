@@ -71,6 +71,16 @@ def test_an_empty_source_is_in_sync_with_an_empty_target(daemon, directory, serv
     assert mirror.target.refs() == {}
 
 
+def test_the_targets_default_branch_is_found_among_many_refs(mirror, source):
+    target, tip = mirror.target, source.tip()
+    others = "".join(f"{tip} refs/pull/{n:0200}/head\n" for n in range(1000))
+    (target.path / "packed-refs").write_text(others)
+    target.set({"stable": tip})
+    target.git("symbolic-ref", "HEAD", "refs/heads/stable")
+    source.set({"stable": tip})
+    assert "checks out stable" in mirror.sync()["default_branch_note"]
+
+
 @with_hooks
 def test_the_default_branch_goes_first_and_alone(daemon, source, server):
     source.commit("aaa")
