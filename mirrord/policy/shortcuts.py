@@ -23,7 +23,8 @@ class CachedPush(Struct, frozen=True, kw_only=True):
     has_open_updates: bool
     is_rereading: bool
     is_rate_limited: bool
-    privacy_test_is_due: bool
+    # A hold on the ledger stops every step, and only a plan from a real reading lifts it.
+    is_held: bool
     is_first_contact: bool
     needs_private_target: bool
     # The most refs that the target is known to accept in one push.
@@ -46,7 +47,7 @@ def why_not_push_from_cache(
         "an earlier push may still land": push.has_open_updates,
         "the attempt only checks whether a push has landed": push.is_rereading,
         "the rate limit allows no push yet": push.is_rate_limited,
-        "the target must first be asked whether it is public": push.privacy_test_is_due,
+        "the mirror is held": push.is_held,
     }
     if to_send is not None:
         drops = any(s.drops and s.verdict in ("send", "rescue", "hold") for s in planned)

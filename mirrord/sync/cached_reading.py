@@ -16,7 +16,7 @@ from mirrord.model.codes import Code
 from mirrord.model.mirror import Mirror, Options
 from mirrord.model.refs import Snapshot
 from mirrord.policy import visibility
-from mirrord.policy.refs import ledger
+from mirrord.policy.refs import holds, ledger
 from mirrord.policy.shortcuts import CachedPush, why_not_push_from_cache
 from mirrord.sync.attempt_context import AttemptContext
 from mirrord.sync.planning import Planner
@@ -135,6 +135,7 @@ class CachedReading:
         steps = [step for step in plan.next_round(inputs) if step.update.name not in rejected]
         if why_not := why_not_push_from_cache(push, plan.steps, steps):
             return why_not
+        await self._visibility.ask_before_cached_push(source)
         await self._pusher.send_from_cache(steps, reading, inputs)
         return None if self._pusher.accepted else "the push was rejected, or needed a fresh reading"
 
@@ -148,7 +149,7 @@ class CachedReading:
             has_open_updates=bool(session.ledger.open),
             is_rereading=context.params.rereading,
             is_rate_limited=not context.slot.may_push,
-            privacy_test_is_due=self._visibility.is_due(source),
+            is_held=holds.holds_everything(session.ledger.notes.hold),
             is_first_contact=not session.ledger.notes.contacted,
             needs_private_target=self._visibility.needs_private_target(source),
             max_refs=min(MAX_COMMANDS, self._pusher.limits.safe),

@@ -2,6 +2,8 @@
 
 There are two occasions. `ask_if_due` comes before a plan, and its answer is stored and shown.
 `clear_to_send` comes before any content of a source that may be private leaves the daemon.
+
+If such a source is pushed from a cached reading, the first occasion comes before that push.
 """
 
 import math
@@ -78,7 +80,7 @@ class VisibilityCheck:
         self._must_stay_private = self.needs_private_target(source, replaced=replaced)
         return self._must_stay_private and bool(self.known(source).target_public)
 
-    def is_due(self, source: Snapshot) -> bool:
+    def _is_due(self, source: Snapshot) -> bool:
         """Whether the stored answer is out of date, whatever the target's refs are."""
         notes, known = self._session.ledger.notes, self.known(source)
         return (
@@ -98,7 +100,7 @@ class VisibilityCheck:
         has_own_refs = any(ledger.owns(*ref) for ref in target.items())
         is_new = not (ledger.notes.contacted and has_own_refs)
         is_emptied, self._had_own_refs = self._had_own_refs and not has_own_refs, has_own_refs
-        if (self.answer and not is_emptied) or not (is_new or self.is_due(source)):
+        if (self.answer and not is_emptied) or not (is_new or self._is_due(source)):
             return
         known = self.known(source)
         replaced = not await is_same_source(ledger, source, self._mirror.options, self._objects)
@@ -118,17 +120,26 @@ class VisibilityCheck:
                 answer = known
         self.answer = answer
 
+    async def ask_before_cached_push(self, source: Snapshot) -> None:
+        """Ask now if that is due, and the answer could stop the last plan. Raises Withheld if so.
+
+        Without an answer, `ask_if_due` asks again after the reading, which shows an outage as such.
+        """
+        if not (self._must_stay_private and self._is_due(source)):
+            return
+        public, asked_for = await self._test_or_withhold(), (self._audited_at, source.mark)
+        self.answer = visibility.with_answer(self.known(source), public, asked_for)
+        self._had_own_refs = True  # if the reading has none, the target is asked again
+        if public:
+            raise Withheld(None)
+
     async def clear_to_send(self) -> None:
         """Raise Withheld unless the last plan's source may go to the target right now."""
         if not self._must_stay_private:
             return
         async with self._testing:
             while not self._session.privacy_test.passed_within(visibility.REUSE_FOR):
-                try:
-                    public = await self._test()
-                except Failure as failure:
-                    raise Withheld(_unknown(failure)) from None
-                if public:
+                if await self._test_or_withhold():
                     known = self.answer or self._session.ledger.notes.visibility
                     self.answer = replace(known or Visibility(), target_public=True)
                     raise Withheld(None)
@@ -146,6 +157,12 @@ class VisibilityCheck:
             return piece
 
         return replace(body, more=more if body.more else None, before_start=self.clear_to_send)
+
+    async def _test_or_withhold(self) -> bool | None:
+        try:
+            return await self._test()
+        except Failure as failure:
+            raise Withheld(_unknown(failure)) from None
 
     async def _test(self) -> bool | None:
         if self._told_to_wait:

@@ -40,6 +40,20 @@ def test_a_target_that_was_made_public_gets_no_further_push(app, https, clock, s
     assert app.view()["target_public"] is True
 
 
+@pytest.mark.unwatched("only the command may send the commits")
+def test_a_sync_that_is_asked_for_relies_on_no_earlier_test(fleet, https):
+    app = fleet.repo("app")
+    fleet.start().until_synced(app)
+    tip = app.source.commit()
+    https.requests.clear()
+    assert (app.sync()["state"], app.target.tip()) == ("synced", tip)
+    first, second = (request[:2] for request in https.requests[:2])
+    assert (is_test(*first), second[0]) == (True, "POST")
+    https.public.add("app.git")
+    app.source.commit()
+    assert (code(app.sync()), app.target.tip()) == ("would_publish", tip)
+
+
 def test_no_test_outlasts_a_restart(app, https):
     before = app.target.refs()
     app.daemon.stop()

@@ -1,7 +1,6 @@
 """A shortcut: a push that is planned from the target's cached refs, with no reading first.
 
-`mirrorctl sync` can read the target first, so these tests start each attempt as a hook does.
-They count requests; bench/ measures the time.
+These tests count requests; bench/ measures the time.
 """
 
 import pytest
@@ -10,6 +9,8 @@ from tests.support import lfs
 from tests.support.daemon import code
 
 PUSH, READ = ("POST", "git-receive-pack"), ("GET", "refs?service=git-receive-pack")
+# The privacy test, or the question what HEAD is.
+ASK = ("GET", "refs?service=git-upload-pack")
 
 
 def requests_since(https):
@@ -23,6 +24,14 @@ def test_an_everyday_push_goes_out_first_and_is_confirmed_after(mirror, source, 
     source.push_commit()
     mirror.until_synced()
     assert requests_since(https) == [PUSH, READ]
+
+
+@pytest.mark.unwatched("only the command may send the commit")
+def test_a_sync_that_is_asked_for_also_asks_about_privacy_and_head(mirror, source, https):
+    source.commit()
+    requests_since(https)
+    assert mirror.sync()["state"] == "synced"
+    assert requests_since(https) == [PUSH, READ, ASK, ASK]
 
 
 def test_the_log_says_which_way_a_sync_took(mirror, source):

@@ -23,7 +23,7 @@ OBSTACLES = {
     "has_open_updates": "may still land",
     "is_rereading": "only checks",
     "is_rate_limited": "rate limit",
-    "privacy_test_is_due": "whether it is public",
+    "is_held": "is held",
     "is_first_contact": "first sync",
 }
 EVERYDAY = CachedPush(
