@@ -51,10 +51,12 @@ class LfsServer(Protocol):
 class Remote(Protocol):
     """One target under one credential. It connects when needed, and serves one task at a time."""
 
-    # The SSH host keys: the pinned ones, or else the key that the target proved at the first login.
-    host_key: str | None
     # Whether a push can go out without an advertisement before it.
     stateless: bool
+
+    @property
+    def host_key(self) -> str | None:
+        """The pinned SSH host keys, or else the key that the target proved at the first login."""
 
     @property
     def is_connected(self) -> bool:

@@ -1,18 +1,15 @@
 """git's protocol over SSH: one command for each push, on a connection that is reused."""
 
-import re
 import ssl
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from functools import partial
-from typing import TypeVar
+from collections.abc import Collection
+from contextlib import closing, nullcontext, suppress
 
 import trio
 
-from mirrord.errors import AnswerIncomplete, ConnectionLost, Failure
+from mirrord.errors import ConnectionLost, Failure
 from mirrord.gitwire import fetch, gitolite, pktline, symrefs
 from mirrord.gitwire.advertisement import Advertisement, AdvertisementReader
-from mirrord.gitwire.lfs import Action, Operation, decode_json
+from mirrord.gitwire.lfs import Operation
 from mirrord.gitwire.push import ReportReader
 from mirrord.gitwire.reader import Reader
 from mirrord.gitwire.symrefs import VersionReader
@@ -20,27 +17,20 @@ from mirrord.model.body import Body
 from mirrord.model.codes import Code
 from mirrord.model.journal import HEAD
 from mirrord.model.refs import Refs
-from mirrord.policy.net.pins import Pins
 from mirrord.policy.net.url import Url
 from mirrord.text import quote
 from mirrord.transport import errors
 from mirrord.transport.dialer import Dialer
 from mirrord.transport.https import visibility
-from mirrord.transport.https.lfs import Endpoint, HttpLfs, endpoint_of
 from mirrord.transport.remote import LfsServer, Receive, Remote, Sink
-from mirrord.transport.ssh import lfs_directory
 from mirrord.transport.ssh.asyncio_bridge import Bridge
-from mirrord.transport.ssh.connection import Command, Session, log_in
-from mirrord.transport.ssh.lfs import SshLfs
-from mirrord.transport.ssh.sftp import SftpLfs
+from mirrord.transport.ssh.commands import Commands
+from mirrord.transport.ssh.connection import Command, Session
+from mirrord.transport.ssh.lfs_choice import LfsChoice
 from mirrord.transport.ssh.shell import shell_quoted
-from mirrord.transport.ssh.stall import StallTimer, stall_timeout
-
-T = TypeVar("T")
+from mirrord.transport.ssh.stall import StallTimer
 
 _VERSION_2 = {"GIT_PROTOCOL": "version=2"}
-# The most that is read from a command that prints an LFS login or gitolite's list.
-_MAX_OUTPUT = 4 * 2**20
 # After an upload, a target may be silent for this many stall timeouts while it checks the pack.
 # The keepalives end the wait after one stall timeout if the connection is dead.
 _REPORT_PATIENCE = 6
@@ -62,18 +52,14 @@ class SshRemote:
         jump: Url | None = None,
         old_key: bytes = b"",
     ) -> None:
-        self.host_key = host_key
         self._url = url
-        self._jump = jump
-        # In the order in which they are offered. During a rotation, the old key is known to work.
-        self._keys = [old_key, private_key] if old_key else [private_key]
+        # During a rotation, the old key is known to work.
+        keys = [old_key, private_key] if old_key else [private_key]
+        self._commands = Commands(url, jump, keys, host_key, dialer, bridge)
         # During a rotation: whether the target lets the new key push. None until that is tried.
         self._accepts_new_key: bool | None = None if old_key else False
         self._dialer = dialer
-        self._bridge = bridge
         self._tls = tls
-        self._session: Session | None = None
-        self._starting = trio.Lock()
         # A receive-pack that has listed its refs, and waits for commands.
         self._waiting: Command | None = None
         self._waiting_since = 0.0
@@ -83,15 +69,19 @@ class SshRemote:
         self._lists_refs = True
 
     @property
+    def host_key(self) -> str | None:
+        return self._commands.host_key
+
+    @property
     def is_connected(self) -> bool:
         return self._session is not None and self._session.is_open
 
     async def take_connection(self, idle: Remote) -> None:
         assert isinstance(idle, SshRemote) and idle._session
-        session, idle._session = idle._session, None
+        own, other = self._commands, idle._commands
+        session, other.session = other.session, None
         await self.aclose()
-        self._session = session
-        self.host_key = self.host_key or idle.host_key
+        own.session, own.host_key = session, own.host_key or other.host_key
         await idle.make_idle()
 
     @property
@@ -110,7 +100,7 @@ class SshRemote:
         may_reconnect = await self._check_with_gitolite()
         command_line, greeting = self._git("upload-pack"), symrefs.VersionReader()
         try:
-            command = await self._start(command_line, _VERSION_2, greeting, may_reconnect)
+            command = await self._commands.start(command_line, _VERSION_2, greeting, may_reconnect)
         except Failure as failure:
             raise errors.for_upload_pack(failure) from None
         command.close(pktline.FLUSH)
@@ -124,7 +114,8 @@ class SshRemote:
         if self._accepts_new_key is not None:
             return await self._advertise()
         await self.aclose()
-        self._accepts_new_key, self._keys = False, self._keys[::-1]
+        self._accepts_new_key = False
+        self._commands.keys.reverse()
         try:
             reading = await self._advertise()
         except Failure as failure:
@@ -132,7 +123,7 @@ class SshRemote:
             if not used_new_key or failure.problem.code == Code.TIMEOUT:
                 raise
             await self.aclose()
-            self._keys.reverse()
+            self._commands.keys.reverse()
             return await self._advertise()
         assert self._session
         hosts = filter(None, (self._session, self._session.via))
@@ -150,7 +141,7 @@ class SshRemote:
         await self.make_idle()
         reader = AdvertisementReader()
         try:
-            self._waiting = await self._start(self._git("receive-pack"), {}, reader)
+            self._waiting = await self._commands.start(self._git("receive-pack"), {}, reader)
         except errors.DeniedOrAbsent as ambiguous:
             raise errors.resolve_ambiguity(ambiguous, readable=await self._may_read()) from None
         self._waiting_since, self._has_been_idle = trio.current_time(), False
@@ -166,7 +157,7 @@ class SshRemote:
         keepalive = self._session.proving_alive(self._dialer.stale_after)
         try:
             with keepalive if self._has_been_idle else nullcontext():
-                await self._exchange(command, request, report, patience=_REPORT_PATIENCE)
+                await self._commands.exchange(command, request, report, patience=_REPORT_PATIENCE)
         finally:
             command.close()
             report.add_output(command.stderr)
@@ -193,7 +184,7 @@ class SshRemote:
     ) -> VersionReader:
         """Feed `listing`, and return upload-pack's greeting. Both are empty if it is barred."""
         try:
-            command = await self._start(self._git("upload-pack"), _VERSION_2, greeting)
+            command = await self._commands.start(self._git("upload-pack"), _VERSION_2, greeting)
         except Failure as failure:
             if not errors.bars_reading(failure):
                 raise
@@ -203,7 +194,7 @@ class SshRemote:
             self._lists_refs = greeting.lists_refs
             if self._lists_refs:
                 request = symrefs.encode_request(names, greeting.object_format)
-                await self._exchange(command, Body(request), listing)
+                await self._commands.exchange(command, Body(request), listing)
         finally:
             command.close(pktline.FLUSH)
         return greeting
@@ -214,7 +205,7 @@ class SshRemote:
         except errors.AccessDenied:
             # gitolite's `info` is turned off. A restore must work even so, and skips the check.
             may_reconnect = True
-        command = await self._open(self._git("upload-pack"), _VERSION_2, may_reconnect)
+        command = await self._commands.open(self._git("upload-pack"), _VERSION_2, may_reconnect)
         answers, has_answered = fetch.AnswerFilter(), False
 
         async def pass_requests(timer: StallTimer) -> None:
@@ -228,7 +219,7 @@ class SshRemote:
                 await command.write(b"", last=True)
 
         failure: Exception | None = None
-        with closing(command), self._stall_timeout() as timer:
+        with closing(command), self._commands.stall_timeout() as timer:
             async with trio.open_nursery() as both:
                 try:
                     while data := await command.read():
@@ -246,47 +237,11 @@ class SshRemote:
             raise failure
 
     async def lfs(self, operation: Operation) -> LfsServer:
-        """Use git-lfs-transfer if the target has it, or else its HTTPS API, or else SFTP."""
         await self.make_idle()
-        start = partial(self._start, self._git_lfs("transfer", operation), {})
-        over_ssh = SshLfs(start, partial(self._exchange, last=False))
-        try:
-            await over_ssh.connect()
-            return over_ssh
-        except Failure as failure:
-            # Servers have many ways to say that they do not know a command.
-            if not (errors.bars_reading(failure) or isinstance(failure, ConnectionLost)):
-                raise
-            refusals = {b"git-lfs-transfer": errors.no_lfs(failure.problem.message)}
-        over_https = HttpLfs(partial(self._log_in_to_lfs, operation), self._dialer, self._tls)
-        try:
-            await over_https.connect()
-            return over_https
-        except Failure as failure:
-            if failure.problem.code != Code.LFS_UNSUPPORTED:
-                raise
-            refusals[b"git-lfs-authenticate"] = failure
-        return await self._lfs_over_sftp(operation, refusals)
+        return await LfsChoice(self._url, self._commands, self._dialer, self._tls).open(operation)
 
-    async def _lfs_over_sftp(
-        self, operation: Operation, refusals: dict[bytes, Failure]
-    ) -> LfsServer:
-        try:
-            output = await self.output_of(lfs_directory.command_for(self._url.path, operation))
-        except ConnectionLost:
-            if not (self._session and self._session.is_open):
-                raise
-            output = b"", b""  # the server refuses to start a shell
-        directory = lfs_directory.parse(self._url.path, *output, refusals)
-        client = await self._on_connection(Session.start_sftp)
-        assert self._session
-        server = SftpLfs(client, self._session, directory, self._dialer.stall_timeout)
-        try:
-            await server.connect(operation)
-        except BaseException:
-            await server.aclose()
-            raise
-        return server
+    async def output_of(self, command_line: str) -> tuple[bytes, bytes]:
+        return await self._commands.output_of(command_line)
 
     async def make_idle(self) -> None:
         if self._waiting:
@@ -295,9 +250,11 @@ class SshRemote:
 
     async def aclose(self) -> None:
         await self.make_idle()
-        if self._session:
-            self._session.close()
-            self._session = None
+        self._commands.close()
+
+    @property
+    def _session(self) -> Session | None:
+        return self._commands.session
 
     async def _check_with_gitolite(self) -> bool:
         """Raise a Failure if the server is gitolite and does not list the repository.
@@ -324,22 +281,11 @@ class SshRemote:
             self._session.is_not_gitolite = gitolite.is_other_program(stdout, stderr)
         return True
 
-    async def output_of(self, command_line: str) -> tuple[bytes, bytes]:
-        """Run a command with no input, and return its stdout and stderr."""
-        command, stdout = await self._run(command_line, {}), b""
-        try:
-            with self._stall_timeout():
-                with suppress(ConnectionLost):  # it has ended already
-                    await command.write(b"", last=True)
-                while len(stdout) < _MAX_OUTPUT and (data := await command.read()):
-                    stdout += data
-        finally:
-            command.close()
-        return stdout, command.stderr
-
     async def _may_read(self) -> bool:
         try:
-            command = await self._start(self._git("upload-pack"), {}, symrefs.VersionReader())
+            command = await self._commands.start(
+                self._git("upload-pack"), {}, symrefs.VersionReader()
+            )
         except errors.DeniedOrAbsent:
             return False
         command.close(pktline.FLUSH)
@@ -347,128 +293,3 @@ class SshRemote:
 
     def _git(self, service: str) -> str:
         return f"git-{service} {shell_quoted(self._url.path)}"
-
-    def _git_lfs(self, service: str, operation: Operation) -> str:
-        """An LFS command. A plain path is not quoted, as servers expect that from git-lfs."""
-        path = self._url.path
-        plain = re.fullmatch(r"[\w@%+=:,./~-]+", path, re.ASCII)
-        return f"git-lfs-{service} {path if plain else shell_quoted(path)} {operation}"
-
-    async def _log_in_to_lfs(self, operation: Operation) -> Endpoint:
-        stdout, stderr = await self.output_of(self._git_lfs("authenticate", operation))
-        try:
-            action = decode_json(stdout, Action)
-        except ValueError:
-            detail = quote(stderr) or "git-lfs-authenticate gave no address"
-            raise errors.no_lfs(detail) from None
-        host = f"[{self._url.host}]" if ":" in self._url.host else self._url.host
-        default_url = (
-            f"https://{host}/{self._url.path.lstrip('/').removesuffix('.git')}.git/info/lfs"
-        )
-        return endpoint_of(Action(action.href or default_url, action.header))
-
-    async def _start(
-        self, command_line: str, env: dict[str, str], greeting: Reader, may_reconnect: bool = True
-    ) -> Command:
-        """Run a command, and feed its first message to `greeting`. The caller closes it."""
-        command = await self._open(command_line, env, may_reconnect)
-        try:
-            with self._stall_timeout() as timer:
-                await _read(command, greeting, timer)
-            if not greeting.done:
-                raise errors.from_ssh(quote(command.stderr))
-        except BaseException:
-            command.close()
-            raise
-        return command
-
-    async def _open(self, command_line: str, env: dict[str, str], may_reconnect: bool) -> Command:
-        async with self._starting:
-            if self._session and not may_reconnect:
-                with self._stall_timeout():
-                    return await self._session.start(command_line, env)
-            return await self._run(command_line, env)
-
-    async def _run(self, command_line: str, env: dict[str, str]) -> Command:
-        return await self._on_connection(lambda session: session.start(command_line, env))
-
-    async def _on_connection(self, start: Callable[[Session], Awaitable[T]]) -> T:
-        """Start a channel on the present connection, or on a new connection if that is dead."""
-        if self._session:
-            with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
-                return await start(self._session)
-            await self.aclose()
-        pinned, keys = Pins.parse(self.host_key), tuple(self._keys)
-        session = await log_in(self._bridge, self._dialer, self._url, self._jump, pinned, keys)
-        self._session, self.host_key = session, session.pins.text
-        with self._stall_timeout():
-            return await start(session)
-
-    async def _exchange(
-        self,
-        command: Command,
-        request: Body,
-        answer: Reader,
-        after_each: Callable[[], Awaitable[None]] | None = None,
-        *,
-        last: bool = True,
-        patience: int = 1,
-    ) -> None:
-        """Send a request, and feed `answer`. `last` means that no request follows.
-
-        `after_each` runs after each piece of the answer, and before the next is read.
-        Once the request is sent, the stall timeout is multiplied by `patience`.
-
-        It reads while it writes, because a target that rejects a push says why and stops
-        reading.
-        """
-        failures: list[Exception] = []
-
-        async def write() -> None:
-            try:
-                if request.before_start:
-                    await request.before_start()
-                await command.write(request.start, last=last and not request.more)
-                while request.more:
-                    with timer.paused():
-                        piece = await request.more()
-                    await command.write(piece, last=last and not piece)
-                    timer.reset()
-                    if not piece:
-                        break
-                timer.reset(patience)
-            except ConnectionLost:
-                return  # the reading side gets the reason
-            except Exception as failure:
-                failures.append(failure)
-                both.cancel_scope.cancel()
-
-        with self._stall_timeout() as timer:
-            async with trio.open_nursery() as both:
-                both.start_soon(write)
-                try:
-                    await _read(command, answer, timer, after_each)
-                except (Failure, trio.BrokenResourceError) as failure:
-                    failures.append(failure)
-                both.cancel_scope.cancel()
-        if failures:
-            raise failures[0]
-        if not answer.done:
-            raise AnswerIncomplete
-
-    def _stall_timeout(self) -> AbstractContextManager[StallTimer]:
-        return stall_timeout(self._dialer.stall_timeout)
-
-
-async def _read(
-    command: Command,
-    reader: Reader,
-    timer: StallTimer,
-    after_each: Callable[[], Awaitable[None]] | None = None,
-) -> None:
-    while not reader.done and (data := await command.read()):
-        reader.feed(data)
-        if after_each:
-            with timer.paused():
-                await after_each()
-        timer.reset()
