@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from collections.abc import Mapping
 
 import trio
 from msgspec import Struct
@@ -11,7 +12,7 @@ from mirrord.control.messages import OfRule, Selection
 from mirrord.errors import Failure, NotFound
 from mirrord.model.codes import Code
 from mirrord.model.journal import Journal
-from mirrord.model.mirror import Mirror
+from mirrord.model.mirror import Mirror, Repository
 from mirrord.repo import blocking, progress
 from mirrord.repo.identity import Found, identify_directory
 from mirrord.repo.locate import find_git_dir, is_trusted, rightful_owner
@@ -46,8 +47,10 @@ def _groups(stream: trio.SocketStream) -> list[int]:
 
 async def managed(db: Database, peer: Peer, selection: Selection) -> list[int]:
     """The chosen mirrors that the peer manages, if there are any."""
-    found = await db.run(mirrors.select, selection)
+    return await _managed_among(peer, await db.run(mirrors.select, selection))
 
+
+async def _managed_among(peer: Peer, found: Mapping[int, Repository]) -> list[int]:
     def owned() -> list[int]:
         maybe = {i: r for i, r in found.items() if r.owner == peer.uid or is_trusted(r.owner)}
         return [i for i, repo in progress.each(maybe.items()) if rightful_owner(repo) == peer.uid]
@@ -64,8 +67,8 @@ async def select(db: Database, peer: Peer, selection: Selection) -> list[int]:
 
 
 async def fetch(db: Database, peer: Peer, mirror_id: int) -> Mirror:
-    await select(db, peer, mirror_id)
-    if mirror := await db.run(mirrors.get, mirror_id):
+    mirror = await db.run(mirrors.get, mirror_id)
+    if mirror and await _managed_among(peer, {mirror_id: mirror.repo}):
         return mirror
     raise not_found(mirror_id)
 

@@ -24,9 +24,10 @@ from mirrord.errors import Failure, NotFound
 from mirrord.model.chain import Generation
 from mirrord.model.codes import Code
 from mirrord.model.journal import LAGGING, Journal, SourceTraits
-from mirrord.model.ledger import Entry, Notes
+from mirrord.model.ledger import Entry, Ledger, Notes
 from mirrord.model.mirror import Mirror, Repository
 from mirrord.model.refs import Refs
+from mirrord.model.source_files import LFS_OBJECTS
 from mirrord.model.target_record import ChainRecord
 from mirrord.policy.chain import not_yet_forgotten
 from mirrord.store import journals, ledgers, mirrors, ref_changes
@@ -228,7 +229,7 @@ def _targets(
                 mirror.options,
                 mirror.active,
                 mirror=mirror.id,
-                has_no_lfs=bool(check and not check.in_use and not check.skipped),
+                has_no_lfs=_has_no_lfs(mirror, ledger),
                 lacks_lfs=not mirror.options.lfs or bool(check and check.faults),
                 dropped={name: value for name, value in behind if was_dropped(name, value)},
                 purged=dict(ledger.notes.forgotten & behind),
@@ -244,6 +245,15 @@ def _targets(
         return equal, not target.lacks_lfs, -surplus if wanted else surplus
 
     return sorted(found, key=completeness, reverse=True)
+
+
+def _has_no_lfs(mirror: Mirror, ledger: Ledger) -> bool:
+    """Whether the history of the target's confirmed refs was searched, and has no LFS pointer."""
+    check, chain = ledger.notes.lfs, ledger.notes.chain
+    if not mirror.options.encrypt:
+        return bool(check and not check.in_use and not check.skipped)
+    lacks_none = bool(chain and chain.current and chain.current.lfs_missing == ())
+    return lacks_none and not any(path.startswith(LFS_OBJECTS) for path in ledger.files)
 
 
 def chain_record(notes: Notes, since: int | None = 0) -> ChainRecord:
