@@ -89,9 +89,12 @@ def for_child() -> Iterator[None]:
         yield
 
 
+def run_as(uid: int, gid: int) -> list[str]:
+    """The start of a command line with which root runs the rest as this user."""
+    return ["setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"]
+
+
 def command_line(*words: str | bytes) -> str:
     """A shell command that does what `words` say as the user who is being acted as."""
-    prefix = []
-    if os.geteuid() != os.getuid():
-        prefix = ["setpriv", f"--reuid={os.geteuid()}", f"--regid={os.getegid()}", "--clear-groups"]
+    prefix = run_as(os.geteuid(), os.getegid()) if os.geteuid() != os.getuid() else []
     return " ".join(map(shell_word, [*prefix, *words]))

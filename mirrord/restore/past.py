@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from mirrord.control.messages import SourceView
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
-from mirrord.model.mirror import Options
 from mirrord.model.outcome import Behind
-from mirrord.model.refs import BRANCHES, Refs, Snapshot, Update
+from mirrord.model.refs import BRANCHES, Refs, Update
 from mirrord.policy.refs import omissions
-from mirrord.policy.refs.scope import OWN_NAMESPACE, Scope
+from mirrord.policy.refs.scope import OWN_NAMESPACE, is_journaled
 from mirrord.restore import encrypted_target
 from mirrord.restore.context import Context
 from mirrord.restore.damage import ObjectFiles
@@ -44,9 +43,7 @@ class PastRestore:
                 report.notes.append("No snapshot has its files of that time.")
         with opened(chosen) as snapshot:
             if snapshot:
-                # The journal leaves out a server's own refs, and mirrord's.
-                is_recorded = Scope(Options(), Snapshot({})).covers
-                others = {n: v for n, v in ordinary_refs(snapshot).items() if not is_recorded(n)}
+                others = {n: v for n, v in ordinary_refs(snapshot).items() if not is_journaled(n)}
                 view = replace(view, refs=others | view.refs)
         # The view has past values, which cannot be used to repair the present refs.
         existing = Repair(self._context).run({}) if destination.existing else None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mirrord import tally
+from mirrord import tally, users
 from mirrord.control.messages import DaemonView
 from mirrord.errors import Failure
 from mirrord.files import opened, read_small_file
@@ -133,8 +133,7 @@ def _shared_repository(server: Server, plan: modes.Plan) -> Change | None:
     above_unreadable = {above for need in plan.to_chmod for above in directories_above(need.path)}
     git = ["git", "-C", "/", "config", "--file"]
     if os.geteuid() == 0:
-        ids = [f"--reuid={server.uid}", f"--regid={server.gid}", "--clear-groups"]
-        git = ["env", "-i", "setpriv", *ids, *git]
+        git = ["env", "-i", *users.run_as(server.uid, server.gid), *git]
     commands: list[list[str | bytes]] = []
     for repo in server.repos:
         if repo + b"/refs" in above_unreadable:

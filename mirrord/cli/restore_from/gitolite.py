@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mirrord import users
 from mirrord.errors import Failure
 from mirrord.hooks import servers
 from mirrord.model.codes import Code
@@ -145,7 +146,7 @@ def _run_gitolite(home: GitoliteHome, uid: int, gid: int, report: Report) -> Non
     # is cleared first, since the owner can read that of any process of theirs.
     prefix = ["setsid", "--wait", "env", "-i"]
     if os.geteuid() == 0:
-        prefix += "setpriv", f"--reuid={uid}", f"--regid={gid}", "--clear-groups"
+        prefix += users.run_as(uid, gid)
     script = ("sh", "-ec", _REBUILD, "sh", home.admin_repo)
     try:
         change.run([*prefix, "env", "-C", home.path, *environment, *script], "gitolite")

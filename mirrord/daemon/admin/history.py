@@ -15,9 +15,9 @@ from mirrord.errors import BadInput, NotFound
 from mirrord.model.codes import Code
 from mirrord.model.journal import HEAD, LAGGING, ChangeState, Journal, RefChange
 from mirrord.model.ledger import Entry
-from mirrord.model.mirror import Mirror, Options
-from mirrord.model.refs import BRANCHES, TAGS, Snapshot
-from mirrord.policy.refs.scope import Scope
+from mirrord.model.mirror import Mirror
+from mirrord.model.refs import BRANCHES, TAGS
+from mirrord.policy.refs.scope import is_journaled
 from mirrord.repo import blocking
 from mirrord.repo.identity import directory_id_at
 from mirrord.repo.locate import is_git_dir
@@ -201,8 +201,7 @@ def _forgetting(edit: Edit, mirror: Mirror) -> Entry:
     purged = {*ledger.confirmed.items(), *ledger.sent} - seen.items()
     if mirror.options.encrypt:
         # A snapshot also has refs that the journal leaves out.
-        is_recorded = Scope(Options(), Snapshot({})).covers
-        purged = {(name, value) for name, value in purged if is_recorded(name)}
+        purged = {(name, value) for name, value in purged if is_journaled(name)}
     # Round up, as the time in a kept ref's name is, and stay later than the last `forget`.
     at = max(math.ceil(edit.now), ledger.notes.forgotten_at + 1)
     return Entry(notes=replace(ledger.notes, forgotten_at=at, forgotten=frozenset(purged)))

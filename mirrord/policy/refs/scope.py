@@ -28,6 +28,11 @@ def is_servers_own(name: bytes) -> bool:
     return bool(_SERVER_NAMESPACE.match(name))
 
 
+def is_journaled(name: bytes) -> bool:
+    """Whether a source's journal records this ref. It leaves out a server's own, and mirrord's."""
+    return not (name.startswith(OWN_NAMESPACE) or is_servers_own(name))
+
+
 class Scope:
     """Decides by a ref's name whether a mirror covers it. The first rule that applies wins:
 
