@@ -6,7 +6,7 @@ edits at which it began, and is repeated if another plan or a move has been comm
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 import structlog
@@ -110,8 +110,8 @@ class RuleReconciler:
         await self._has_directories.wait()
         return self._directories
 
-    async def scan_below(self, directory: bytes) -> Scan:
-        return await self._scanner.scan(self.rules, deep=True, below=[directory])
+    async def scan_below(self, directories: Collection[bytes]) -> Scan:
+        return await self._scanner.scan(self.rules, deep=True, below=directories)
 
     async def follow_notifications(self) -> None:
         """Look at each path that may hold a new or moved repository, or one with a new mark."""

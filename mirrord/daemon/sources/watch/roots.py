@@ -38,7 +38,7 @@ class RootSearches(Protocol):
     async def next_directories(self) -> tuple[set[bytes], int]:
         """Wait for a search of the roots. Returns its directories, and its start in nanoseconds."""
 
-    async def scan_below(self, directory: bytes, /) -> Found: ...
+    async def scan_below(self, directories: Collection[bytes], /) -> Found: ...
 
 
 class RootWatch:
@@ -105,14 +105,15 @@ class RootWatch:
                 await self._has_due.wait()
             await trio.sleep(_QUIET)
             quiet_since = trio.current_time() - _QUIET
-            for directory in [f for f, last in self._due.items() if last <= quiet_since]:
-                del self._due[directory]
+            if quiet := [f for f, last in self._due.items() if last <= quiet_since]:
+                for directory in quiet:
+                    del self._due[directory]
                 with logging_failures():
-                    await self._search(directory)
+                    await self._search(quiet)
 
-    async def _search(self, directory: bytes) -> None:
+    async def _search(self, directories: Collection[bytes]) -> None:
         began_ns = time.time_ns()
-        scan = await self._rules.scan_below(directory)
+        scan = await self._rules.scan_below(directories)
         # Without its config, a repository is still being made or copied.
         whole = await blocking.on_own_thread(
             lambda: {
