@@ -51,7 +51,9 @@ class ConnectionPool:
         self._new_remote = environment.remote
         self._settings = settings
         self._open: dict[Remote, _Connection] = {}
-        # The open Remotes that are not in use, oldest first, each with the time of its release.
+        self._in_use: set[Remote] = set()
+        # The released Remotes that have not given their connection away, oldest first, each with
+        # the time of its release.
         self._idle: dict[Remote, float] = {}
         # Those of them that `borrow` has left.
         self._spares: set[Remote] = set()
@@ -79,6 +81,7 @@ class ConnectionPool:
         `takes_prepared`. A restore needs that, since the sync after each repository leaves one.
         """
         self._idle.pop(remote, None)
+        self._in_use.add(remote)
         host = self._open[remote].host
         if may_share and not remote.is_connected:
             await self._take_over_idle(
@@ -88,6 +91,7 @@ class ConnectionPool:
             await self.close(idle[0])
 
     def release(self, remote: Remote) -> None:
+        self._in_use.discard(remote)
         self._idle[remote] = trio.current_time()
         self._was_released.set()
 
@@ -119,6 +123,7 @@ class ConnectionPool:
 
     async def close(self, remote: Remote) -> None:
         self._idle.pop(remote, None)
+        self._in_use.discard(remote)
         self._spares.discard(remote)
         if self._open.pop(remote, None):
             with trio.CancelScope(shield=True):
@@ -176,6 +181,8 @@ class ConnectionPool:
                 await remote.take_connection(other)
                 if other in self._spares:
                     await self.close(other)
+                elif not other.is_connected:  # its own mirror may have used it meanwhile
+                    self._idle.pop(other, None)
                 return
 
     def _idle_connections(self, host: str) -> list[Remote]:
@@ -183,5 +190,5 @@ class ConnectionPool:
 
     def _is_over_limit(self, host: str) -> bool:
         """Idle connections count towards concurrency_per_host too."""
-        in_use = sum(self._open[r].host == host for r in self._open.keys() - self._idle.keys())
+        in_use = sum(self._open[r].host == host for r in self._in_use)
         return in_use + len(self._idle_connections(host)) > self._settings().concurrency_per_host

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
+from msgspec import Struct
 
 from mirrord.daemon.engine.connection_pool import ConnectionPool
 from mirrord.daemon.engine.environment import Clock
@@ -24,6 +25,12 @@ MAX_CACHED = 256
 MAX_CACHED_REFS = 500_000
 
 
+class _Cached(Struct, frozen=True):
+    session: TargetSession
+    expires: float
+    refs: int
+
+
 class TargetSessions:
     def __init__(
         self, db: Database, logins: Logins, pool: ConnectionPool, clock: Clock, max_cached: int
@@ -33,8 +40,8 @@ class TargetSessions:
         self._pool = pool
         self._clock = clock
         self._max_cached = min(max_cached, MAX_CACHED)
-        # By mirror, oldest first: the sessions that are not in use, and when each expires.
-        self._cached: dict[int, tuple[TargetSession, float]] = {}
+        # By mirror, oldest first: the sessions that are not in use.
+        self._cached: dict[int, _Cached] = {}
 
     @asynccontextmanager
     async def use(
@@ -73,10 +80,10 @@ class TargetSessions:
             await self._logins.drop_old_key(mirror)
 
     def is_prepared(self, mirror: Mirror) -> bool:
-        session, _ = self._cached.get(mirror.id, (None, 0))
-        if session is None or needs_privacy_test(session, mirror.options):
+        cached = self._cached.get(mirror.id)
+        if cached is None or needs_privacy_test(cached.session, mirror.options):
             return False
-        return session.remote.is_prepared
+        return cached.session.remote.is_prepared
 
     async def drop(self, mirror_id: int) -> None:
         if session := await self._take(mirror_id):
@@ -89,7 +96,7 @@ class TargetSessions:
                 oldest = next(iter(self._cached), None)
                 if oldest is None:
                     await trio.sleep(IDLE_SECONDS)
-                elif (expires := self._cached[oldest][1]) > trio.current_time():
+                elif (expires := self._cached[oldest].expires) > trio.current_time():
                     await trio.sleep_until(expires)
                 else:
                     await self.drop(oldest)
@@ -105,24 +112,27 @@ class TargetSessions:
 
     async def _take(self, mirror_id: int) -> TargetSession | None:
         """Remove the mirror's session from the cache. Returns it if it can still be used."""
-        session, _ = self._cached.pop(mirror_id, (None, 0))
+        cached = self._cached.pop(mirror_id, None)
+        session = cached.session if cached else None
         if session and not self._pool.is_reusable(session.remote):
             await self._pool.close(session.remote)
             return None
         return session
 
     async def _put(self, mirror_id: int, session: TargetSession) -> None:
-        self._cached[mirror_id] = session, trio.current_time() + IDLE_SECONDS
+        expires = trio.current_time() + IDLE_SECONDS
+        self._cached[mirror_id] = _Cached(session, expires, _size_of(session))
         self._pool.release(session.remote)
         while self._is_overfull():
             # The oldest session with no connection goes first, since it saves the least time.
             older = [other for other in self._cached if other != mirror_id] or [mirror_id]
-            await self.drop(min(older, key=lambda i: self._cached[i][0].remote.is_connected))
+            unconnected = (i for i in older if not self._cached[i].session.remote.is_connected)
+            await self.drop(next(unconnected, older[0]))
 
     def _is_overfull(self) -> bool:
         if len(self._cached) > self._max_cached:
             return True
-        refs = sum(_size_of(session) for session, _ in self._cached.values())
+        refs = sum(cached.refs for cached in self._cached.values())
         return len(self._cached) > 1 and refs > MAX_CACHED_REFS
 
 
