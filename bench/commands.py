@@ -108,7 +108,10 @@ def _failing(a_site):
 def _held(a_site):
     daemon = a_site.daemon
     _hold_all(a_site)
+    # An audit would find that a copied hold has no cause, and lift it.
+    daemon.configure(audit_interval="0")
     a_site.start()
+    daemon.configure(audit_interval="")
     cpu.when_quiet(daemon)
     _time_command(daemon, "status", ", all held")
     _time_command(daemon, "approve 2 --yes", once=True)
