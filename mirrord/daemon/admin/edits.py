@@ -145,14 +145,16 @@ class Edits:
         write: Callable[[Edit], T],
         *,
         needs_key: bool = False,
+        will_change: Collection[int] = (),
         then: Callable[[T], object] = lambda result: None,
     ) -> T:
         """Make a change, and return the result of `write`.
 
         `write` runs on the database's thread, perhaps several times. `then` runs once, right after
         the commit and before any mirror resumes. Set `needs_key` to encrypt or decrypt a secret.
+        The mirrors in `will_change` are paused from the start, which saves a large change one run.
         """
-        to_pause = set[int]()
+        to_pause = set(will_change)
         while True:
             key = await self._vault.read_key() if needs_key else self._vault.no_key()
             try:

@@ -45,6 +45,7 @@ from mirrord.repo.identity import identify_directory
 from mirrord.store import credentials, mirrors
 from mirrord.store.database import Database
 from mirrord.transport.dialer import is_address, system_resolve
+from mirrord.transport.https.visibility import Asker
 from mirrord.transport.remote import Remote, timed_out
 from mirrord.transport.remotes import Remotes
 from mirrord.transport.ssh.host_keys import fingerprint
@@ -176,22 +177,22 @@ class Drafts:
         ]
         remaining, done = iter(new), itertools.count(1)
 
-        async def ask_some(remotes: Remotes) -> None:
-            # After a failure, the remaining targets stay unknown. Each sync asks again anyway.
-            with suppress(Failure):
-                for index in remaining:
-                    public = await remotes.is_public(parse_url(placements[index].url or ""))
-                    placements[index] = replace(placements[index], target_public=public)
-                    note_done(next(done))
+        async def ask_some() -> None:
+            async with aclosing(Asker(loaded.outbound.dialer, loaded.outbound.tls)) as asker:
+                # After a failure, the remaining targets stay unknown. Each sync asks again anyway.
+                with suppress(Failure):
+                    for index in remaining:
+                        public = await asker.is_public(parse_url(placements[index].url or ""))
+                        placements[index] = replace(placements[index], target_public=public)
+                        note_done(next(done))
 
         with (
-            closing(Remotes(lambda: loaded.outbound)) as remotes,
             trio.move_on_after(_VISIBILITY_TIMEOUT),
             tally.counting(len(new), "targets checked", _VISIBILITY_TIMEOUT) as note_done,
         ):
             async with trio.open_nursery() as workers:
                 for _ in range(_QUESTIONS_AT_ONCE):
-                    workers.start_soon(ask_some, remotes)
+                    workers.start_soon(ask_some)
         own = [os.fsencode(p.repo) for p in placements if p.rule == rule.name and p.action == "add"]
         unreadable = await trio.to_thread.run_sync(_unreadable, own, abandon_on_cancel=True)
         return m.PreviewView(placements, unreadable)

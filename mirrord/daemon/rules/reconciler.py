@@ -293,7 +293,10 @@ class RuleReconciler:
 
         needs_key = bool(this.tokens) or any(p.action != "retire" for p in due)
         needs_key |= any(rule.key_in_file for rule in this.rules)
-        written = await self._edits.commit(write, needs_key=needs_key, then=take_effect)
+        existing = [p.mirror.id for p in due if p.mirror]
+        written = await self._edits.commit(
+            write, needs_key=needs_key, will_change=existing, then=take_effect
+        )
         _log_changes(written)
         return written.done
 

@@ -42,18 +42,37 @@ class _Inconclusive(Failure):
         super().__init__(Code.TARGET_ERROR, f"it blocks the anonymous request ({how})")
 
 
-async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
-    """Ask on a new connection. Returns None for an SSH URL with no known HTTPS address."""
-    address = forges.https_address(url) if url.scheme == "ssh" else url
-    if address is None:
-        return None
-    async with aclosing(client.Origin(address, dialer, tls)) as origin:
+class Asker:
+    """Asks about one repository after another, on one new connection to each server."""
+
+    def __init__(self, dialer: Dialer, tls: ssl.SSLContext) -> None:
+        self._dialer, self._tls = dialer, tls
+        self._origins: dict[tuple[str, str, int], client.Origin] = {}
+
+    async def is_public(self, url: Url) -> bool | None:
+        """Returns None for an SSH URL with no known HTTPS address."""
+        address = forges.https_address(url) if url.scheme == "ssh" else url
+        if address is None:
+            return None
+        if address.origin not in self._origins:
+            self._origins[address.origin] = client.Origin(address, self._dialer, self._tls)
+        question = _ask if url.scheme == "ssh" else ask
         try:
-            return await (_ask if url.scheme == "ssh" else ask)(origin, address, dialer, tls)
+            return await question(self._origins[address.origin], address, self._dialer, self._tls)
         except Failure as failure:
             if failure.problem.code != Code.CLIENT_CERT_NEEDED:
                 raise
             return False
+
+    async def aclose(self) -> None:
+        for origin in self._origins.values():
+            await origin.aclose()
+
+
+async def is_public(url: Url, dialer: Dialer, tls: ssl.SSLContext) -> bool | None:
+    """Ask about one repository, on a new connection."""
+    async with aclosing(Asker(dialer, tls)) as asker:
+        return await asker.is_public(url)
 
 
 async def ask_without_cert(
