@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from mirrord import tally
 from mirrord.cli import lookup, options
 from mirrord.cli.commands.hook import ensure_hook
 from mirrord.cli.mirror_options import mirror_options, read_changes
@@ -175,7 +176,7 @@ def remove(session: Session, which: str | None, rule: str | None, yes: bool) -> 
             raise NotFound(Code.NOT_FOUND, f"rule {readable(rule)} has no retired mirrors")
         what = f"{count(len(views), 'retired mirror')} of rule {readable(rule)}"
         session.confirm(f"Remove {what}?", yes)
-    for view in views:
+    for view in tally.each(views, "mirrors removed"):
         session.client.ask(m.Remove(view.id), type(None))
     removed = [{"id": view.id, "removed": True} for view in views]
     session.print(removed if rule else removed[0], f"Removed {what}. No target was touched.")

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import structlog
 from msgspec.structs import asdict, replace
 
+from mirrord import tally
 from mirrord.control import messages as m
 from mirrord.daemon.admin import permissions
 from mirrord.daemon.admin.edits import Edit, Edits
@@ -91,7 +92,8 @@ class HistoryService:
         if request.before == m.Drops().before:
             tracked = [each for each in map(self._engine.sources.at, sorted(paths)) if each]
             await self._engine.sweep.read_changed(tracked)
-            for path in paths.intersection(await self._db.run(ref_changes.paths_with_open_changes)):
+            with_open = await self._db.run(ref_changes.paths_with_open_changes)
+            for path in tally.each(paths.intersection(with_open), "histories reviewed"):
                 for journal in await self._db.run(journals.with_open_changes, path):
                     await self._engine.keeper.review(journal, recheck=False)
 
