@@ -127,12 +127,14 @@ class Engine:
         asked_at = trio.current_time()
         async with (
             self._limits.slot(parse_url(mirror.url), SlotKind.LONG),
-            self.breakers.permit(mirror, asked_at) as permit,
+            self.breakers.permit(
+                mirror, asked_at, expects_connection=self.pool.has_idle_login(mirror)
+            ) as permit,
         ):
             login = await self.logins.login_of(mirror)
             remote = self.pool.open(mirror, login, self.logins.commands)
             async with self.pool.borrow(remote):
-                permit.note_connection(remote)
+                await permit.admit(remote)
                 with _explaining_failures(mirror, permit):
                     yield remote, permit
 

@@ -62,9 +62,10 @@ class ConnectionPool:
     def open(self, mirror: Mirror, login: Login, commands: TokenCommands) -> Remote:
         """A new Remote. The caller must `acquire` it, and then `release` or `close` it."""
         url, remote = parse_url(mirror.url), self._new_remote(mirror, login, commands)
-        account = url.authority, url.user, mirror.credential
         access = url.scheme, url.user, mirror.options.jump, login
-        self._open[remote] = _Connection(url.authority, access, account, self._settings())
+        self._open[remote] = _Connection(
+            url.authority, access, _account_of(mirror), self._settings()
+        )
         return remote
 
     async def acquire(
@@ -139,15 +140,22 @@ class ConnectionPool:
         is_recent = trio.current_time() - connection.opened_at <= MAX_AGE
         return is_recent and connection.settings is self._settings()
 
+    def has_idle_login(self, mirror: Mirror) -> bool:
+        """Whether an idle SSH connection has logged in with the mirror's named credential."""
+        if not (mirror.auth == "ssh" and mirror.credential):
+            return False
+        account = _account_of(mirror)
+        return any(self._open[r].account == account for r in self._idle_connections(account[0]))
+
     def note_refused(self, mirror: Mirror) -> None:
         """If a shared SSH key was refused, reuse no connection that logged in with it earlier.
 
         A sync over one would count as a login, and make all paused mirrors try the key again.
         """
         if mirror.auth == "ssh" and mirror.credential:
-            url = parse_url(mirror.url)
+            account = _account_of(mirror)
             for connection in self._open.values():
-                if connection.account == (url.authority, url.user, mirror.credential):
+                if connection.account == account:
                     connection.opened_at = -math.inf
 
     async def expire_forever(self) -> None:
@@ -192,3 +200,8 @@ class ConnectionPool:
         """Idle connections count towards concurrency_per_host too."""
         in_use = sum(self._open[r].host == host for r in self._in_use)
         return in_use + len(self._idle_connections(host)) > self._settings().concurrency_per_host
+
+
+def _account_of(mirror: Mirror) -> tuple[str, str | None, str | None]:
+    url = parse_url(mirror.url)
+    return url.authority, url.user, mirror.credential

@@ -21,6 +21,7 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 
@@ -152,17 +153,34 @@ class LoginBreaker:
 class LoginPermit:
     """One mirror's permission to log in. Its holder reports how the login went."""
 
-    def __init__(self, mirror_id: int, breaker: LoginBreaker) -> None:
+    def __init__(
+        self,
+        mirror_id: int,
+        breaker: LoginBreaker,
+        asked_at: float = -math.inf,
+        trial_interval: float = math.inf,
+    ) -> None:
         self._mirror_id = mirror_id
         self._breaker = breaker
+        self._acquire = partial(breaker.acquire, self, mirror_id, asked_at, trial_interval)
+        self._has_had_turn = False
 
-    def note_connection(self, remote: Remote) -> None:
-        """Let the next mirror begin, if this one needs no login. Over HTTPS each request is one.
+    async def wait_for_turn(self) -> None:
+        """As `LoginBreaker.acquire`. Only the first call waits."""
+        if not self._has_had_turn:
+            await self._acquire()
+            self._has_had_turn = True
 
-        Without a recent success, the connection may be dead, and so may be all the others.
+    async def admit(self, remote: Remote) -> None:
+        """Wait for a turn if the remote must log in, and otherwise leave the turn to the next.
+
+        Over HTTPS each request is a login. Without a recent success, an SSH connection may be dead,
+        and so may be all the others.
         """
         if remote.is_connected and not remote.stateless and self._breaker.is_trusting:
             self._breaker.release(self)
+        else:
+            await self.wait_for_turn()
 
     def note_success(self) -> None:
         self._breaker.release(self)
@@ -190,14 +208,20 @@ class LoginBreakers:
         self._breakers: dict[tuple[str, str, str, bool], LoginBreaker] = {}
 
     @asynccontextmanager
-    async def permit(self, mirror: Mirror, asked_at: float | None) -> AsyncIterator[LoginPermit]:
-        """Wait for permission to log in, as in `LoginBreaker.acquire`."""
+    async def permit(
+        self, mirror: Mirror, asked_at: float | None, *, expects_connection: bool = False
+    ) -> AsyncIterator[LoginPermit]:
+        """Wait for permission to log in, as in `LoginBreaker.acquire`.
+
+        Whoever `expects_connection` need not wait behind others' logins, and must call `admit`.
+        """
         breaker = self._breaker_of(mirror)
         # A little under the first retry's wait and the time between turns, so that each is a trial.
         trial_interval = self._settings().retry_base * (1 - 2 * JITTER)
-        permit = LoginPermit(mirror.id, breaker)
         asked_at = -math.inf if asked_at is None else asked_at
-        await breaker.acquire(permit, mirror.id, asked_at, trial_interval)
+        permit = LoginPermit(mirror.id, breaker, asked_at, trial_interval)
+        if not (expects_connection and breaker.is_trusting):
+            await permit.wait_for_turn()
         try:
             yield permit
         finally:

@@ -85,7 +85,7 @@ class Runner:
             self._breakers.permit(mirror, asked_at) as permit,
             self._sessions.for_comparison(mirror, asked_at) as session,
         ):
-            permit.note_connection(session.remote)
+            await permit.admit(session.remote)
             repo, source = await self._sources.peek(mirror.repo)
             with self._environment.objects(repo, source.hash, False) as objects:
                 try:
@@ -129,7 +129,9 @@ class Runner:
     ) -> Outcome:
         thorough_since = params.thorough_since
         async with self._breakers.permit(
-            mirror, thorough_since if params.asked else None
+            mirror,
+            thorough_since if params.asked else None,
+            expects_connection=self._pool.has_idle_login(mirror),
         ) as permit:
             tracked = self._sources.tracked(mirror.repo)
             since = trio.current_time() - _FRESH_ENOUGH
@@ -141,7 +143,7 @@ class Runner:
             if thorough_since is not None:
                 await self._source_files.refresh(tracked.repo)
             async with self._sessions.use(mirror) as session:
-                permit.note_connection(session.remote)
+                await permit.admit(session.remote)
                 with self._environment.objects(tracked.repo, source.hash, shares_source) as objects:
                     inputs = AttemptInputs(mirror, source, objects, session, permit, slot, params)
                     kind = self._encrypted if mirror.options.encrypt else self._plain

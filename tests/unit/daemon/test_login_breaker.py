@@ -1,11 +1,17 @@
 import math
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 
-from mirrord.daemon.engine.login_breaker import MAX_LOGINS_AT_ONCE, LoginBreaker, LoginPermit
+from mirrord.daemon.engine.login_breaker import (
+    MAX_LOGINS_AT_ONCE,
+    LoginBreaker,
+    LoginBreakers,
+    LoginPermit,
+)
 from mirrord.errors import CredentialRefused, Failure
 from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
@@ -69,16 +75,37 @@ async def test_logins_go_one_at_a_time_unless_one_has_just_passed(mock_clock):
         (True, False, False, 0),
     ],
 )
+@pytest.mark.parametrize("has_waited", [False, True])
 async def test_an_open_ssh_connection_is_no_login_if_one_has_just_passed(
-    mock_clock, is_connected, stateless, is_trusting, others
+    mock_clock, has_waited, is_connected, stateless, is_trusting, others
 ):
     breaker = LoginBreaker()
     if is_trusting:
         breaker.note_success()
     permit = LoginPermit(1, breaker)
-    await breaker.acquire(permit, 1, -math.inf, TRIAL_INTERVAL)
-    permit.note_connection(SimpleNamespace(is_connected=is_connected, stateless=stateless))
+    if has_waited:
+        await permit.wait_for_turn()
+    await permit.admit(SimpleNamespace(is_connected=is_connected, stateless=stateless))
     assert await logins_at_once(breaker) == others
+
+
+@pytest.mark.parametrize(("has_connection", "waited"), [(True, 0), (False, 5)])
+async def test_only_a_mirror_that_must_log_in_waits_behind_slow_logins(
+    autojump_clock, has_connection, waited
+):
+    breakers = LoginBreakers(lambda: SimpleNamespace(retry_base=60))
+    options = SimpleNamespace(jump="")
+    mirror = SimpleNamespace(
+        id=1, credential="key", url="git@example.org:a", options=options, credential_worked=True
+    )
+    async with AsyncExitStack() as slow:
+        async with breakers.permit(mirror, None) as first:
+            first.note_success()
+        for _ in range(MAX_LOGINS_AT_ONCE):
+            await slow.enter_async_context(breakers.permit(mirror, None))
+        async with breakers.permit(mirror, None, expects_connection=True) as permit:
+            await permit.admit(SimpleNamespace(is_connected=has_connection, stateless=False))
+        assert trio.current_time() == waited
 
 
 async def test_a_login_that_hangs_holds_up_the_next_for_five_seconds(autojump_clock):
