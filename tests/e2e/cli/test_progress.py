@@ -22,16 +22,18 @@ def test_a_long_sync_shows_its_progress(mirror, source, directory):
     assert mirror.until("synced")["progress"] is None
 
 
-def test_commands_on_many_mirrors_count_them_and_show_the_time_left(fleet, https):
-    repos, released = [fleet.repo(name) for name in ("a-slow", "b", "c")], threading.Event()
-    fleet.start().until_synced(*repos)
+def test_commands_on_many_mirrors_count_them_and_show_the_time_left(new_daemon, https, source):
+    daemon, released = new_daemon().start(), threading.Event()
+    # With a shared credential, the others would first wait for the stalled login.
+    for name in ("a-slow.git", "b.git", "c.git"):
+        daemon.add(source, https, target=https.new_repo(name)).until_synced()
 
     def stall(request):
         if "a-slow" in request.path:
             released.wait(90)
 
     def on_terminal(*args):
-        return Terminal([BIN / "mirrorctl", *args], fleet.daemon.env)
+        return Terminal([BIN / "mirrorctl", *args], daemon.env)
 
     https.fault = stall
     try:
