@@ -1,6 +1,6 @@
 """The stored state of the site-wide hold. policy/refs/site_hold.py has the rules."""
 
-from mirrord.policy.refs.site_hold import WINDOW, SiteState
+from mirrord.policy.refs.site_hold import WINDOW, are_many
 from mirrord.store.database import Connection
 
 _HELD = """SELECT mirror_id FROM target_notes CROSS JOIN push_mirror ON id = mirror_id
@@ -9,7 +9,8 @@ _HELD = """SELECT mirror_id FROM target_notes CROSS JOIN push_mirror ON id = mir
 
 def note_drop(db: Connection, repo_id: int, now: float) -> None:
     """Count a source that has dropped its default branch, and forget those that no longer count."""
-    db.execute("DELETE FROM default_branch_drop WHERE abs(at - ?) >= ?", (now, WINDOW))
+    if not _holds_a_mirror(db):
+        db.execute("DELETE FROM default_branch_drop WHERE abs(at - ?) >= ?", (now, WINDOW))
     db.execute(
         "INSERT OR REPLACE INTO default_branch_drop SELECT id, ? FROM repository WHERE id = ?",
         (now, repo_id),
@@ -23,13 +24,17 @@ def note_encrypted_drop(db: Connection, repo_id: int, now: float) -> None:
         note_drop(db, repo_id, now)
 
 
-def state(db: Connection, now: float) -> SiteState:
-    dropping, sources, has_held_mirror = db.execute(
-        f"""SELECT count(*), (SELECT count(*) FROM repository), EXISTS ({_HELD})
-            FROM default_branch_drop WHERE abs(at - ?) < ?""",
-        (now, WINDOW),
-    ).fetchone()
-    return SiteState(dropping, sources, bool(has_held_mirror))
+def is_on(db: Connection, now: float) -> bool:
+    """Once a mirror is held, nothing is counted, since each sync of a large site may ask."""
+    if _holds_a_mirror(db):
+        return True
+    [sources] = db.execute("SELECT count(*) FROM repository").fetchone()
+    return are_many(count_dropping(db, now), sources)
+
+
+def count_dropping(db: Connection, now: float) -> int:
+    query = "SELECT count(*) FROM default_branch_drop WHERE abs(at - ?) < ?"
+    return int(db.execute(query, (now, WINDOW)).fetchone()[0])
 
 
 def held_mirrors(db: Connection) -> list[int]:
@@ -38,3 +43,7 @@ def held_mirrors(db: Connection) -> list[int]:
 
 def end_if_nothing_is_held(db: Connection) -> None:
     db.execute(f"DELETE FROM default_branch_drop WHERE NOT EXISTS ({_HELD})")
+
+
+def _holds_a_mirror(db: Connection) -> bool:
+    return db.execute(f"{_HELD} LIMIT 1").fetchone() is not None

@@ -80,7 +80,7 @@ class Holds:
         def run(edit: Edit) -> tuple[bool, list[int]]:
             if request.end:
                 site_hold.end_if_nothing_is_held(edit.db)
-            return site_hold.state(edit.db, edit.now).is_on, site_hold.held_mirrors(edit.db)
+            return site_hold.is_on(edit.db, edit.now), site_hold.held_mirrors(edit.db)
 
         is_on, held = await self._edits.commit(run)
         return m.SiteHoldView(is_on, await self.plans(held))

@@ -241,7 +241,7 @@ class Alerts:
 
 
 def _site_hold_news(db: Connection, now: float) -> Iterator[tuple[Event, str, None]]:
-    is_on = site_hold.state(db, now).is_on
+    is_on = site_hold.is_on(db, now)
     was_on = alerts.swap_topics(db, alerts.SITE_HOLD, {alerts.SITE_HOLD} if is_on else set())
     if is_on and not was_on:
         yield "held", f"The whole site is held: {SITE_HELD.message}. {SITE_HELD.hint}", None

@@ -88,8 +88,8 @@ class Status:
             await self._db.check()
         about_key = await self._key_concerns() if thorough else []
         stoppages = await self._db.run(self._alerts.stoppages)
-        site = await self._db.run(site_hold.state, self._engine.clock())
-        held = [SITE_HELD] if site.is_on else []
+        is_site_held = await self._db.run(site_hold.is_on, self._engine.clock())
+        held = [SITE_HELD] if is_site_held else []
         refusals = (
             Problem(
                 Code.RULE_REFUSED,

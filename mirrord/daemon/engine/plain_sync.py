@@ -96,7 +96,7 @@ class _DaemonServices(AttemptServices):
         def count_and_ask(db: Connection, now: float) -> bool:
             if drops_default_branch:
                 site_hold.note_drop(db, self._mirror.repo.id, now)
-            return site_hold.state(db, now).is_on
+            return site_hold.is_on(db, now)
 
         return await self._db.run_unsynced(count_and_ask, self._queue.clock())
 

@@ -110,7 +110,7 @@ class Runner:
         if mirror.options.encrypt:
             return await self._encrypted.compare(mirror, session, objects, source)
         now, timeout = self._environment.clock(), self._settings().stall_timeout
-        is_held = (await self._db.run(site_hold.state, now)).is_on
+        is_held = await self._db.run(site_hold.is_on, now)
         clock = self._queue.steady_clock
         return await inspect.compare(
             mirror,

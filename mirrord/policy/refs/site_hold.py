@@ -12,8 +12,6 @@ One such drop is everyday work. Many within an hour look like an intruder, or a 
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from mirrord.model.codes import Code
 from mirrord.model.ledger import Hold
 from mirrord.model.outcome import Problem
@@ -35,16 +33,9 @@ PROBLEM = Problem(
 )
 
 
-class SiteState(Struct, frozen=True):
-    # The number of sources that have dropped their default branch within WINDOW, and of all
-    # sources.
-    dropping: int
-    sources: int
-    has_held_mirror: bool
-
-    @property
-    def is_on(self) -> bool:
-        return self.has_held_mirror or self.dropping >= max(MIN_SOURCES, self.sources / SHARE)
+def are_many(dropping: int, sources: int) -> bool:
+    """Whether the hold begins, if so many of the sources have dropped their default branch."""
+    return dropping >= max(MIN_SOURCES, sources / SHARE)
 
 
 def is_cause_of(hold: Hold | None) -> bool:

@@ -10,7 +10,7 @@ from mirrord.model.codes import Code
 from mirrord.model.ledger import Entry, Rejection, TargetHead
 from mirrord.policy.refs import ledger
 from mirrord.policy.refs.plan import make_plan
-from mirrord.policy.refs.site_hold import WINDOW, SiteState, drops_default_branch, stops
+from mirrord.policy.refs.site_hold import WINDOW, are_many, drops_default_branch, stops
 from mirrord.store import site_hold
 from mirrord.store.database import Database
 from tests.unit.refs.test_plan import World, refs
@@ -47,7 +47,7 @@ def world():
     [(9, 9, False), (10, 10, True), (10, 100, True), (10, 101, False), (11, 101, True)],
 )
 def test_it_takes_ten_sources_and_a_tenth_of_all(dropping, sources, is_on):
-    assert SiteState(dropping, sources, has_held_mirror=False).is_on == is_on
+    assert are_many(dropping, sources) == is_on
 
 
 def test_a_source_counts_once_and_for_an_hour(tmp_path):
@@ -56,7 +56,7 @@ def test_a_source_counts_once_and_for_an_hour(tmp_path):
         db.executemany("INSERT INTO repository (id, path, owner_uid, inode) VALUES (?,?,0,0)", rows)
         for repo, at in ((1, 0), (2, 0), (2, 10)):
             site_hold.note_drop(db, repo, at)
-        return [site_hold.state(db, now).dropping for now in (10, WINDOW, WINDOW + 10)]
+        return [site_hold.count_dropping(db, now) for now in (10, WINDOW, WINDOW + 10)]
 
     with closing(Database(tmp_path / "db")) as db:
         assert trio.run(db.run, counted) == [2, 1, 0]
