@@ -17,6 +17,8 @@ T = TypeVar("T")
 _ERASE_LINE = "\r\x1b[K"
 # In seconds. Before this, the rate says too little for an estimate.
 _FIRST_ESTIMATE = 2.0
+# In seconds. An estimate that is overdue by this much is withdrawn.
+_OVERDUE = 10.0
 _is_wanted = ContextVar("is_wanted", default=True)
 
 
@@ -37,16 +39,31 @@ class _TallyLine:
 
     def __init__(self) -> None:
         self._shown: tally.Tally | None = None
+        self._describer = Describer()
 
     def update(self, new: tally.Tally | None) -> None:
         shown = self._shown
         if new is None or new.total < 2:
-            self._shown = None
+            self._shown, self._describer = None, Describer()
             if shown:
                 show("")
         elif abs(new.seconds - (shown.seconds if shown else 0)) >= tally.INTERVAL / 2:
             self._shown = new
-            show(describe(new))
+            show(self._describer.describe(new))
+
+
+class Describer:
+    """Describes one tally after another, and notices if the count stands still."""
+
+    def __init__(self) -> None:
+        # The first tally that had the present count.
+        self._first: tally.Tally | None = None
+
+    def describe(self, counted: tally.Tally) -> str:
+        first = self._first
+        if first is None or (first.what, first.done) != (counted.what, counted.done):
+            self._first = first = counted
+        return describe(counted, unchanged_for=counted.seconds - first.seconds)
 
 
 def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
@@ -68,13 +85,19 @@ def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
         show("")
 
 
-def describe(counted: tally.Tally) -> str:
-    """The line for a tally. It assumes that the rest goes at the same rate."""
+def describe(counted: tally.Tally, unchanged_for: float = 0) -> str:
+    """The line for a tally. It assumes that the rest goes at the same rate.
+
+    That is disproved once the count has not changed for longer than all the rest was to take. The
+    last items are often the largest, and "about 1s left" must not stand for an hour.
+    """
     done, total, seconds = counted.done, counted.total, counted.seconds
     line = f"{done:,} of {total:,} {counted.what}"
     if 0 < done < total and seconds >= _FIRST_ESTIMATE:
-        left = min(seconds * (total - done) / done, counted.time_limit - seconds)
-        line += f", about {span(max(1, left))} left"
+        still_to_do = (total - done) / done
+        if unchanged_for < (seconds - unchanged_for) * still_to_do + _OVERDUE:
+            left = min(seconds * still_to_do, counted.time_limit - seconds)
+            line += f", about {span(max(1, left))} left"
     return line
 
 

@@ -14,7 +14,7 @@ def sync_and_wait(
     client: Client, which: m.Selection, timeout: float | None
 ) -> list[m.SyncView] | None:
     """Wait for an attempt of each mirror. Returns None if the time runs out first."""
-    next_at, activity = 0.0, ""
+    next_at, activity, describer = 0.0, "", countdown.Describer()
 
     def update(synced: tally.Tally | None) -> None:
         nonlocal next_at, activity
@@ -26,7 +26,7 @@ def sync_and_wait(
                 activity = render.activity(client.ask(m.Status(which), list[m.MirrorView]))
             # Use at most a tenth of the daemon's time. The status of thousands of mirrors is slow.
             next_at = began + 10 * (time.monotonic() - began)
-        countdown.show(_line(synced, activity))
+        countdown.show(_line(describer, synced, activity))
 
     try:
         with tally.listening(update if countdown.is_shown() else None):
@@ -40,18 +40,18 @@ def sync_and_wait(
 def verify_by_restoring(client: Client, which: m.Selection) -> list[m.RestoredPlanView]:
     """Wait for a comparison and a restore test of each mirror."""
     plans: list[m.RestoredPlanView] = []
-    began = time.monotonic()
+    began, describer = time.monotonic(), countdown.Describer()
     try:
         for update in client.each_reply(m.VerifyRestore(which), m.RestoreTestUpdate):
             plans += update.plans
             if not update.plans:
                 seconds = time.monotonic() - began
                 tested = tally.Tally("mirrors tested", update.number - 1, update.total, seconds)
-                countdown.show(_line(tested, restore_tests.activity(update)))
+                countdown.show(_line(describer, tested, restore_tests.activity(update)))
     finally:
         countdown.show("")
     return plans
 
 
-def _line(mirrors: tally.Tally, activity: str) -> str:
-    return activity if mirrors.total < 2 else f"{countdown.describe(mirrors)}; {activity}"
+def _line(describer: countdown.Describer, mirrors: tally.Tally, activity: str) -> str:
+    return activity if mirrors.total < 2 else f"{describer.describe(mirrors)}; {activity}"

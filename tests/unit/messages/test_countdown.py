@@ -37,6 +37,16 @@ def test_work_with_a_time_limit_has_no_more_time_left():
     assert line == "10 of 1,000 things, about 15s left"
 
 
+def test_an_overdue_estimate_is_withdrawn_until_the_count_moves_again(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(countdown, "is_shown", lambda: True)
+    monkeypatch.setattr(countdown, "show", drawn.append)
+    with countdown.for_command(as_json=False):
+        for done, seconds in (500, 30), (500, 60), (998, 61), (998, 65), (998, 90), (999, 91):
+            tally.listener.get()(tally.Tally("things", done, 1000, seconds))
+        assert ["left" in line for line in drawn] == [True, True, True, True, False, True]
+
+
 def test_the_line_is_erased_before_other_output_and_at_the_end():
     with Terminal([sys.executable, "-c", PROGRAM], os.environ) as terminal:
         assert terminal.finish() == 0
