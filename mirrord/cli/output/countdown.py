@@ -1,5 +1,6 @@
 """The progress line of a long command, with the time that is left. Only a terminal gets it."""
 
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import TypeVar
 import click
 
 from mirrord import tally
+from mirrord.cli.output.terminal import USUAL_WIDTH
 from mirrord.text import span
 
 T = TypeVar("T")
@@ -108,7 +110,6 @@ def is_shown() -> bool:
 def show(line: str) -> None:
     """Replace the progress line, if there is one. An empty line erases it."""
     if is_shown():
-        import shutil
-
-        room = shutil.get_terminal_size().columns - 1
+        # A line that wraps cannot be erased. stdout may be a file, so it says nothing of the width.
+        room = (os.get_terminal_size(sys.stderr.fileno()).columns or USUAL_WIDTH) - 1
         click.echo(_ERASE_LINE + line[:room], err=True, nl=False)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-_USUAL_WIDTH = 80
+USUAL_WIDTH = 80
 _NARROWEST = 60
 # Between two columns of a table.
 GAP = "  "
@@ -21,7 +21,7 @@ def paint(text: str, colour: str | None) -> str:
 def width() -> int:
     import shutil
 
-    return max(_NARROWEST, shutil.get_terminal_size((_USUAL_WIDTH, 24)).columns)
+    return max(_NARROWEST, shutil.get_terminal_size((USUAL_WIDTH, 24)).columns)
 
 
 def columns(text: str) -> int:

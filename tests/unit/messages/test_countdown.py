@@ -54,6 +54,16 @@ def test_the_line_is_erased_before_other_output_and_at_the_end():
     assert drawn == [b"", b"0 of 2 things", b"a", b"1 of 2 things", b"b", b"2 of 2 things", b""]
 
 
+def test_the_line_fits_a_narrow_terminal_when_stdout_is_redirected():
+    """A line that wraps cannot be erased."""
+    program = "from mirrord.cli.output import countdown; countdown.show('x' * 100)"
+    script = 'stty cols 40; "$0" -c "$1" >/dev/null'
+    env = {"PATH": os.environ["PATH"]}
+    with Terminal(["sh", "-c", script, sys.executable, program], env) as terminal:
+        assert terminal.finish() == 0
+    assert terminal.screen == b"\r\x1b[K" + b"x" * 39
+
+
 def test_only_a_terminal_gets_the_line(capsys):
     assert list(countdown.each("ab", 2, "things")) == ["a", "b"]
     assert capsys.readouterr() == ("", "")
