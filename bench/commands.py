@@ -188,7 +188,8 @@ def _time(daemon, measure, work, *, once=False, peer=None):
             samples.append(timed(work))
     ours = spread(samples, "ms" if max(samples) < 1 else "s")
     ratio = peer and statistics.median(samples) / peer
-    against = f"{peer:,.1f} s for 8 `git ls-remote` at once; ratio {ratio:.2f}" if peer else ""
+    how = f"8 `git ls-remote` at once, scaled from at most {_PEER_SAMPLE} targets"
+    against = f"{peer:,.1f} s for {how}; ratio {ratio:.2f}" if peer else ""
     report(measure, ours, against, f"{max(waits) * 1000:,.0f} ms")
 
 

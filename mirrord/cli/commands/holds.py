@@ -82,7 +82,7 @@ def _show_and_approve(
     refusals: list[Problem] = []
     with tally.counting(len(plans), "mirrors approved") as note_done:
         for start in range(0, len(plans), _APPROVALS_AT_ONCE):
-            note_done(start)
+            note_done(start - len(refusals))
             batch = [(p.id, p.digest or "") for p in plans[start : start + _APPROVALS_AT_ONCE]]
             refusals += session.client.ask(m.ApproveMany(batch, not no_rescue), list[Problem])
     if refusals:
