@@ -120,7 +120,7 @@ class Planner:
 
     async def _finds_symrefs(self, steps: Sequence[Step], target: Refs) -> bool:
         symrefs = self._session.symrefs
-        doubtful = symrefs.in_doubt(steps, target)
+        doubtful = symrefs.in_doubt(steps, target, self._session.ledger)
         return bool(doubtful and await symrefs.ask(self._session.remote, doubtful))
 
     async def _on_top_of_rejected(

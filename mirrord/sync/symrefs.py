@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mirrord.gitwire.symrefs import named_in_rejection
+from mirrord.model.ledger import Ledger
 from mirrord.model.refs import BRANCHES, Refs, Step, Update
 from mirrord.policy.refs.inputs import PlanInputs
 from mirrord.text import readable
@@ -42,20 +43,24 @@ class TargetSymrefs:
         self._asked = {}
 
     def among(self, target: Refs) -> Collection[bytes]:
-        """Return the known symrefs. Forget any whose id now differs from its ref's."""
+        """Return the known symrefs. Forget any whose id now differs from its ref's.
+
+        If the target hides that ref, only its answer in this attempt counts.
+        """
         self._points_to = {
             symref: ref
             for symref, ref in self._points_to.items()
             if target.get(symref) == target.get(ref)
+            or (ref not in target and self._asked.get(symref))
         }
         return self._points_to.keys()
 
-    def in_doubt(self, steps: Iterable[Step], target: Refs) -> set[bytes]:
+    def in_doubt(self, steps: Iterable[Step], target: Refs, ledger: Ledger) -> set[bytes]:
         """Return the refs that may be symbolic, and that the target must be asked about.
 
-        A symref has the id of the ref that it points to, so a ref whose id no other ref has is not
-        checked. Of the others, one that is deleted or rewound is always checked, and one that is
-        fast-forwarded only if it was never checked before.
+        A symref has the id of the ref that it points to. So a ref whose id another ref has is
+        checked: always if it is deleted or rewound, and only once if it is fast-forwarded. The
+        target may hide that other ref, so each drop of someone else's value is checked too.
         """
         unasked = [
             step
@@ -64,9 +69,14 @@ class TargetSymrefs:
         ]
         due = [step for step in unasked if step.drops or step.update.name not in self._ordinary]
         holders = Counter(target.values()) if due else Counter()
-        shared = [step for step in due if holders[step.update.old or b""] > 1]
-        doubtful = {step.update.name for step in shared}
-        if dropped := {step.update.old for step in shared if step.drops}:
+        suspects = [
+            step
+            for step in due
+            if holders[step.update.old or b""] > 1
+            or (step.drops and not ledger.owns(step.update.name, step.update.old))
+        ]
+        doubtful = {step.update.name for step in suspects}
+        if dropped := {step.update.old for step in suspects if step.drops}:
             # Refs with the same id are checked too: a push to a symref may have moved the dropped
             # ref.
             doubtful.update(name for name, value in target.items() if value in dropped)

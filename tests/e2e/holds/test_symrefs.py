@@ -62,6 +62,15 @@ def test_a_symref_costs_no_branch_that_only_the_target_has(daemon, source, share
     assert mirror.target.tip("theirs") == commit
 
 
+def test_a_symref_costs_no_ref_that_the_target_hides_from_pushes(mirror):
+    target, hidden = mirror.target, "refs/pull/1/head"
+    target.git("config", "receive.hideRefs", "refs/pull")
+    theirs = target.commit(hidden)
+    target.git("symbolic-ref", "refs/heads/review", hidden)
+    for _ in range(2):
+        assert (mirror.sync()["state"], target.tip(hidden)) == ("synced", theirs)
+
+
 def test_a_symref_that_the_target_does_not_name_is_left_alone(daemon, source, silent_server):
     mirror = daemon.add(source, silent_server).until_synced()
     mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
