@@ -65,6 +65,9 @@ class Remote(Protocol):
     async def take_connection(self, idle: "Remote") -> None:
         """Take over the connection of a Remote with the same host, login and settings."""
 
+    def before_login(self, wait: Callable[[], Awaitable[None]]) -> None:
+        """Call `wait` before each SSH login from now on. Its Failure prevents the login."""
+
     @property
     def is_prepared(self) -> bool:
         """Whether a receive-pack or a new HTTP connection waits for a push, until `make_idle`."""

@@ -13,8 +13,8 @@ A breaker is in one of these states:
                mirrors take turns at that.
 
 A single refusal trips nothing, because some forges answer so for a repository that is missing.
-Any successful login ends the tripped state. `note_login` in plain_sync.py then queues the paused
-mirrors again. A new secret resets the breaker.
+Any successful login ends the tripped state. `note_login` in attempt_services.py then queues the
+paused mirrors again. A new secret resets the breaker.
 """
 
 import math
@@ -163,27 +163,33 @@ class LoginPermit:
         self._mirror_id = mirror_id
         self._breaker = breaker
         self._acquire = partial(breaker.acquire, self, mirror_id, asked_at, trial_interval)
-        self._has_had_turn = False
+        self._needs_turn = True
 
     async def wait_for_turn(self) -> None:
-        """As `LoginBreaker.acquire`. Only the first call waits."""
-        if not self._has_had_turn:
+        """As `LoginBreaker.acquire`. It waits only once, and not after `release`."""
+        if self._needs_turn:
             await self._acquire()
-            self._has_had_turn = True
+            self._needs_turn = False
 
     async def admit(self, remote: Remote) -> None:
         """Wait for a turn if the remote must log in, and otherwise leave the turn to the next.
 
         Over HTTPS each request is a login. Without a recent success, an SSH connection may be dead,
-        and so may be all the others.
+        and so may be all the others. If it turns out to be dead, the new login waits for a turn.
         """
         if remote.is_connected and not remote.stateless and self._breaker.is_trusting:
             self._breaker.release(self)
+            self._needs_turn = True
+            remote.before_login(self.wait_for_turn)
         else:
             await self.wait_for_turn()
 
-    def note_success(self) -> None:
+    def release(self) -> None:
+        self._needs_turn = False
         self._breaker.release(self)
+
+    def note_success(self) -> None:
+        self.release()
         self._breaker.note_success()
 
     def note_failure(self, problem: Problem | None) -> None:
@@ -225,7 +231,7 @@ class LoginBreakers:
         try:
             yield permit
         finally:
-            breaker.release(permit)
+            permit.release()
 
     def wait_for_trial(self, mirror: Mirror) -> float:
         """As `LoginBreaker.wait_for_trial`. The turns are retry_base apart, up to retry_cap."""

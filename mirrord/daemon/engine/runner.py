@@ -68,16 +68,17 @@ class Runner:
             mirror, shares_source = await self._db.run(mirrors.get_for_attempt, mirror_id)
             if mirror is None:
                 return failed(NotFound(Code.NOT_FOUND, "the mirror was removed"))
-            return await self._attempt(mirror, shares_source, params, slot)
+            outcome = await self._attempt(mirror, shares_source, params, slot)
         except (StoreFailure, NeedsOtherSlot):
             raise
         except Failure as failure:
-            if mirror and failure.problem.code == Code.CREDENTIAL_PAUSED:
-                return replace(failed(failure), retest_in=self._breakers.wait_for_trial(mirror))
-            return failed(failure)
+            outcome = failed(failure)
         except Exception as error:
             log.exception("internal_error", mirror=mirror_id)
             return failed(internal_error(error))
+        if mirror and outcome.problem and outcome.problem.code == Code.CREDENTIAL_PAUSED:
+            return replace(outcome, retest_in=self._breakers.wait_for_trial(mirror))
+        return outcome
 
     async def compare(self, mirror: Mirror, asked_at: float) -> inspect.Comparison:
         """Compare a mirror's source and target. Writes nothing, and queues nothing."""

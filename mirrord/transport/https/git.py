@@ -74,6 +74,9 @@ class HttpRemote:
         self._origin, idle._origin = idle._origin, self._origin
         self._sends_continue &= idle._sends_continue
 
+    def before_login(self, wait: Callable[[], Awaitable[None]]) -> None:
+        pass
+
     @property
     def is_prepared(self) -> bool:
         return self._origin.is_connected_early

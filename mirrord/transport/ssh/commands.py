@@ -39,6 +39,8 @@ class Commands:
         # See `Remote.host_key`.
         self.host_key = host_key
         self.session: Session | None = None
+        # See `Remote.before_login`.
+        self.before_login: Callable[[], Awaitable[None]] | None = None
         self._url = url
         self._jump = jump
         self._dialer = dialer
@@ -94,6 +96,8 @@ class Commands:
             with trio.move_on_after(self._dialer.stale_after), suppress(ConnectionLost):
                 return await start(self.session)
             self.close()
+        if self.before_login:
+            await self.before_login()
         pinned, keys = Pins.parse(self.host_key), tuple(self.keys)
         session = await log_in(self._bridge, self._dialer, self._url, self._jump, pinned, keys)
         self.session, self.host_key = session, session.pins.text

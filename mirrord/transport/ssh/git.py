@@ -1,7 +1,7 @@
 """git's protocol over SSH: one command for each push, on a connection that is reused."""
 
 import ssl
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing, nullcontext, suppress
 
 import trio
@@ -83,6 +83,9 @@ class SshRemote:
         await self.aclose()
         own.session, own.host_key = session, own.host_key or other.host_key
         await idle.make_idle()
+
+    def before_login(self, wait: Callable[[], Awaitable[None]]) -> None:
+        self._commands.before_login = wait
 
     @property
     def is_prepared(self) -> bool:

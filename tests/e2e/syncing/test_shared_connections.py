@@ -137,6 +137,25 @@ def test_once_a_key_is_refused_its_older_connections_are_not_used_again(host, di
     assert code(busy.until_synced().sync()) == "auth_failed"
 
 
+@pytest.mark.parametrize("host", [OpenSsh], indirect=True)
+def test_mirrors_that_find_their_connections_dead_take_turns_to_log_in(host, directory):
+    host.restart(stall_timeout="8s")
+    mirrors = [host.add().until_synced() for _ in range(5)]
+    # Pushes that overlap leave each mirror a connection of its own.
+    for mirror in mirrors:
+        mirror.target.hook("pre-receive", "touch entered; " + until_exists(directory / "go"))
+        host.change(mirror)
+    host.daemon.wait(lambda: all((each.target.path / "entered").exists() for each in mirrors))
+    (directory / "go").touch()
+    for mirror in mirrors:
+        mirror.until_synced()
+    host.daemon.run("sync", "--all", "--wait")
+    (host.server.directory / "authorized_keys").write_text("")
+    host.relay.swallow()
+    host.daemon.run("sync", "--all", "--wait")
+    assert {code(mirror.view()) for mirror in mirrors} == {"auth_failed", "credential_paused"}
+
+
 @pytest.mark.parametrize("host", [PythonHttps], indirect=True)
 def test_getting_ready_for_a_push_keeps_the_connection_that_it_takes(host, directory):
     first, second = host.add().until_synced(), host.add().until_synced()

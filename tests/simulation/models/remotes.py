@@ -61,6 +61,9 @@ class Connection:
         assert (idle.host, idle._secret) == (self.host, self._secret)
         self.is_connected, idle.is_connected, idle.is_prepared = True, False, False
 
+    def before_login(self, wait):
+        pass
+
     async def is_public(self):
         return await _ask_if_public(self.host, self.target)
 

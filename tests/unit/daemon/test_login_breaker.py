@@ -66,6 +66,12 @@ async def test_logins_go_one_at_a_time_unless_one_has_just_passed(mock_clock):
     assert await logins_at_once(breaker) == 1
 
 
+def remote(is_connected, stateless=False):
+    return SimpleNamespace(
+        is_connected=is_connected, stateless=stateless, before_login=lambda wait: None
+    )
+
+
 @pytest.mark.parametrize(
     ("is_connected", "stateless", "is_trusting", "others"),
     [
@@ -85,7 +91,7 @@ async def test_an_open_ssh_connection_is_no_login_if_one_has_just_passed(
     permit = LoginPermit(1, breaker)
     if has_waited:
         await permit.wait_for_turn()
-    await permit.admit(SimpleNamespace(is_connected=is_connected, stateless=stateless))
+    await permit.admit(remote(is_connected, stateless))
     assert await logins_at_once(breaker) == others
 
 
@@ -104,7 +110,7 @@ async def test_only_a_mirror_that_must_log_in_waits_behind_slow_logins(
         for _ in range(MAX_LOGINS_AT_ONCE):
             await slow.enter_async_context(breakers.permit(mirror, None))
         async with breakers.permit(mirror, None, expects_connection=True) as permit:
-            await permit.admit(SimpleNamespace(is_connected=has_connection, stateless=False))
+            await permit.admit(remote(has_connection))
         assert trio.current_time() == waited
 
 
