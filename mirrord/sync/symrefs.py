@@ -60,7 +60,8 @@ class TargetSymrefs:
 
         A symref has the id of the ref that it points to. So a ref whose id another ref has is
         checked: always if it is deleted or rewound, and only once if it is fast-forwarded. The
-        target may hide that other ref, so each drop of someone else's value is checked too.
+        target may hide that other ref, so all other drops are checked too, except for a rewind of
+        mirrord's own value. That moves a hidden ref only as each fast-forward before it has.
         """
         unasked = [
             step
@@ -73,7 +74,7 @@ class TargetSymrefs:
             step
             for step in due
             if holders[step.update.old or b""] > 1
-            or (step.drops and not ledger.owns(step.update.name, step.update.old))
+            or (step.drops and not _rewinds_own_value(step.update, ledger))
         ]
         doubtful = {step.update.name for step in suspects}
         if dropped := {step.update.old for step in suspects if step.drops}:
@@ -161,6 +162,10 @@ class TargetSymrefs:
         new_symrefs = found.keys() - self._points_to.keys()
         self._points_to.update(found)
         return bool(new_symrefs)
+
+
+def _rewinds_own_value(drop: Update, ledger: Ledger) -> bool:
+    return drop.new is not None and ledger.owns(drop.name, drop.old)
 
 
 def _namespace(name: bytes) -> bytes:

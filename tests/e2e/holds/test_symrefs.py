@@ -71,6 +71,16 @@ def test_a_symref_costs_no_ref_that_the_target_hides_from_pushes(mirror):
         assert (mirror.sync()["state"], target.tip(hidden)) == ("synced", theirs)
 
 
+def test_a_deleted_branch_that_has_become_a_symref_costs_no_hidden_ref(mirror, source):
+    commit, hidden = source.commit("old"), "refs/pull/1/head"
+    target = mirror.until_synced().target
+    target.git("config", "receive.hideRefs", "refs/pull")
+    target.set({hidden: commit})
+    target.git("symbolic-ref", "refs/heads/old", hidden)
+    source.set({"old": None})
+    assert (mirror.sync()["state"], target.tip(hidden)) == ("synced", commit)
+
+
 def test_a_symref_that_the_target_does_not_name_is_left_alone(daemon, source, silent_server):
     mirror = daemon.add(source, silent_server).until_synced()
     mirror.target.git("symbolic-ref", "refs/heads/master", MAIN)
