@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
+from mirrord import tally
 from mirrord.errors import Failure
 from mirrord.model.codes import Code
 from mirrord.model.outcome import Problem
@@ -26,8 +27,12 @@ def run_all(
     failed: Callable[[Job, Problem], Result],
     jobs: Sequence[Job],
     at_once: int,
+    while_waiting: Callable[[], None] = lambda: None,
 ) -> Iterator[Result]:
-    """Yield the results as the jobs end. `failed` gives that of a job which has raised or died."""
+    """Yield the results as the jobs end. `failed` gives that of a job which has raised or died.
+
+    `while_waiting` is called now and then while no job ends.
+    """
     gc.freeze()  # a worker's collector would make it copy every page of this process's objects
     waiting = deque(range(len(jobs)))
     workers: list[_Worker] = []
@@ -44,7 +49,9 @@ def run_all(
         while waiting or running:
             while waiting and len(running) < at_once:
                 start_next(None)
-            for ready in wait(list(running)):
+            while not (ended := wait(list(running), tally.INTERVAL)):
+                while_waiting()
+            for ready in ended:
                 number, worker = running.pop(ready)
                 result = worker.result()
                 if worker.pipe.closed:

@@ -11,7 +11,7 @@ import click
 
 from mirrord.cli import lookup, options
 from mirrord.cli.client import Client
-from mirrord.cli.output import restored
+from mirrord.cli.output import countdown, restored
 from mirrord.cli.session import Session, with_session, yes_option
 from mirrord.control import messages as m
 from mirrord.errors import Failure, NotFound
@@ -193,7 +193,7 @@ def restore(
     ]
     if apply:
         return undo.run(session, client, many, drops, jobs, dry_run=dry_run, yes=yes)
-    reports = batch.run_all(partial(job.run, client), job.failed, many, jobs)
+    reports = batch.run_all(partial(job.run, client), job.failed, many, jobs, countdown.redraw)
     done = _show(session, reports, len(many))
     if suspects := {j.repo for j in many if isinstance(j.request, m.DescribeUnknown)}:
         for report in renamed.name_older_copies(done, suspects):

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -22,6 +22,8 @@ _FIRST_ESTIMATE = 2.0
 # In seconds. An estimate that is overdue by this much is withdrawn.
 _OVERDUE = 10.0
 _is_wanted = ContextVar("is_wanted", default=True)
+# Draws the line of the `each` that is under way.
+_draw = ContextVar[Callable[[], None] | None]("draw", default=None)
 
 
 @contextmanager
@@ -71,20 +73,34 @@ class Describer:
 def each(items: Iterable[T], total: int, what: str) -> Iterator[T]:
     """Yield the items, and show the line while waiting for the next. `what` is a plural noun.
 
-    The line is erased while the caller has an item, so the caller may print.
+    The line is erased while the caller has an item, so the caller may print. Items that are slow
+    to come must call `redraw` meanwhile.
     """
     if total < 2:
         yield from items
         return
-    began = time.monotonic()
+    began, done, describer = time.monotonic(), 0, Describer()
+
+    def draw() -> None:
+        show(describer.describe(tally.Tally(what, done, total, time.monotonic() - began)))
+
+    _draw.set(draw)
     try:
-        show(describe(tally.Tally(what, 0, total, 0)))
-        for done, item in enumerate(items, 1):
+        draw()
+        for item in items:
             show("")
             yield item
-            show(describe(tally.Tally(what, done, total, time.monotonic() - began)))
+            done += 1
+            draw()
     finally:
+        _draw.set(None)
         show("")
+
+
+def redraw() -> None:
+    """Bring the line of `each` up to date, so that an estimate can become overdue."""
+    if draw := _draw.get():
+        draw()
 
 
 def describe(counted: tally.Tally, unchanged_for: float = 0) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from mirrord.cli.client import Client
-from mirrord.cli.output import restored
+from mirrord.cli.output import countdown, restored
 from mirrord.cli.session import Session
 from mirrord.cli.setup.dialogue import Dialogue
 from mirrord.model.outcome import Problem
@@ -40,7 +40,7 @@ class Run(Dialogue):
             return Report(readable(path), readable(path), "failed", error=problem)
 
         jobs = list(paths)
-        self.show(batch.run_all(restore, failed, jobs, self.jobs), len(jobs))
+        self.show(batch.run_all(restore, failed, jobs, self.jobs, countdown.redraw), len(jobs))
 
     def show(self, reports: Iterable[Report], total: int = 1) -> None:
         self.reports += restored.show_each(reports, total, self.tell)

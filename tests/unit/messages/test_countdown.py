@@ -3,12 +3,14 @@
 import itertools
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from mirrord import tally
 from mirrord.cli.output import countdown
+from mirrord.restore import batch
 from tests.support.terminal import Terminal
 
 PROGRAM = """
@@ -45,6 +47,29 @@ def test_an_overdue_estimate_is_withdrawn_until_the_count_moves_again(monkeypatc
         for done, seconds in (500, 30), (500, 60), (998, 61), (998, 65), (998, 90), (999, 91):
             tally.listener.get()(tally.Tally("things", done, 1000, seconds))
         assert ["left" in line for line in drawn] == [True, True, True, True, False, True]
+
+
+def test_an_estimate_is_withdrawn_while_the_last_restore_runs(monkeypatch, tmp_path):
+    drawn, clock, withdrawn = [], itertools.count(step=20), tmp_path / "withdrawn"
+
+    def show(line):
+        drawn.append(line)
+        if line == "1 of 2 things":
+            withdrawn.touch()
+
+    def restore(is_huge):
+        deadline = time.monotonic() + 30
+        while is_huge and not withdrawn.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(countdown, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(countdown, "show", show)
+    monkeypatch.setattr(tally, "INTERVAL", 0.01)
+    results = batch.run_all(restore, None, [False, True], 1, countdown.redraw)
+    assert len(list(countdown.each(results, 2, "things"))) == 2
+    countdown.redraw()
+    lines = [line for line in drawn if line.startswith("1 of")]
+    assert ("left" in lines[0], lines[-1], drawn[-1]) == (True, "1 of 2 things", "")
 
 
 def test_the_line_is_erased_before_other_output_and_at_the_end():
