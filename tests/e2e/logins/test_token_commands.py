@@ -110,7 +110,11 @@ def test_a_failing_command_is_not_run_for_every_mirror_nor_quoted(fleet, directo
     program = Program(directory, "echo private-out; echo private-err >&2; exit 7")
     daemon = start_with(fleet, program.path)
     daemon.wait(lambda: [view["state"] for view in fleet.views()] == ["retrying"] * 8)
-    assert {code(view) for view in fleet.views()} == {"token_command_failed", "credential_paused"}
+    # A mirror whose command has failed is paused too, if noticing its new source queues it again.
+    assert {code(view) for view in fleet.views()} - {"token_command_failed"} == {
+        "credential_paused"
+    }
+    assert "code=token_command_failed" in daemon.log()
     assert program.runs() <= 2
     assert "exited with status 7" in daemon.log()
     assert "private-" not in daemon.log() + json.dumps(fleet.views())
