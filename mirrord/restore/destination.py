@@ -143,7 +143,7 @@ class Destination:
         hidden: Sequence[bytes] = (),
         snapshot: Contents | None = None,
     ) -> None:
-        """Move `repo`, which is in WORK and has exactly `refs`, packed, to the destination.
+        """Move `repo`, which is in WORK and must have exactly `refs`, to the destination.
 
         Refs that begin with one of `hidden` are hidden from fetches and pushes. A `snapshot` gives
         the symbolic refs and the files, apart from LFS objects, in place of mirrord's record.
@@ -151,6 +151,10 @@ class Destination:
         traits = replace(self._traits, hash=hash_of(refs.values()) if refs else repo.hash())
         if default_branch and default_branch != repo.head_in_file():
             repo.git("symbolic-ref", "HEAD", default_branch)
+        if not os.path.exists(repo.path + b"/packed-refs"):
+            repo.git("pack-refs", "--all")  # the daemon takes a missing file for a loss
+        if repo.refs() != refs:
+            raise _failed("git does not list the refs that were restored", "Try again.")
         # A later restore reuses a clone that it finds, which must not have the files below.
         os.rename(repo.path, staged := self.scratch())
         repo = Repo(staged)

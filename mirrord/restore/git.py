@@ -207,13 +207,6 @@ class Repo:
         if updates:
             self.git("update-ref", "--no-deref", "--stdin", "-z", stdin=b"".join(lines))
 
-    def pack_refs(self, expected: Refs) -> None:
-        """Write packed-refs, whose absence the daemon takes for a loss. Then check the refs."""
-        self.git("pack-refs", "--all")
-        if self.refs() != expected:
-            cause = "git does not list the refs that were restored"
-            raise Failure(Code.RESTORE_FAILED, cause, "Try again.")
-
     def present(self, ids: Iterable[bytes]) -> set[bytes]:
         listing = self.git("cat-file", "--batch-check=%(objectname)", stdin=revisions(ids))
         return {line for line in listing.splitlines() if line.isalnum()}

@@ -76,9 +76,6 @@ class LatestRestore:
                 default_branch = None
             if not (reader.cloned_refs and set(wanted.values()).issuperset(fetched.values())):
                 objects.repack(work)
-            # git has just listed a fresh clone's refs, which are packed.
-            if not (reader.cloned_refs and wanted == fetched):
-                work.pack_refs(wanted)
             self._destination.publish(work, default_branch, wanted, report, hidden, snapshot)
         self._count(wanted)
         if own:

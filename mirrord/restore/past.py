@@ -97,7 +97,6 @@ class PastRestore:
             raise Failure(
                 Code.RESTORE_FAILED, "the restored repository lacks objects", "Try again."
             )
-        repo.pack_refs(wanted)
         default_branch = self._view.traits.default_branch
         if len(wanted) == 1 and (only := min(wanted)).startswith(BRANCHES):
             default_branch = only
