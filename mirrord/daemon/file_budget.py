@@ -12,7 +12,7 @@ _RESERVED = 40
 # An attempt has a connection, a reader, the pipes of two gits, a spool, and either a starting git
 # or LFS uploads.
 _PER_ATTEMPT = 13
-# One that a mirror keeps for its next sync, and a spare one that a restore has left.
+# One that a mirror keeps for its next sync, and a spare one from a restore or a comparison.
 _PER_CACHED_CONNECTION = 2
 
 

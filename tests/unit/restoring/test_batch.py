@@ -53,8 +53,7 @@ def test_git_keeps_none_of_roots_ids(root):
     assert afterwards == [(0, 4001, 0), (0, 4002, 0)]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_an_owner_whose_id_is_refused_leaves_no_group_to_the_next_job():
+def test_an_owner_whose_id_is_refused_leaves_no_group_to_the_next_job(root):
     def groups_afterwards(_):
         with pytest.raises(OSError, match="Invalid argument"), users.acting_as(-1, 4002):
             pass
